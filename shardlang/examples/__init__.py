@@ -1,0 +1,1 @@
+"""Runnable programs, such as `python -m shardlang.examples.transformer`."""

@@ -28,8 +28,9 @@ class RankError(AssertionError):
 class Ranks:
     """`size` processes in one process group. They start on first use, and again after a failure."""
 
-    def __init__(self, size):
+    def __init__(self, size, backend="gloo"):
         self.size = size
+        self.backend = backend
         self._workers = []
         self._pipes = []
 
@@ -73,7 +74,8 @@ class Ranks:
         store = os.path.join(self._folder.name, "store")
         for rank in range(self.size):
             ours, theirs = context.Pipe()
-            worker = context.Process(target=_serve, args=(rank, self.size, store, theirs), daemon=True)
+            job = (rank, self.size, self.backend, store, theirs)
+            worker = context.Process(target=_serve, args=job, daemon=True)
             worker.start()
             theirs.close()
             self._workers.append(worker)
@@ -101,17 +103,20 @@ class Ranks:
         return [results[rank] for rank in range(self.size)]
 
 
-def _serve(rank, size, store, pipe):
+def _serve(rank, size, backend, store, pipe):
     os.environ.update(
         RANK=str(rank),
         LOCAL_RANK=str(rank),
         WORLD_SIZE=str(size),
         LOCAL_WORLD_SIZE=str(size),
         GLOO_SOCKET_IFNAME=LOOPBACK,
+        NCCL_SOCKET_IFNAME=LOOPBACK,
     )
     torch.set_num_threads(1)
+    if backend == "nccl":
+        torch.cuda.set_device(rank)
     dist.init_process_group(
-        "gloo", store=dist.FileStore(store, size), rank=rank, world_size=size, timeout=GROUP_TIMEOUT
+        backend, store=dist.FileStore(store, size), rank=rank, world_size=size, timeout=GROUP_TIMEOUT
     )
     while True:
         try:

@@ -1,0 +1,45 @@
+"""The time to trace and plan a 70B-parameter Llama on an abstract mesh, by depth and by number of ranks."""
+
+import statistics
+
+import attrs
+import torch
+
+import shardlang as sl
+from shardlang.examples import llama
+from tests.benchmarks import harness
+
+
+def planner(layers, dp):
+    """A function that plans the loss, with FSDP and tp=8, from nothing each time."""
+    config, mesh = attrs.evolve(llama.LLAMA_70B, layers=layers), sl.Mesh.abstract({"dp": dp, "tp": 8})
+    whole = llama.init(config, dtype=torch.bfloat16, device="meta")
+    params = sl.shard(whole, llama.storage_types(config), mesh=mesh)
+    tokens = sl.shard(torch.empty(dp, 4096, dtype=torch.long, device="meta"), llama.BATCH, mesh=mesh)
+
+    def plan():
+        @sl.shard_fn
+        def loss(params, tokens):
+            return llama.loss(params, tokens, tokens, config)
+
+        return loss.plan(params, tokens)
+
+    return plan
+
+
+def main(argv=None):
+    options = harness.parser(__doc__)
+    options.add_argument("--layers", type=int, default=80, help="the greatest depth")
+    options.set_defaults(rounds=3)
+    args = harness.parse(options, argv)
+    cases = [(args.layers, 2048), (args.layers, 8), (max(1, args.layers // 2), 2048), (4, 2048)]
+    steps = {f"{layers} layers, {dp * 8} ranks": planner(layers, dp) for layers, dp in cases}
+    times = harness.interleave(steps, args)
+    print(harness.table("tracing and planning", times))
+    for name, plan in steps.items():
+        ops = len(plan().graph.nodes)
+        print(f"  {name:<24}{statistics.median(times[name]) * 1e3 / ops:10.4f} ms an op, over {ops} ops")
+
+
+if __name__ == "__main__":
+    main()

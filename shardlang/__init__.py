@@ -1,0 +1,48 @@
+"""A typed sharding language for PyTorch. Only the names in `__all__`, and `shardlang.testing`, are public."""
+
+from shardlang.api import operators as _operators  # noqa: F401  (gives Sharded its arithmetic)
+from shardlang.api.collectives import (
+    all_gather,
+    all_reduce,
+    all_to_all,
+    axis_index,
+    axis_size,
+    ppermute,
+    reduce_scatter,
+)
+from shardlang.api.from_local import from_local
+from shardlang.api.plan import Plan
+from shardlang.api.reshard import reinterpret, reshard, typeof
+from shardlang.api.shard_fn import shard_fn
+from shardlang.api.training import clip_grad_norm_, local_tensors, value_and_grad
+from shardlang.api.values import shard
+from shardlang.errors import ShardTypeError
+from shardlang.language.types import Type
+from shardlang.runtime.mesh import Mesh, current_mesh, set_mesh
+from shardlang.runtime.sharded import Sharded
+
+__all__ = [
+    "Mesh",
+    "Plan",
+    "ShardTypeError",
+    "Sharded",
+    "Type",
+    "all_gather",
+    "all_reduce",
+    "all_to_all",
+    "axis_index",
+    "axis_size",
+    "clip_grad_norm_",
+    "current_mesh",
+    "from_local",
+    "local_tensors",
+    "ppermute",
+    "reduce_scatter",
+    "reinterpret",
+    "reshard",
+    "set_mesh",
+    "shard",
+    "shard_fn",
+    "typeof",
+    "value_and_grad",
+]

@@ -1,0 +1,1 @@
+"""`shard_fn`, its cache, `Plan`, and the functions that users call."""

@@ -1,0 +1,135 @@
+"""The named collectives, which combine `V` pieces. Over an axis that the mesh lacks they act as over one rank."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from shardlang.api.entering import is_tensor
+from shardlang.api.shard_fn import builtin
+from shardlang.errors import refuse
+from shardlang.language.parser import AXIS_NAME
+from shardlang.runtime.mesh import current_mesh
+from shardlang.tracing import named
+from shardlang.tracing.builder import active
+from shardlang.tracing.lifting import lift
+
+Axis = str | Sequence[str]
+_REDUCTIONS = ("sum", "mean", "max", "min")
+
+
+def _names(axis: Axis) -> tuple[str, ...]:
+    names = tuple(axis) if isinstance(axis, tuple | list) else (axis,)
+    if not all(isinstance(name, str) and AXIS_NAME.fullmatch(name.strip()) for name in names):
+        raise refuse(
+            f"{axis!r} does not name mesh axes.", 'Pass a name such as "dp", or a tuple such as ("dp", "tp").'
+        )
+    if len({name.strip().casefold() for name in names}) < len(names):
+        raise refuse(f"{axis!r} names an axis twice.")
+    return tuple(name.strip() for name in names)
+
+
+def _dim(x: Any, dim: int) -> int:
+    if not isinstance(dim, int) or not -x.ndim <= dim < x.ndim:
+        raise refuse(f"The value has {x.ndim} dimensions, so it has no dimension {dim!r}.")
+    return dim % x.ndim
+
+
+@builtin
+def _collective(function: Callable[..., Any], x: Any, names: tuple[str, ...], *options: Any) -> Any:
+    trace = active.trace
+    if trace is None:
+        return x
+    with trace:
+        axes, x = named.present(trace, names), lift(trace, x)
+        named.require_varying(trace, function.__name__, x, axes)
+        trace.outer_name = f"sl.{function.__name__}"
+        # The user asked for it, and so for every step in it.
+        options_before, trace.options = trace.options, attrs.evolve(trace.options, explicit=False)
+        try:
+            return function(trace, x, axes, *options) if axes else x
+        finally:
+            trace.options = options_before
+
+
+def _checked(x: Any) -> Any:
+    if not is_tensor(x):
+        raise refuse(f"A collective takes a tensor, but got a {type(x).__name__}.")
+    return x
+
+
+def all_reduce(x: Any, axis: Axis, op: str = "sum") -> Any:
+    """Combines the pieces along `axis` by "sum", "mean", "max" or "min": `V` to `I`."""
+    if not isinstance(op, str) or op.lower() not in _REDUCTIONS:
+        raise refuse(f"op must be one of {', '.join(map(repr, _REDUCTIONS))}, but is {op!r}.")
+    reduced = _collective(named.all_reduce, _checked(x), _names(axis), op.lower())
+    exact = reduced.dtype.is_floating_point or reduced.dtype.is_complex
+    return reduced / 1 if op.lower() == "mean" and not exact else reduced
+
+
+def all_gather(x: Any, axis: Axis, dim: int = 0) -> Any:
+    """Concatenates the pieces along `axis` in dimension `dim`: `V` to `R`."""
+    return _collective(named.all_gather, _checked(x), _names(axis), _dim(x, dim))
+
+
+def reduce_scatter(x: Any, axis: Axis, dim: int = 0) -> Any:
+    """Sums the pieces along `axis`, and gives each rank its chunk of dimension `dim`: `V` to `V`."""
+    return _collective(named.reduce_scatter, _checked(x), _names(axis), _dim(x, dim))
+
+
+def all_to_all(x: Any, axis: Axis, split_dim: int, concat_dim: int) -> Any:
+    """Sends chunk `i` of `split_dim` to rank `i`, which concatenates what it gets in `concat_dim`: `V` to `V`."""
+    return _collective(named.all_to_all, _checked(x), _names(axis), _dim(x, split_dim), _dim(x, concat_dim))
+
+
+def ppermute(x: Any, axis: Axis, pairs: Iterable[tuple[int, int]]) -> Any:
+    """Sends pieces along `axis` by (from, to) pairs: `V` to `V`. A rank that is sent nothing gets zeros."""
+    try:
+        listed = tuple((operator.index(start), operator.index(to)) for start, to in pairs)
+    except (TypeError, ValueError):
+        raise refuse(
+            f"pairs must be (from, to) pairs of ranks, as in [(0, 1), (1, 0)], but is {pairs!r}."
+        ) from None
+    return _ppermute(_checked(x), _names(axis), listed)
+
+
+@builtin
+def _ppermute(x: Any, names: tuple[str, ...], pairs: tuple[tuple[int, int], ...]) -> Any:
+    size = axis_size(names)
+    for role, ranks in zip(("sends", "receives"), zip(*pairs)):
+        if stray := [rank for rank in ranks if not 0 <= rank < size]:
+            raise refuse(f"pairs names rank {stray[0]}, but {', '.join(names)} has ranks 0 to {size - 1}.")
+        if len(set(ranks)) < len(ranks):
+            raise refuse(f"In the pairs {list(pairs)}, a rank {role} twice.")
+    moved = _collective(named.ppermute, x, names, pairs)
+    return (
+        moved
+        if pairs or size > 1
+        else moved.masked_fill(torch.ones((), dtype=torch.bool, device=x.device), 0)
+    )
+
+
+@builtin
+def _axis_index(names: tuple[str, ...]) -> Any:
+    trace = active.trace
+    if trace is None:
+        return torch.zeros((), dtype=torch.int64)
+    with trace:
+        return named.axis_index(trace, named.present(trace, names))
+
+
+def axis_index(axis: Axis) -> Any:
+    """Each rank's position along `axis`, as a `V` scalar."""
+    return _axis_index(_names(axis))
+
+
+def axis_size(axis: Axis) -> int:
+    """The number of ranks along `axis`; 1 if the mesh lacks it."""
+    mesh = current_mesh()
+    grid = active.trace.mesh if active.trace is not None else mesh and mesh.backend.shape
+    return math.prod(grid.size(found) for name in _names(axis) if grid and (found := grid.find(name)))

@@ -1,0 +1,62 @@
+"""Runs a `shard_fn`'s body inside a trace, holding its arguments and results to its signature."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import torch
+
+from shardlang import trees
+from shardlang.api.signature import Signature
+from shardlang.errors import Source
+from shardlang.language.types import Type
+from shardlang.runtime.sharded import Sharded
+from shardlang.tracing.builder import Options, Trace
+from shardlang.tracing.lifting import lift
+from shardlang.tracing.retyping import enforce
+
+
+def is_tensor(leaf: Any) -> bool:
+    return isinstance(leaf, torch.Tensor | Sharded)
+
+
+def _verbatim(text: str) -> str:
+    return text.replace("{", "{{").replace("}", "}}")
+
+
+@attrs.frozen(eq=False)
+class Body:
+    """A function with its signature and options."""
+
+    function: Callable[..., Any]
+    signature: Signature
+    options: Options
+
+    def enter(self, trace: Trace, args: Any, kwargs: Any) -> Any:
+        """Inlines the function. Its arguments may be tracers or tensors from outside."""
+        name, call_site = self.signature.name, Source.here()
+
+        def argument(leaf: Any, wanted: Type | None, path: str) -> Any:
+            if not is_tensor(leaf):
+                return leaf
+            trace.source, subject = call_site, f"argument {path} of {name}()"
+            mismatch = f"The {_verbatim(subject)} is {{}}, but its signature says {{}}."
+            return enforce(trace, lift(trace, leaf), wanted or Type(), subject, mismatch, parameter=True)
+
+        def result(leaf: Any, wanted: Type | None, path: str) -> Any:
+            if not is_tensor(leaf):
+                return leaf
+            tracer, which = lift(trace, leaf), path.removeprefix("result")
+            trace.source = trace.origins.get(tracer.value, self.signature.source)
+            mismatch = f"{_verbatim(name + '()' + which)} returns {{}}, but its signature says {{}}."
+            return enforce(trace, tracer, wanted or Type(), f"{path} of {name}()", mismatch)
+
+        outer, trace.options = trace.options, self.options.within(trace.options)
+        try:
+            bound = self.signature.bind(args, kwargs, argument)
+            returned = self.function(*bound.args, **bound.kwargs)
+            return trees.map_with_prefix(result, returned, self.signature.result, "result")
+        finally:
+            trace.options = outer

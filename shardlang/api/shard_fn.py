@@ -1,0 +1,179 @@
+"""The `shard_fn` decorator, and its cache."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, overload
+
+import torch
+
+from shardlang.api.compiled import Compiled
+from shardlang.api.entering import Body
+from shardlang.api.keys import ambient, flatten
+from shardlang.api.plan import Plan
+from shardlang.api.rank_checks import check_call, share_failure
+from shardlang.api.signature import Signature
+from shardlang.errors import ShardTypeError, Source, refuse, users_frames
+from shardlang.language import limits
+from shardlang.runtime.mesh import Mesh, current_mesh, required_mesh
+from shardlang.runtime.sharded import Sharded
+from shardlang.tracing.builder import Options, active
+
+_VARIANTS = 4
+"""Traces kept for one key, which differ in the Python state that they read, such as `training` flags."""
+_TRACES_BEFORE_WARNING = 8
+
+
+class ShardFn:
+    """A function under `shard_fn`. Call it, or ask for its `plan`."""
+
+    def __init__(self, body: Body, warns: bool = True) -> None:
+        functools.update_wrapper(self, body.function, updated=())
+        self._body, self._warns = body, warns
+        self._cache: dict[Any, list[Compiled]] = {}
+        self._latest: Compiled | None = None
+        self._traces = 0
+        self._lock = threading.Lock()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if active.trace is not None:
+            return self._body.enter(active.trace, args, kwargs)
+        mesh, key, tensors = _inspect(args, kwargs)
+        if mesh is None:
+            return self._body.function(*args, **kwargs)
+        try:
+            compiled = self._compiled(mesh, key, args, kwargs)
+        except Exception as error:
+            if mesh.check_ranks:
+                share_failure(mesh.backend, self._body.signature.name, error)
+            raise
+        if mesh.check_ranks:
+            check_call(compiled, tensors)
+        return compiled.run(mesh, tensors)
+
+    def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
+        """The `Plan` of this call, without running or communicating anything."""
+        mesh, key, _ = _inspect(args, kwargs)
+        compiled = self._compiled(required_mesh(mesh), key, args, kwargs)
+        return Plan(
+            compiled.name, compiled.backend, [traced.graph for traced in compiled.traces], compiled.dropped
+        )
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        if instance is None:
+            return self
+        method: Any = functools.partial(self, instance)
+        method.plan = functools.partial(self.plan, instance)
+        return method
+
+    def __reduce__(self) -> str:
+        return self._body.function.__qualname__
+
+    def __repr__(self) -> str:
+        return f"<shard_fn {self._body.signature.name}>"
+
+    def _compiled(self, mesh: Mesh, key: Any, args: Any, kwargs: Any) -> Compiled:
+        changed = None
+        for compiled in self._cache.get(key, ()):
+            if (changed := compiled.stale()) is None:
+                return compiled
+        try:
+            compiled = Compiled(self._body, mesh, args, kwargs)
+        except ShardTypeError as error:
+            raise error.with_traceback(users_frames(error.__traceback__)) from None
+        with self._lock:
+            self._cache[key] = [compiled, *self._cache.pop(key, ())][:_VARIANTS]
+            if len(self._cache) > limits.CACHED_TRACES:
+                del self._cache[next(iter(self._cache))]
+            self._traces += 1
+            if self._warns and self._latest and self._traces == _TRACES_BEFORE_WARNING:
+                _warn_of_retracing(self._latest, compiled, changed)
+            self._latest = compiled
+        return compiled
+
+
+def _inspect(args: Any, kwargs: Any) -> tuple[Mesh | None, Any, list[Any]]:
+    """The mesh of a call, its cache key, and its tensors."""
+    key: list[Any] = [ambient()]
+    tensors: list[Any] = []
+    flatten(args, key, tensors)
+    if kwargs:
+        flatten(kwargs, key, tensors)
+    mesh = current_mesh()
+    for tensor in tensors:
+        if type(tensor) is Sharded:
+            # An equal mesh in force brings its own seed and checks.
+            mesh = mesh if mesh is not None and mesh.backend is tensor.mesh.backend else tensor.mesh
+            break
+    return mesh, (mesh and mesh.backend, *key), tensors
+
+
+def _warn_of_retracing(before: Compiled, now: Compiled, changed: str | None) -> None:
+    argument = next((path for path, key in now.keys.items() if before.keys.get(path) != key), None)
+    cause = changed or (f"its argument {argument}" if argument else "the mesh, grad mode or autocast")
+    message = (
+        f"{now.name}() has been traced {_TRACES_BEFORE_WARNING} times, because {cause} keeps changing. "
+        "Pad shapes to a few sizes, and pass numbers that change as tensors."
+    )
+    source = Source.here()
+    warnings.warn_explicit(message, UserWarning, source.file, source.line)
+
+
+def _choice(option: str, value: str, *choices: str) -> str:
+    if not isinstance(value, str) or value.strip().lower() not in choices:
+        raise refuse(f"{option} must be {' or '.join(map(repr, choices))}, but is {value!r}.")
+    return value.strip().lower()
+
+
+@overload
+def shard_fn(function: Callable[..., Any], /, **options: Any) -> ShardFn: ...
+@overload
+def shard_fn(**options: Any) -> Callable[[Callable[..., Any]], ShardFn]: ...
+def shard_fn(  # type: ignore[misc]
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    in_types: Any = None,
+    out_types: Any = None,
+    collectives: str = "insert",
+    reduce_dtype: torch.dtype | None = None,
+    rng: str = "local",
+) -> Any:
+    """Runs a pure single-device function on a mesh, with the collectives that its signature calls for.
+
+    Args:
+        in_types: Pytree prefixes of types, one for each argument, in place of the annotations.
+        out_types: A pytree prefix of types for the result, in place of the annotation.
+        collectives: "insert", or "explicit" to refuse any collective that the function did not ask for.
+        reduce_dtype: The dtype in which sums of floats across ranks are taken.
+        rng: "local", where each shard draws its own numbers, or "whole" for those that one device would draw.
+    """
+    if reduce_dtype is not None and reduce_dtype not in (
+        torch.float16,
+        torch.bfloat16,
+        torch.float32,
+        torch.float64,
+    ):
+        raise refuse(
+            f"reduce_dtype must be a floating-point dtype such as torch.float32, but is {reduce_dtype!r}."
+        )
+    explicit = _choice("collectives", collectives, "insert", "explicit") == "explicit"
+    options = Options(explicit, reduce_dtype, _choice("rng", rng, "local") == "whole")
+    scope: Mapping[str, Any] = dict(sys._getframe(1).f_locals)
+
+    def decorate(function: Callable[..., Any]) -> ShardFn:
+        if not callable(function):
+            advice = "Types go in annotations, or in in_types= and out_types=."
+            raise refuse(f"shard_fn decorates a function, but got {function!r}.", advice)
+        return ShardFn(Body(function, Signature.of(function, in_types, out_types, scope), options))
+
+    return decorate if function is None else decorate(function)
+
+
+def builtin(function: Callable[..., Any], out_types: Any = None) -> ShardFn:
+    """One of shardlang's own functions as a `shard_fn`. Many shapes pass through it, so it never warns."""
+    return ShardFn(Body(function, Signature.of(function, None, out_types, {}), Options()), warns=False)

@@ -1,0 +1,112 @@
+"""Every private PyTorch name that shardlang uses, and what differs between PyTorch releases."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._ops import OpOverload as OpOverload
+from torch._ops import OpOverloadPacket as OpOverloadPacket
+from torch.autograd.function import _SingleLevelFunction
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+_C: Any = torch._C
+_Key = _C.DispatchKey
+
+FunctionBase: Any = _SingleLevelFunction
+CHECKPOINT_GENERATOR = "_checkpoint_without_reentrant_generator"
+PYTREE_NODES: dict[Any, Any] = _pytree.SUPPORTED_NODES
+BINDING_MODULES = (_C._VariableFunctions, _C._nn, _C.TensorBase, _C._linalg, _C._special, _C._fft)
+make_wrapper = torch.Tensor._make_wrapper_subclass
+no_torch_function = _C._disabled_torch_function_impl
+without_torch_function = _C.DisableTorchFunction
+without_autocast = _C._DisableAutocast
+any_autocast = _C._is_any_autocast_enabled
+functorch_is_active = _C._are_functorch_transforms_active
+
+_AUTOGRAD = (
+    _C.DispatchKeySet(_Key.AutogradFunctionality)
+    | _C.DispatchKeySet(_Key.AutogradOther)
+    | _C.DispatchKeySet(_Key.AutogradNestedTensor)
+    | _C.DispatchKeySet(_Key.ADInplaceOrView)
+)
+_DEFAULT_KEYS = _C.DispatchKeySet(_Key.BackendSelect) | _C.DispatchKeySet(_Key.ADInplaceOrView)
+_AUTOCAST_KEYS = _C.DispatchKeySet(_Key.AutocastCPU) | _C.DispatchKeySet(_Key.AutocastCUDA)
+
+
+class DispatchMode(TorchDispatchMode):
+    """A dispatch mode whose first use does not import the compiler."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def below_autograd() -> Any:
+    """A context in which ops reach a dispatch mode whole, before autograd decomposes them."""
+    return _C._ExcludeDispatchKeyGuard(_AUTOGRAD)
+
+
+@contextlib.contextmanager
+def plain_eager() -> Iterator[None]:
+    """Ordinary eager PyTorch with gradients on, whatever modes and guards are in force outside."""
+    with (
+        _disable_current_modes(),
+        torch.inference_mode(False),
+        _C._ForceDispatchKeyGuard(_DEFAULT_KEYS, _AUTOCAST_KEYS),
+        without_torch_function(),
+        torch.enable_grad(),
+    ):
+        yield
+
+
+def schema(op: OpOverload) -> Any:
+    return op._schema
+
+
+def op_name(op: OpOverload) -> str:
+    return op._opname
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether PyTorch defines the op in terms of other ops."""
+    return _C._dispatch_has_kernel_for_dispatch_key(op.name(), _Key.CompositeImplicitAutograd)
+
+
+def decompose(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    return op._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def has_autocast_rule(op: OpOverload, device_type: str) -> bool:
+    return _C._dispatch_has_kernel_for_dispatch_key(
+        op.name(), getattr(_Key, f"Autocast{device_type.upper()}")
+    )
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Counts the in-place writes to a tensor."""
+    return tensor._version
+
+
+def same_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return _C._is_alias_of(a, b)
+
+
+def in_backward() -> bool:
+    return _C._current_graph_task_id() != -1
+
+
+# The `*_single` names are missing in 2.11, and the `*_tensor` names warn from 2.13.
+ALL_GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
+REDUCE_SCATTER = (
+    "reduce_scatter_single" if hasattr(dist, "reduce_scatter_single") else "reduce_scatter_tensor"
+)
+
+
+def in_plain_eager() -> bool:
+    """Whether autograd sees ops, as it does not within `below_autograd`."""
+    return not _C._dispatch_tls_is_dispatch_key_excluded(_Key.AutogradFunctionality)

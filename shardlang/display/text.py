@@ -1,0 +1,36 @@
+"""The plain-text form of a plan."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+
+def byte_size(n: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if n < 1024:
+            return f"{n:.0f} B" if unit == "B" else f"{n:.1f} {unit}"
+        n /= 1024
+    return f"{n:.1f} TiB"
+
+
+def plan_table(
+    title: str, records: Sequence[Sequence[Any]], fallbacks: Sequence[str], dropped: Sequence[str]
+) -> str:
+    """`records` are (kind, axes, phase, bytes, source, reason). Equal ones fold into one row."""
+    rows = [("phase", "collective", "axes", "count", "bytes each", "source", "reason")]
+    for (kind, axes, phase, size, source, reason), count in collections.Counter(map(tuple, records)).items():
+        rows.append((phase, kind, ",".join(axes), str(count), byte_size(size), source, reason))
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    lines = [
+        f"Plan of {title}: {len(records)} collectives, {byte_size(sum(r[3] for r in records))} from each rank"
+    ]
+    if records:
+        lines += [
+            "  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows
+        ]
+    lines += [f"Gathered for want of a rule: {fallback}" for fallback in dict.fromkeys(fallbacks)]
+    if dropped:
+        lines.append(f"Dropped, because the mesh lacks them: {', '.join(dropped)}")
+    return "\n".join(lines)

@@ -1,0 +1,56 @@
+"""Arguments of an op that differ between ranks. Code generation turns each into a constant."""
+
+from __future__ import annotations
+
+import attrs
+import torch
+
+from shardlang.language.chunks import Splits, held_ranges, local_size
+from shardlang.language.mesh_shape import Coords
+
+
+@attrs.frozen
+class PerRank:
+    """Something about a rank's share of a dimension of global size `n`."""
+
+    n: int
+    splits: Splits
+
+    def at(self, coords: Coords) -> int | torch.Tensor:
+        raise NotImplementedError
+
+
+@attrs.frozen
+class Extent(PerRank):
+    """How many indices the rank holds."""
+
+    def at(self, coords: Coords) -> int:
+        return local_size(self.n, self.splits, coords)
+
+
+@attrs.frozen
+class Held(PerRank):
+    """The global indices that the rank holds."""
+
+    def at(self, coords: Coords) -> torch.Tensor:
+        ranges = held_ranges(self.n, self.splits, coords) or [(0, 0)]
+        return torch.cat([torch.arange(start, stop, device="cpu") for start, stop in ranges])
+
+
+@attrs.frozen
+class Positions(PerRank):
+    """For each global index, where the rank stores it, or -1."""
+
+    def at(self, coords: Coords) -> torch.Tensor:
+        held = Held(self.n, self.splits).at(coords)
+        return held.new_full((self.n,), -1).index_copy_(0, held, torch.arange(len(held), device="cpu"))
+
+
+@attrs.frozen
+class Position(PerRank):
+    """Where the rank stores one global index, or -1."""
+
+    index: int
+
+    def at(self, coords: Coords) -> int:
+        return int(Positions(self.n, self.splits).at(coords)[self.index])

@@ -1,0 +1,37 @@
+"""Groups a graph's nodes by activation checkpoint."""
+
+from __future__ import annotations
+
+import itertools
+
+import attrs
+
+from shardlang.graph.nodes import Graph, Node, Value
+
+
+@attrs.frozen(eq=False)
+class Region:
+    """Nodes that run without saving anything, and run again in backward."""
+
+    inputs: tuple[Value, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[Value, ...]
+
+
+def with_regions(graph: Graph) -> list[Node | Region]:
+    """The graph's nodes in order, with each checkpoint that has a backward as one entry."""
+    last_use = {value: index for index, node in enumerate(graph.nodes) for value in node.inputs}
+    last_use.update(dict.fromkeys(graph.outputs, len(graph.nodes)))
+    entries: list[Node | Region] = []
+    end = 0
+    for region, group in itertools.groupby(graph.nodes, key=lambda node: node.region):
+        nodes = tuple(group)
+        end += len(nodes)
+        made = dict.fromkeys(value for node in nodes for value in node.outputs) if region else {}
+        outputs = tuple(value for value in made if last_use.get(value, 0) >= end)
+        if any(value.requires_grad for value in outputs):
+            inputs = dict.fromkeys(value for node in nodes for value in node.inputs if value not in made)
+            entries.append(Region(tuple(inputs), nodes, outputs))
+        else:
+            entries.extend(nodes)
+    return entries

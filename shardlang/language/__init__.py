@@ -1,0 +1,1 @@
+"""Placements, types, their parser, mesh shapes, and which indices a rank holds."""

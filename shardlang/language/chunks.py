@@ -1,0 +1,102 @@
+"""The chunk rule: which indices of one dimension a rank holds."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Sequence
+
+import attrs
+
+from shardlang.language.mesh_shape import Coords
+from shardlang.language.placement import ONE_BLOCK
+
+Ranges = list[tuple[int, int]]
+
+
+@attrs.frozen(cache_hash=True)
+class Split:
+    """One axis of `ways` ranks splitting a dimension, block by block."""
+
+    axis: str
+    ways: int
+    blocks: tuple[int, ...] = ONE_BLOCK
+
+    def block_sizes(self, n: int) -> list[int]:
+        unit = n // sum(self.blocks)
+        return [unit * block for block in self.blocks]
+
+
+Splits = tuple[Split, ...]
+"""The splits of one dimension, outermost first."""
+
+
+def ceil_div(n: int, k: int) -> int:
+    return -(-n // k)
+
+
+@functools.lru_cache(maxsize=65536)
+def chunk_size(n: int, split: Split, position: int) -> int:
+    total, unit = 0, n // sum(split.blocks)
+    for block, count in collections.Counter(split.blocks).items():
+        chunk = ceil_div(block * unit, split.ways)
+        total += count * max(0, min(chunk, block * unit - position * chunk))
+    return total
+
+
+def local_size(n: int, splits: Sequence[Split], coords: Coords) -> int:
+    for split in splits:
+        n = chunk_size(n, split, coords[split.axis])
+    return n
+
+
+def telling_positions(n: int, split: Split) -> set[int]:
+    """A few positions along the axis that between them have every chunk size, however many ranks it has."""
+    positions = {0}
+    for size in set(split.block_sizes(n)) - {0}:
+        full = size // ceil_div(size, split.ways)
+        positions |= {full, full + 1}
+    return {position for position in positions if position < split.ways}
+
+
+@functools.lru_cache(maxsize=65536)
+def local_sizes(n: int, splits: Splits) -> frozenset[int] | None:
+    """Every size that some rank holds, or None if `blocks` does not divide what an outer axis leaves."""
+    sizes = {n}
+    for split in splits:
+        if any(size % sum(split.blocks) for size in sizes):
+            return None
+        sizes = {chunk_size(size, split, p) for size in sizes for p in telling_positions(size, split)}
+    return frozenset(sizes)
+
+
+def held_ranges(n: int, splits: Sequence[Split], coords: Coords) -> Ranges:
+    """The half-open index ranges that a rank holds, in the order in which it stores them."""
+    held = [(0, n)] if n else []
+    for split in splits:
+        wanted, start = [], 0
+        for size in split.block_sizes(sum(b - a for a, b in held)):
+            chunk = ceil_div(size, split.ways)
+            first = coords[split.axis] * chunk
+            wanted.append((start + min(first, size), start + min(first + chunk, size)))
+            start += size
+        held = _select(held, wanted)
+    return held
+
+
+def _select(held: Ranges, wanted: Ranges) -> Ranges:
+    """The global ranges at the `wanted` positions of the concatenation of `held`."""
+    found: Ranges = []
+    index = offset = 0
+    for start, stop in wanted:
+        while start < stop:
+            a, b = held[index]
+            if start >= offset + b - a:
+                index, offset = index + 1, offset + b - a
+                continue
+            first, last = a + start - offset, min(b, a + stop - offset)
+            start += last - first
+            if found and found[-1][1] == first:
+                first = found.pop()[0]
+            found.append((first, last))
+    return found

@@ -1,0 +1,137 @@
+"""A type made definite: every axis of one mesh placed on a tensor of known rank."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import attrs
+
+from shardlang.errors import refuse
+from shardlang.language.chunks import Split, Splits, local_size, local_sizes
+from shardlang.language.mesh_shape import Coords, MeshShape
+from shardlang.language.parser import point_at
+from shardlang.language.placement import DUAL, Placement
+from shardlang.language.types import Type
+
+Shape = tuple[int, ...]
+
+
+@attrs.frozen(cache_hash=True)
+class Layout:
+    mesh: MeshShape
+    kinds: tuple[str, ...]
+    """`I`, `R`, `P`, `S` or `V` for each axis, in mesh order."""
+    splits: tuple[Splits, ...]
+    """The splits of each dimension."""
+
+    @staticmethod
+    def whole(mesh: MeshShape, ndim: int) -> Layout:
+        return Layout(mesh, ("I",) * len(mesh.axes), ((),) * ndim)
+
+    def kind(self, axis: str) -> str:
+        return self.kinds[self.mesh.axes.index(axis)]
+
+    def axes(self, kinds: str) -> tuple[str, ...]:
+        """The axes whose kind is one of the letters of `kinds`."""
+        return tuple(axis for axis, kind in zip(self.mesh.axes, self.kinds) if kind in kinds)
+
+    def split(self, axis: str) -> tuple[int, Split]:
+        """The dimension that an `S` axis splits, and how."""
+        return next((d, s) for d, splits in enumerate(self.splits) for s in splits if s.axis == axis)
+
+    def placement(self, axis: str) -> Placement:
+        if self.kind(axis) != "S":
+            return Placement(self.kind(axis))
+        dim, split = self.split(axis)
+        return Placement("S", dim, split.blocks)
+
+    def with_kind(self, axes: Iterable[str], kind: str) -> Layout:
+        """This layout with `axes` splitting nothing, and of another kind."""
+        axes = set(axes)
+        kinds = tuple(kind if axis in axes else old for axis, old in zip(self.mesh.axes, self.kinds))
+        return Layout(self.mesh, kinds, tuple(tuple(s for s in d if s.axis not in axes) for d in self.splits))
+
+    def with_split(self, dim: int, split: Split, outermost: bool = False) -> Layout:
+        base = self.with_kind([split.axis], "S")
+        splits = list(base.splits)
+        splits[dim] = (split, *splits[dim]) if outermost else (*splits[dim], split)
+        return Layout(self.mesh, base.kinds, tuple(splits))
+
+    @property
+    def dual(self) -> Layout:
+        """The layout of this value's gradient."""
+        return Layout(self.mesh, tuple(DUAL[kind] for kind in self.kinds), self.splits)
+
+    def local_shape(self, shape: Sequence[int], coords: Coords) -> Shape:
+        return tuple(local_size(n, splits, coords) if splits else n for n, splits in zip(shape, self.splits))
+
+    def largest_shape(self, shape: Sequence[int]) -> Shape:
+        """The first rank's local shape, which no other rank's exceeds."""
+        return self.local_shape(shape, dict.fromkeys(self.mesh.axes, 0))
+
+    @property
+    def type(self) -> Type:
+        """The axes in mesh order, except that those which share a dimension stand outermost first."""
+        nests = [iter(splits) for splits in self.splits]
+        order = [next(nests[self.split(a)[0]]).axis if self.kind(a) == "S" else a for a in self.mesh.axes]
+        return Type((axis, self.placement(axis)) for axis in order)
+
+    def type_on(self, axes: Iterable[str]) -> Type:
+        axes = set(axes)
+        return Type(entry for entry in self.type.entries if entry[0] in axes)
+
+    def differing(self, other: Layout) -> tuple[str, ...]:
+        """The axes that a type must name to turn this layout into `other`."""
+        moved = {s.axis for a, b in zip(self.splits, other.splits) if a != b for s in (*a, *b)}
+        return tuple(a for a in self.mesh.axes if a in moved or self.kind(a) != other.kind(a))
+
+    def __str__(self) -> str:
+        return str(self.type)
+
+
+def resolve(wanted: Type, current: Layout, shape: Sequence[int], subject: str) -> Layout:
+    """The layout that `wanted` asks of a value that comes in `current`. `subject` names it in errors."""
+    mesh, ndim = current.mesh, len(shape)
+    kinds = list(current.kinds)
+    named: list[list[Split]] = [[] for _ in shape]
+    touched = set()
+    for name, placement in wanted.entries:
+        axis = mesh.find(name)
+        if placement.kind == "S" and not -ndim <= placement.dim < ndim:
+            advice = (
+                f"Its dimensions are S(0) to S({ndim - 1})."
+                if ndim
+                else "A scalar has no dimension to split."
+            )
+            what = f"{subject} has shape {list(shape)}, so it has no dimension {placement.dim}."
+            raise point_at(str(wanted), str(wanted).index(f"{name}: S") + len(name) + 4, what, advice)
+        if axis is None or placement.kind == "*":
+            continue
+        touched.add(axis)
+        kinds[mesh.axes.index(axis)] = placement.kind
+        if placement.kind == "S":
+            named[placement.dim].append(Split(axis, mesh.size(axis), placement.blocks))
+    layout = Layout(mesh, tuple(kinds), tuple(_nest(o, n, touched) for o, n in zip(current.splits, named)))
+    for dim, (n, splits) in enumerate(zip(shape, layout.splits)):
+        if local_sizes(n, splits) is None:
+            raise refuse(
+                f"{subject} has size {n} in dimension {dim}, which the blocks of "
+                f"{layout.type_on(s.axis for s in splits)} do not divide.",
+                "The blocks must divide the dimension, or each chunk that outer axes leave of it.",
+            )
+    return layout
+
+
+def _nest(old: Splits, named: list[Split], touched: set[str]) -> Splits:
+    """Orders the splits of one dimension: a type orders the axes that it names, and new ones go innermost."""
+    had = {split.axis for split in old}
+    staying = [split for split in named if split.axis in had]
+    in_order, stays = iter(staying), {split.axis for split in staying}
+    nest = [next(in_order) if s.axis in stays else s for s in old if s.axis in stays or s.axis not in touched]
+    at = len(nest)
+    for split in reversed(named):
+        if split.axis in had:
+            at = nest.index(split)
+        else:
+            nest.insert(at, split)
+    return tuple(nest)

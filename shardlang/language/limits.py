@@ -1,0 +1,8 @@
+"""The sizes beyond which input is refused."""
+
+TYPE_LENGTH = 4096
+MESH_AXES = 8
+SIMULATED_RANKS = 1024
+TRACED_OPS = 200_000
+BLOCKS = 65_536
+CACHED_TRACES = 64

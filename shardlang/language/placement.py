@@ -1,0 +1,36 @@
+"""How a tensor lies along one mesh axis."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+import attrs
+
+ONE_BLOCK = (1,)
+
+DUAL = {"I": "I", "R": "P", "P": "R", "S": "S", "V": "V"}
+"""The kind of a value's gradient, by the kind of the value."""
+
+
+def proportions(sizes: Iterable[int]) -> tuple[int, ...]:
+    """Block sizes in lowest terms, so that equal layouts compare equal. Empty blocks vanish."""
+    kept = [size for size in sizes if size]
+    divisor = math.gcd(*kept)
+    return tuple(size // divisor for size in kept) or ONE_BLOCK
+
+
+@attrs.frozen(repr=False)
+class Placement:
+    """One of `I`, `R`, `P`, `V`, `*`, or `S` with its dimension and the proportions of its blocks."""
+
+    kind: str
+    dim: int = 0
+    blocks: tuple[int, ...] = ONE_BLOCK
+
+    def __repr__(self) -> str:
+        if self.kind != "S":
+            return self.kind
+        if self.blocks == ONE_BLOCK:
+            return f"S({self.dim})"
+        return f"S({self.dim}, blocks={len(self.blocks) if max(self.blocks) == 1 else self.blocks})"

@@ -1,0 +1,1 @@
+"""Reshard paths, passes over the graph, and the collectives that a graph will run."""

@@ -1,0 +1,77 @@
+"""Breaks any change of layout into steps that each make at most one collective.
+
+A step adds or removes only the innermost splits of a dimension. Steps that shrink the local tensor come
+first and gathers last, so memory stays near the larger end, and sums are taken where the tensor is smallest.
+"""
+
+from __future__ import annotations
+
+import functools
+
+from shardlang.graph.transfers import COLLECTIVES, action
+from shardlang.language.chunks import Split
+from shardlang.language.layout import Layout
+
+Step = tuple[tuple[str, ...], Layout]
+"""The axes that change, and the layout after the change."""
+
+
+@functools.lru_cache(maxsize=65536)
+def path(source: Layout, target: Layout) -> tuple[Step, ...]:
+    """The steps from `source` to `target`, which must be `V` on the same axes."""
+    steps: list[Step] = []
+    before = current = source
+    while current != target:
+        axis, after = _next_step(current, target)
+        if steps and _joins(before, current, after, steps[-1][0], axis):
+            steps[-1] = ((*steps[-1][0], axis), after)
+        else:
+            before = current
+            steps.append(((axis,), after))
+        current = after
+    return tuple(steps)
+
+
+@functools.lru_cache(maxsize=65536)
+def cost(source: Layout, target: Layout) -> tuple[int, int, int, int]:
+    """Orders the layouts that a value already has by how well they lead to `target`."""
+    forward, backward = [], []
+    for axes, after in path(source, target):
+        forward.append(action(source, after, axes[0]))
+        backward.append(action(after.dual, source.dual, axes[0]))
+        source = after
+    sums = sum(name in ("all_reduce", "reduce_scatter") for name in forward)
+    return sums, sum(n in COLLECTIVES for n in forward), sum(n in COLLECTIVES for n in backward), len(forward)
+
+
+def _next_step(current: Layout, target: Layout) -> tuple[str, Layout]:
+    due: list[tuple[int, Split]] = []
+    surplus: list[str] = []
+    for dim, (have, want) in enumerate(zip(current.splits, target.splits)):
+        if have != want[: len(have)]:
+            surplus.append(have[-1].axis)
+        elif len(have) < len(want):
+            due.append((dim, want[len(have)]))
+    for kinds in ("IR", "P", "S"):
+        for dim, split in due:
+            if current.kind(split.axis) in kinds and (kinds != "S" or split.axis in surplus):
+                return split.axis, current.with_split(dim, split)
+    for kinds in (("P", "I"), ("P", "R"), ("I", "R")):
+        for axis, pair in zip(current.mesh.axes, zip(current.kinds, target.kinds)):
+            if pair == kinds:
+                return axis, current.with_kind([axis], pair[1])
+    if surplus:
+        # An axis that will split again may still get there by an all-to-all, so it is gathered last.
+        axis = min(surplus, key=lambda a: target.kind(a) == "S")
+        return axis, current.with_kind([axis], "I" if target.kind(axis) == "S" else target.kind(axis))
+    axis = next(a for a in current.mesh.axes if current.kind(a) != target.kind(a))
+    return axis, current.with_kind([axis], target.kind(axis))
+
+
+def _joins(before: Layout, middle: Layout, after: Layout, axes: tuple[str, ...], axis: str) -> bool:
+    """Whether a step does to `axis` what the previous step did to `axes`, so that one call does both."""
+
+    def change(old: Layout, new: Layout, name: str) -> list[tuple[str, int]]:
+        return [(p.kind, p.dim) for p in (old.placement(name), new.placement(name))]
+
+    return axis not in axes and change(before, middle, axes[0]) == change(middle, after, axis)

@@ -1,0 +1,15 @@
+"""One solver, and a table of rules with one file for each family of ops. Importing a family fills the table."""
+
+from shardlang.rules import (  # noqa: F401
+    attention,
+    contractions,
+    factories,
+    lookups,
+    losses,
+    norms,
+    pointwise,
+    reductions,
+    reshapes,
+    slices,
+    views,
+)

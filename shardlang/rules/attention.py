@@ -1,0 +1,69 @@
+"""Scaled dot-product attention, split by batch, by head or by query."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from shardlang.language.chunks import Splits
+from shardlang.language.placement import ONE_BLOCK
+from shardlang.rules.factoring import Args, Assignment, Call, Factoring, trailing
+from shardlang.rules.table import aten, expansion_for, rule_for
+
+_attention = aten.scaled_dot_product_attention.default
+
+
+def _keeps_groups(splits: Splits, key_heads: int) -> bool:
+    """Whether each rank's query heads are exactly those of its key heads."""
+    return all(s.blocks == ONE_BLOCK for s in splits) and key_heads % math.prod(s.ways for s in splits) == 0
+
+
+def _grouped(a: Args) -> list[Any]:
+    """Those of the key and the value that have several heads, but fewer than the query."""
+    return [t for t in (a.key, a.value) if a.enable_gqa and t.shape[-3] not in (1, a.query.shape[-3])]
+
+
+@expansion_for(_attention)
+def repeat_heads(a: Args) -> Any:
+    """Where the query's split cuts through a group, each query head gets a key head of its own."""
+    if all(_keeps_groups(a.query.sharding.splits[-3], t.shape[-3]) for t in _grouped(a)):
+        return NotImplemented
+    key, value = (t.repeat_interleave(a.query.shape[-3] // t.shape[-3], -3) for t in (a.key, a.value))
+    return _attention(a.query, key, value, a.attn_mask, a.dropout_p, a.is_causal, scale=a.scale)
+
+
+def _with_causal_mask(a: Args) -> Any:
+    """`is_causal` would count rows from each rank's first query, so the mask is spelled out."""
+    if not a.is_causal:
+        return NotImplemented
+    rows, columns = (torch.arange(t.shape[-2], device=t.device) for t in (a.query, a.key))
+    mask = rows[:, None] >= columns
+    return _attention(a.query, a.key, a.value, mask, a.dropout_p, scale=a.scale, enable_gqa=a.enable_gqa)
+
+
+@rule_for(_attention)
+def attention(call: Call) -> Factoring:
+    a = call.args
+    head = trailing(1)[0]
+    batch = [trailing(t.ndim - 2) for t in (a.query, a.key, a.value)]
+    factors = {
+        a.query: [*batch[0], "q", None],
+        a.key: [*batch[1], None, None],
+        a.value: [*batch[2], None, None],
+    }
+    if a.attn_mask is not None:
+        factors[a.attn_mask] = [*trailing(a.attn_mask.ndim - 2), "q", None][-a.attn_mask.ndim :]
+    result = [*trailing(call.out.ndim - 2), "q", None]
+
+    def arrange(splits: Assignment) -> list[list[Splits]] | None:
+        fits = all(_keeps_groups(splits.get(head, ()), t.shape[-3]) for t in _grouped(a))
+        return [[splits.get(factor, ()) for factor in result]] if fits else None
+
+    sizes = dict(zip(result, call.out.shape))
+    unbroadcast = {
+        t: [f if n == sizes.get(f) or n != 1 else None for f, n in zip(fs, t.shape)]
+        for t, fs in factors.items()
+    }
+    return Factoring(unbroadcast, [result], arrange=arrange, when_split=[(["q"], _with_causal_mask)])

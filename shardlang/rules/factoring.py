@@ -1,0 +1,164 @@
+"""What a rule is given, a `Call`, and what it answers, a `Factoring`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import attrs
+import torch
+
+from shardlang import compat
+from shardlang.graph.per_rank import Extent
+from shardlang.language.chunks import Splits
+from shardlang.language.layout import Layout, Shape
+
+Factor = Hashable
+"""A name that dimensions share, as in einsum. None marks a dimension that stays whole."""
+
+Assignment = Mapping[Factor, Splits]
+"""How each split factor is split."""
+
+Args = SimpleNamespace
+"""An op's arguments by their names in its schema, defaults included."""
+
+Expansion = Callable[[Args], Any]
+"""Computes an op from simpler ones. Its tensors are traced, and `sharding` is their `Layout`."""
+
+
+@attrs.frozen(cache_hash=True)
+class Operand:
+    """A tensor argument; `index` counts the tensors of the call."""
+
+    index: int
+    shape: Shape
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    layout: Layout
+    requires_grad: bool
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+
+@attrs.frozen
+class Result:
+    shape: Shape
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    reaches: tuple[int, ...]
+    """The operands that its gradient flows to."""
+    view_of: int | None = None
+    """The operand whose memory it shares on one device."""
+    unchanged: bool = False
+    """Whether it is that very operand."""
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+
+@attrs.frozen
+class Local:
+    """The call that each rank makes. Its arguments may hold `Operand`s and `PerRank` values."""
+
+    target: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any] = attrs.field(factory=dict)
+
+
+def named(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Args:
+    if not isinstance(op, compat.OpOverload):
+        return Args(**{f"arg{i}": arg for i, arg in enumerate(args)}, **kwargs)
+    parameters = compat.schema(op).arguments
+    values = {p.name: p.default_value for p in parameters}
+    return Args(**{**values, **{p.name: arg for p, arg in zip(parameters, args)}, **kwargs})
+
+
+@attrs.frozen(eq=False)
+class Call:
+    op: Any
+    args: Args
+    operands: tuple[Operand, ...]
+    results: tuple[Result, ...]
+    given: Local
+
+    @property
+    def x(self) -> Operand:
+        """The first tensor argument."""
+        return self.operands[0]
+
+    @property
+    def out(self) -> Result:
+        """The first result."""
+        return self.results[0]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """An argument that only some overloads have."""
+        return getattr(self.args, name, default)
+
+    def replace(self, **changes: Any) -> Local:
+        """This call with some arguments changed, by name."""
+        names = [p.name for p in compat.schema(self.op).arguments]
+        args = tuple(changes.pop(name, arg) for name, arg in zip(names, self.given.args))
+        return Local(self.op, args, {**self.given.kwargs, **changes})
+
+
+@attrs.frozen
+class Solution:
+    """The layouts that the solver chose for one call."""
+
+    splits: Assignment
+    operands: tuple[Layout, ...]
+    results: tuple[Layout, ...]
+    contracted: tuple[Extent, ...]
+
+    def local_shape(self, call: Call, result: int = 0) -> list[Extent | int]:
+        pairs = zip(call.results[result].shape, self.results[result].splits)
+        return [Extent(n, splits) if splits else n for n, splits in pairs]
+
+
+@attrs.frozen(eq=False)
+class Factoring:
+    """Names the dimensions of a call with factors.
+
+    A split factor that a result lacks makes it a pending sum. A dimension of size 1 whose factor is larger
+    is a broadcast, and stays whole. An operand that is left out stays whole too.
+    """
+
+    operands: Mapping[Operand, Sequence[Factor]]
+    results: Sequence[Sequence[Factor]]
+    whole: Collection[Factor] = ()
+    linear: Collection[Operand] = ()
+    """The op is linear in these together, so it passes a pending sum on when all of them are one."""
+    weight: Operand | None = None
+    """Keeps its split when the operands disagree."""
+    unread: Collection[Operand] = ()
+    """Only the shape, dtype or device of these matters."""
+    combine: str = "sum"
+    """How a contracted factor's terms combine. "max" and "min" are reduced at once, and have no gradient."""
+    identity: float = 0
+    """The term of a rank that holds nothing of a contracted factor."""
+    arrange: Callable[[Assignment], Sequence[Sequence[Splits]] | None] | None = None
+    """For factors whose size differs between tensors: each result's splits, or None to turn these down."""
+    local: Callable[[Solution], Local] | None = None
+    """Each rank's call, where it is not the call as given."""
+    when_split: Sequence[tuple[Collection[Factor], Expansion]] = ()
+    """The first of these whose factors the solver splits replaces the op."""
+    opaque: bool = False
+    """The op's backward may be nonlinear, so it must not be handed a pending sum."""
+
+
+def dims_of(dim: int | Sequence[int] | None, ndim: int) -> list[int]:
+    """The dimensions that a reduction's `dim` means, sorted and non-negative. None and [] mean all."""
+    dims = [dim] if isinstance(dim, int) else dim or range(ndim)
+    return sorted(d % ndim for d in dims) if ndim else []
+
+
+def trailing(ndim: int) -> list[Factor]:
+    """Factors for dimensions that broadcast from the right."""
+    return [("...", i) for i in range(-ndim, 0)]

@@ -1,0 +1,42 @@
+"""Softmax and normalisation. Over a split dimension, only their statistics move."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from shardlang import compat
+from shardlang.rules.factoring import Args, Call, Factoring, dims_of, trailing
+from shardlang.rules.reductions import widened
+from shardlang.rules.table import aten, rule_for
+
+
+@rule_for(aten.softmax.int, aten._softmax, aten.log_softmax.int, aten._log_softmax)
+def softmax(call: Call) -> Factoring:
+    def across(a: Args) -> Any:
+        x = widened(a.self.to(call.out.dtype))
+        x = x - x.detach().amax(a.dim, True)
+        weights = x.exp()
+        total = weights.sum(a.dim, True)
+        return (x - total.log() if "log" in compat.op_name(call.op) else weights / total).to(call.out.dtype)
+
+    dims, along = range(call.x.ndim), dims_of(call.args.dim, call.x.ndim)
+    return Factoring({call.x: dims}, [dims], whole=along * (0 in call.x.shape), when_split=[(along, across)])
+
+
+@rule_for(aten.layer_norm, aten.rms_norm)
+def norm(call: Call) -> Factoring:
+    count = len(call.args.normalized_shape)
+
+    def across(a: Args) -> Any:
+        x, dims = widened(a.input), list(range(-count, 0))
+        if compat.op_name(call.op) == "layer_norm":
+            x = x - x.mean(dims, True)
+        eps = torch.finfo(x.dtype).eps if a.eps is None else a.eps
+        x = x * (x.square().mean(dims, True) + eps).rsqrt()
+        x = x if a.weight is None else x * a.weight
+        return (x if getattr(a, "bias", None) is None else x + a.bias).to(call.out.dtype)
+
+    operands = {operand: trailing(operand.ndim) for operand in call.operands}
+    return Factoring(operands, [trailing(call.out.ndim)], when_split=[(trailing(count), across)])

@@ -1,0 +1,78 @@
+"""Reshapes. One is free only if each rank's elements are exactly those of the new layout."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from shardlang.language import limits
+from shardlang.language.chunks import Split, Splits, ceil_div, chunk_size, telling_positions
+from shardlang.language.layout import Shape
+from shardlang.language.placement import proportions
+from shardlang.rules.factoring import Args, Assignment, Call, Factoring, Local
+from shardlang.rules.table import aten, expansion_for, rule_for
+
+
+@expansion_for(aten.view_as, aten.reshape_as)
+def reshape_as(a: Args) -> Any:
+    return a.self.reshape(a.other.shape)
+
+
+@rule_for(aten.view.default, aten.reshape, aten._unsafe_view, aten._reshape_alias)
+@rule_for(aten.flatten.using_ints, aten.unflatten.int)
+def reshape(call: Call) -> Factoring:
+    return Factoring(
+        {call.x: range(call.x.ndim)},
+        [[None] * call.out.ndim],
+        linear=[call.x],
+        arrange=lambda splits: _carry(call.x.shape, call.out.shape, splits),
+        # A view that is legal on the whole tensor may need a copy on a shard.
+        local=lambda solution: Local(aten.reshape.default, (call.x, solution.local_shape(call))),
+    )
+
+
+def _carry(old: Shape, new: Shape, splits: Assignment) -> list[list[Splits]] | None:
+    """Finds, split by split, the new dimension and blocks that select the same flattened elements."""
+    carried: list[Splits] = [()] * len(new)
+    # The pairs of local shapes that some rank has so far. Empty ranks stay empty, and constrain only blocks.
+    shapes = {(old, new)}
+    for dim in range(len(old)):
+        for split in splits.get(dim, ()):
+            options = []
+            for new_dim in range(len(new)):
+                found = {_same_elements(a, dim, split, b, new_dim) for a, b in shapes if all(a)}
+                match = found.pop() if len(found) == 1 else None
+                if match is not None and not any(b[new_dim] % sum(match.blocks) for _, b in shapes):
+                    options.append((len(match.blocks), new[new_dim] == 1, new_dim, match))
+            if not options:
+                return None
+            *_, new_dim, match = min(options, key=lambda option: option[:3])
+            carried[new_dim] += (match,)
+            shapes = {
+                (_cut(a, dim, split, position), _cut(b, new_dim, match, position))
+                for a, b in shapes
+                for position in telling_positions(a[dim], split)
+            }
+    return [carried]
+
+
+def _cut(shape: Shape, dim: int, split: Split, position: int) -> Shape:
+    return (*shape[:dim], chunk_size(shape[dim], split, position), *shape[dim + 1 :])
+
+
+def _same_elements(old: Shape, dim: int, split: Split, new: Shape, new_dim: int) -> Split | None:
+    """The split of `new_dim` that gives each rank what `split` of `dim` does, if there is one."""
+    outer, inner = math.prod(old[:dim]), math.prod(old[dim + 1 :])
+    new_outer, new_inner = math.prod(new[:new_dim]), math.prod(new[new_dim + 1 :])
+    sizes = split.block_sizes(old[dim])
+    count, leftover = divmod(outer * len(sizes), new_outer)
+    if leftover or count > limits.BLOCKS:
+        return None
+    period = math.gcd(count, len(sizes))
+    if sizes != sizes[:period] * (len(sizes) // period):
+        return None
+    for size in set(sizes):
+        new_size, leftover = divmod(size * inner, new_inner)
+        if leftover or ceil_div(new_size, split.ways) * new_inner != ceil_div(size, split.ways) * inner:
+            return None
+    return Split(split.axis, split.ways, proportions(sizes[:period]) * (count // period))

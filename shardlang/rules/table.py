@@ -1,0 +1,91 @@
+"""The table of rules, and the ways to add to it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from shardlang import compat
+from shardlang.rules.factoring import Call, Expansion, Factor, Factoring, Operand, trailing
+
+aten: Any = torch.ops.aten
+
+Rule = Callable[[Call], Factoring | None]
+"""Answers None for a call that it does not cover."""
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+RULES: dict[Any, Rule] = {}
+"""By overload, by packet of overloads, by `autograd.Function`, or by `torch.Tag`; the first that is there."""
+
+EXPANSIONS: dict[Any, Expansion] = {}
+
+
+def _adder(table: dict[Any, Any], ops: Sequence[Any]) -> Callable[[_Function], _Function]:
+    def add(function: _Function) -> _Function:
+        table.update(dict.fromkeys(ops, function))
+        return function
+
+    return add
+
+
+def rule_for(*ops: Any) -> Callable[[_Function], _Function]:
+    """Decorates a function from a `Call` to its `Factoring`."""
+    return _adder(RULES, ops)
+
+
+def expansion_for(*ops: Any) -> Callable[[_Function], _Function]:
+    """Decorates a function that is tried before the op's rule. It may decline with `NotImplemented`."""
+    return _adder(EXPANSIONS, ops)
+
+
+def look_up(table: Mapping[Any, _Function], op: Any) -> _Function | None:
+    keys = (op, op.overloadpacket, *op.tags) if isinstance(op, compat.OpOverload) else (op,)
+    return next((table[key] for key in keys if key in table), None)
+
+
+def rule(
+    ops: Any,
+    pattern: str,
+    *,
+    whole: str = "",
+    linear: str = "",
+    weight: str = "",
+    when_split: Mapping[str, Expansion] | None = None,
+) -> None:
+    """Gives one op, or a tuple of them, a rule such as `"... k, n k -> ... n"`.
+
+    The pattern names the tensor arguments in order, and may name optional ones that a call leaves out at the
+    end. `_` is a dimension that stays whole. `linear` and `weight` name arguments.
+    """
+    operands, results = ([term.split() for term in side.split(",")] for side in pattern.split("->"))
+
+    def factor(call: Call) -> Factoring | None:
+        inputs = [_fit(term, operand.ndim) for term, operand in zip(operands, call.operands)]
+        outputs = [_fit(term, result.ndim) for term, result in zip(results, call.results)]
+        if (
+            len(call.operands) > len(operands)
+            or len(call.results) != len(results)
+            or None in inputs + outputs
+        ):
+            return None
+        return Factoring(
+            {operand: factors or () for operand, factors in zip(call.operands, inputs)},
+            [factors or () for factors in outputs],
+            whole=whole.split(),
+            linear=[arg for name in linear.split() if isinstance(arg := call.get(name), Operand)],
+            weight=call.get(weight),
+            when_split=[(factors.split(), expansion) for factors, expansion in (when_split or {}).items()],
+        )
+
+    rule_for(*(ops if isinstance(ops, tuple) else (ops,)))(factor)
+
+
+def _fit(term: list[str], ndim: int) -> list[Factor] | None:
+    factors: list[Factor] = [None if name == "_" else name for name in term]
+    if "..." in term and ndim >= len(term) - 1:
+        at = term.index("...")
+        factors[at : at + 1] = trailing(ndim - len(term) + 1)
+    return factors if len(factors) == ndim else None

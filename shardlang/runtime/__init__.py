@@ -1,0 +1,1 @@
+"""Meshes, sharded values, code generation, and the two backends."""

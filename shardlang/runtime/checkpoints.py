@@ -1,0 +1,73 @@
+"""Runs a checkpointed region without saving anything, and runs it again in backward.
+
+PyTorch's own checkpoint recomputes when a saved tensor is first needed. A rank with an empty shard may save
+none, and would then skip the region's collectives.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from shardlang import compat
+from shardlang.runtime.backend import Backend
+from shardlang.runtime.exchange import check_first_order
+
+
+@attrs.frozen(eq=False)
+class Checkpoint:
+    """One rank's region. It is given the call's random streams, and then its input tensors."""
+
+    backend: Backend
+    function: Callable[..., Any]
+    differentiable: tuple[bool, ...]
+    """For each output."""
+
+    def __call__(self, given: Sequence[Any]) -> Sequence[torch.Tensor]:
+        return recomputed(self.backend, [self], [given])[0]
+
+
+def _regroup(flat: Sequence[Any], counts: Sequence[int]) -> list[Sequence[Any]]:
+    return [flat[start:stop] for start, stop in itertools.pairwise([0, *itertools.accumulate(counts)])]
+
+
+def recomputed(backend: Backend, regions: Sequence[Checkpoint], given: Sequence[Sequence[Any]]) -> list[Any]:
+    """The outputs of each local rank's region."""
+    streams, counts = given[0][0], [len(args) - 1 for args in given]
+
+    def run(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        inputs = [(streams, *args) for args in _regroup(tensors, counts)]
+        return [
+            out for outputs in backend.run([region.function for region in regions], inputs) for out in outputs
+        ]
+
+    flags = [flag for region in regions for flag in region.differentiable]
+    outputs = _Recompute.apply(run, flags, *(tensor for args in given for tensor in args[1:]))
+    return _regroup(outputs, [len(region.differentiable) for region in regions])
+
+
+class _Recompute(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, run: Any, differentiable: Sequence[bool], *tensors: torch.Tensor) -> Any:
+        ctx.run = run
+        ctx.save_for_backward(*tensors)
+        ctx.set_materialize_grads(False)
+        # Two outputs may be one tensor at run time, and only one of them have a gradient.
+        outputs = [out.detach() for out in run(tensors)]
+        ctx.mark_non_differentiable(*(out for out, flag in zip(outputs, differentiable) if not flag))
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
+        check_first_order()
+        tensors = [
+            t.detach().requires_grad_(flag) for t, flag in zip(ctx.saved_tensors, ctx.needs_input_grad[2:])
+        ]
+        with torch.enable_grad(), compat.without_autocast():
+            pairs = [(out, g) for out, g in zip(ctx.run(tensors), gradients) if g is not None]
+        torch.autograd.backward([out for out, _ in pairs], [g for _, g in pairs])
+        return None, None, *(tensor.grad for tensor in tensors)

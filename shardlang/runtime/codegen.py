@@ -1,0 +1,226 @@
+"""Writes one rank's program as straight-line Python on plain local tensors.
+
+Only numbers and names that are made here go into the source. Everything else is a constant that it refers to.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import keyword
+import linecache
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from shardlang.graph.nodes import Graph, Node, Op, Ref, Reshard, Value
+from shardlang.graph.per_rank import PerRank
+from shardlang.graph.regions import Region, with_regions
+from shardlang.language.mesh_shape import Coords
+from shardlang.runtime.backend import Backend
+from shardlang.runtime.bindings import binding
+from shardlang.runtime.checkpoints import Checkpoint
+
+
+@attrs.frozen
+class Code:
+    source: str
+    function: Callable[..., Any]
+    """Takes the call's random streams and the local inputs, and gives the local outputs."""
+
+
+class _NoWork(torch.autograd.Function):
+    """Stands for an op on an empty shard, which a kernel may reject. It keeps the autograd graph connected."""
+
+    @staticmethod
+    def forward(ctx: Any, make: Callable[[], torch.Tensor], *inputs: torch.Tensor) -> torch.Tensor:
+        ctx.inputs = [(x.shape, x.dtype, x.device) for x in inputs]
+        return make()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        return None, *(torch.zeros(shape, dtype=dtype, device=device) for shape, dtype, device in ctx.inputs)
+
+
+def generate(graph: Graph, backend: Backend, coords: Coords, name: str = "program") -> Code:
+    writer = _Writer(backend, coords)
+    entry = writer.function(name, graph.inputs, with_regions(graph), graph.outputs)
+    source = "\n".join(writer.functions)
+    exec(_compiled(source), writer.constants)
+    for constant, (function, flags) in writer.regions.items():
+        writer.constants[constant] = Checkpoint(backend, writer.constants[function], flags)
+    return Code(source, writer.constants[entry])
+
+
+@functools.lru_cache(maxsize=64)
+def _compiled(source: str) -> Any:
+    filename = f"<shardlang {hashlib.sha256(source.encode()).hexdigest()[:8]}>"
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    return compile(source, filename, "exec")
+
+
+def _tuple(names: Sequence[str]) -> str:
+    return ", ".join(names) + "," * (len(names) == 1)
+
+
+class _Writer:
+    def __init__(self, backend: Backend, coords: Coords) -> None:
+        self.backend, self.coords = backend, coords
+        self.constants: dict[str, Any] = {}
+        self.functions: list[str] = []
+        self.regions: dict[str, tuple[str, tuple[bool, ...]]] = {}
+        self.names: dict[Value, str] = {}
+        self.known: dict[Any, str] = {}
+        self.counts: dict[str, int] = {}
+        self.random_ops = 0
+
+    def fresh(self, hint: str) -> str:
+        hint = re.sub(r"[^a-zA-Z0-9]+", "_", hint).strip("_")
+        if (
+            keyword.iskeyword(hint)
+            or not re.fullmatch(r"[a-zA-Z]\w*", hint)
+            or re.fullmatch(r"v\d*|rng|.*_\d+", hint)
+        ):
+            hint = f"fn_{hint}_"
+        self.counts[hint] = self.counts.get(hint, 0) + 1
+        return hint if self.counts[hint] == 1 else f"{hint}_{self.counts[hint]}"
+
+    def constant(self, hint: str, key: Any, make: Callable[[], Any]) -> str:
+        if key not in self.known:
+            self.known[key] = self.fresh(hint)
+            self.constants[self.known[key]] = make()
+        return self.known[key]
+
+    def held(self, hint: str, value: Any) -> str:
+        return self.constant(hint, id(value), lambda: value)
+
+    def bind(self, values: Sequence[Value]) -> list[str]:
+        for value in values:
+            self.names.setdefault(value, f"v{len(self.names)}")
+        return [self.names[value] for value in values]
+
+    def function(
+        self, name: str, inputs: Sequence[Value], entries: Sequence[Node | Region], outputs: Sequence[Value]
+    ) -> str:
+        name = self.fresh(name)
+        lines = [f"def {name}({', '.join(['rng', *self.bind(inputs)])}):"]
+        # A rank's code is a generator even if it has nothing to yield.
+        lines += ["    yield from ()"] * self.backend.lock_step
+        statements = [(self.statement(entry), entry) for entry in entries]
+        last_use = {
+            self.names[v]: i
+            for i, (s, entry) in enumerate(statements)
+            if s
+            for v in entry.outputs + entry.inputs
+        }
+        dead: dict[int, list[str]] = {}
+        for variable in last_use.keys() - self.bind([*inputs, *outputs]):
+            dead.setdefault(last_use[variable], []).append(variable)
+        for index, (statement, _) in enumerate(statements):
+            if statement:
+                lines.append(
+                    f"    {statement}" + (f"; del {', '.join(sorted(dead[index]))}" if index in dead else "")
+                )
+        self.functions.append("\n".join([*lines, f"    return ({_tuple(self.bind(outputs))})", ""]))
+        return name
+
+    def statement(self, entry: Node | Region) -> str:
+        if isinstance(entry, Region):
+            return self.region(entry)
+        if isinstance(entry, Reshard):
+            return self.reshard(entry)
+        assert isinstance(entry, Op)
+        return self.op(entry)
+
+    def call(self, step: str, argument: str) -> str:
+        return f"yield {step}, {argument}" if self.backend.lock_step else f"{step}({argument})"
+
+    def region(self, region: Region) -> str:
+        # Two inputs may be one variable here, and each is a parameter of its own there.
+        arguments, outer = self.bind(region.inputs), dict(self.names)
+        self.names = {value: f"v{index}" for index, value in enumerate(region.inputs)}
+        function = self.function("region", region.inputs, region.nodes, region.outputs)
+        self.names = outer
+        constant = self.fresh("checkpoint")
+        self.regions[constant] = (function, tuple(value.requires_grad for value in region.outputs))
+        return f"{_tuple(self.bind(region.outputs))} = {self.call(constant, '(' + _tuple(['rng', *arguments]) + ')')}"
+
+    def reshard(self, node: Reshard) -> str:
+        transfer, differentiable = node.transfer, node.outputs[0].requires_grad
+        forward, backward = transfer.action, transfer.dual.action if differentiable else "none"
+        if forward == backward == "none":
+            self.names[node.outputs[0]] = self.names[node.inputs[0]]
+            return ""
+        hint = f"{forward if forward != 'none' else 'backward_' + backward}_{'_'.join(transfer.group)}"
+        step = self.constant(
+            hint, (transfer, differentiable), lambda: self.backend.step(transfer, differentiable, self.coords)
+        )
+        return f"{self.bind(node.outputs)[0]} = {self.call(step, self.names[node.inputs[0]])}"
+
+    def op(self, node: Op) -> str:
+        inputs, outputs = self.bind(node.inputs), self.bind(node.outputs)
+        shapes = [value.layout.local_shape(value.shape, self.coords) for value in node.outputs]
+        self.random_ops += node.random and not any(value.layout.axes("V") for value in node.outputs)
+        split = any("S" in value.layout.kinds for value in node.inputs)
+        if split and (
+            all(0 in shape for shape in shapes) or any(not e.at(self.coords) for e in node.contracted)
+        ):
+            return "; ".join(self.no_work(node, i, shape, inputs) for i, shape in enumerate(shapes))
+        device = node.outputs[0].device
+        arguments = [self.argument(arg, inputs, device) for arg in node.args]
+        arguments += [f"{key}={self.argument(arg, inputs, device)}" for key, arg in node.kwargs]
+        function = binding(node)
+        label = node.name if node.target is not function else getattr(function, "__name__", node.name)
+        call = f"{self.held(node.name if label == 'apply' else label, function)}({', '.join(arguments)})"
+        if node.picks is not None and node.picks != tuple(range(len(outputs))):
+            targets = ["_"] * (node.picks[-1] + 1)
+            for pick, output in zip(node.picks, outputs):
+                targets[pick] = output
+            outputs = targets
+        line = f"{outputs[0]} = {call}" if node.picks is None else f"{', '.join(outputs)}, *_ = {call}"
+        return f"with {self.draw(node)}: {line}" if node.random else line
+
+    def draw(self, node: Op) -> str:
+        axes = [
+            a
+            for a in self.backend.shape.axes
+            if any(v.layout.kind(a) in "SV" for v in node.inputs + node.outputs)
+        ]
+        # Ragged pieces may run different V ops, which must not shift the streams that their ranks share.
+        number = (
+            -len(self.names) - 1000 * len(self.functions)
+            if node.outputs[0].layout.axes("V")
+            else self.random_ops
+        )
+        device = self.constant("device", node.outputs[0].device, lambda: node.outputs[0].device)
+        return f"rng.draw({number}, {self.backend.shape.rank(self.coords, axes)}, {device})"
+
+    def no_work(self, node: Op, index: int, shape: Sequence[int], inputs: Sequence[str]) -> str:
+        value = node.outputs[index]
+        make = functools.partial(torch.full, shape, node.identity, dtype=value.dtype, device=value.device)
+        skip = self.held("empty_shard", functools.partial(_NoWork.apply, make))
+        return f"{self.names[value]} = {skip}({', '.join(inputs[i] for i in node.reaches[index])})"
+
+    def argument(self, arg: Any, inputs: Sequence[str], device: torch.device) -> str:
+        kind = type(arg)
+        if kind is Ref:
+            return inputs[arg.index]
+        if kind is list or kind is tuple:
+            items = [self.argument(item, inputs, device) for item in arg]
+            return f"[{', '.join(items)}]" if kind is list else f"({_tuple(items)})"
+        if arg is None or kind is bool or kind is int or (kind is float and math.isfinite(arg)):
+            return repr(arg)
+        if isinstance(arg, PerRank):
+            found = arg.at(self.coords)
+            return (
+                repr(found)
+                if isinstance(found, int)
+                else self.constant("indices", (arg, device), lambda: found.to(device))
+            )
+        return self.held(
+            str(arg).removeprefix("torch.") if kind is torch.dtype else kind.__name__.lower(), arg
+        )

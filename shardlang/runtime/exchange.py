@@ -1,0 +1,80 @@
+"""One rank's part in a transfer: what it hands to the backend, and what it makes of the reply.
+
+Both backends run this same code around their collectives, which see only contiguous buffers of equal size.
+"""
+
+from __future__ import annotations
+
+import torch
+
+from shardlang.errors import refuse
+from shardlang.graph.transfers import Transfer
+from shardlang.language.mesh_shape import Coords
+from shardlang.runtime.cuts import cut_of
+
+_CONTIGUOUS = torch.contiguous_format
+
+
+class Exchange:
+    def __init__(self, transfer: Transfer, coords: Coords) -> None:
+        self.transfer = transfer
+        self.action, self.group, self.communicates = transfer.action, transfer.group, transfer.communicates
+        self.dtype, self.wire_dtype, self.combine = transfer.dtype, transfer.wire_dtype, transfer.combine
+        self.member = transfer.source.mesh.rank(coords, self.group)
+        moves = self.action != "none"
+        self.old = cut_of(transfer.source, transfer.shape, self.group, coords) if moves else None
+        self.new = cut_of(transfer.target, transfer.shape, self.group, coords) if moves else None
+
+    def local(self, x: torch.Tensor) -> torch.Tensor:
+        """The whole of a transfer that does not communicate."""
+        if self.new:
+            return self.new.take(x, self.member)
+        if self.old:
+            return self.old.embed(x, self.member)
+        return torch.zeros_like(x) if self.member and self.action == "keep_one" else x
+
+    def send(self, x: torch.Tensor) -> torch.Tensor:
+        if self.action == "all_reduce":
+            if self.combine != "sum" and self.dtype.is_floating_point:
+                return _ordered_bits(x, self.wire_dtype, self.combine)
+            # It is reduced in place, so it must be a buffer that nothing else reads.
+            return x.to(self.wire_dtype, copy=True, memory_format=_CONTIGUOUS)
+        if self.old:
+            x = self.old.pad(x)
+        if self.new:
+            x = self.new.stack(x)
+        if self.wire_dtype != self.dtype:
+            x = x.to(self.wire_dtype)
+        return x.resolve_conj().resolve_neg().contiguous()
+
+    def receive(self, x: torch.Tensor) -> torch.Tensor:
+        if self.wire_dtype != self.dtype:
+            x = (_from_ordered_bits(x) if self.combine != "sum" and self.dtype.is_floating_point else x).to(
+                self.dtype
+            )
+        if self.old:
+            x = self.old.join(x)
+        return self.new.trim(x, self.member).contiguous() if self.new else x
+
+
+def _flip_negatives(bits: torch.Tensor) -> torch.Tensor:
+    return torch.where(bits < 0, bits ^ torch.iinfo(bits.dtype).max, bits)
+
+
+def _ordered_bits(x: torch.Tensor, dtype: torch.dtype, combine: str) -> torch.Tensor:
+    """Integers in the order of the floats, with NaN winning. Gloo's and NCCL's float maxima may drop a NaN."""
+    x = x.to(torch.float64 if dtype == torch.int64 else torch.float32).contiguous()
+    return _flip_negatives(x.view(dtype)).masked_fill_(x.isnan(), getattr(torch.iinfo(dtype), combine))
+
+
+def _from_ordered_bits(bits: torch.Tensor) -> torch.Tensor:
+    return _flip_negatives(bits).view(torch.float64 if bits.dtype == torch.int64 else torch.float32)
+
+
+def check_first_order() -> None:
+    """Called in backward, where gradients are on only under `create_graph=True`."""
+    if torch.is_grad_enabled():
+        raise refuse(
+            "Double backward (create_graph=True) through a shard_fn is not supported.",
+            "It would run collectives that no plan lists.",
+        )

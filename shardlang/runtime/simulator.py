@@ -1,0 +1,158 @@
+"""Runs every rank in this process, in lock step and in one autograd graph."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from shardlang.graph.transfers import Transfer
+from shardlang.language.mesh_shape import Coords, MeshShape
+from shardlang.runtime.backend import Backend, Shards
+from shardlang.runtime.checkpoints import Checkpoint, recomputed
+from shardlang.runtime.exchange import Exchange, check_first_order
+
+_COMBINE: dict[str, Any] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
+
+
+@attrs.frozen(eq=False)
+class _Step:
+    forward: Exchange
+    backward: Exchange
+    members: tuple[int, ...]
+
+
+def _collective(exchange: Exchange, buffers: Shards) -> Shards:
+    """What the wire does. Each rank gets memory of its own, as a real one would."""
+    if exchange.action == "ppermute":
+        senders = {to: start for start, to in exchange.transfer.pairs}
+        return [
+            buffers[senders[i]].clone() if i in senders else torch.zeros_like(b)
+            for i, b in enumerate(buffers)
+        ]
+    if exchange.action == "all_gather":
+        return [torch.stack(list(buffers)) for _ in buffers]
+    if exchange.action == "all_to_all":
+        return [torch.stack([buffer[i] for buffer in buffers]) for i in range(len(buffers))]
+    combine = _COMBINE[exchange.combine]
+    if exchange.action == "reduce_scatter":
+        return [functools.reduce(combine, [buffer[i] for buffer in buffers]) for i in range(len(buffers))]
+    total = functools.reduce(combine, buffers)
+    return [total, *(total.clone() for _ in buffers[1:])]
+
+
+def _exchange(exchanges: Sequence[Exchange], tensors: Shards) -> tuple[torch.Tensor, ...]:
+    if not exchanges[0].communicates:
+        return tuple(exchange.local(x) for exchange, x in zip(exchanges, tensors))
+    replies = _collective(exchanges[0], [exchange.send(x) for exchange, x in zip(exchanges, tensors)])
+    return tuple(exchange.receive(reply) for exchange, reply in zip(exchanges, replies))
+
+
+class _GroupStep(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, steps: Sequence[_Step], *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.steps = steps
+        return _exchange([step.forward for step in steps], tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        check_first_order()
+        return None, *_exchange([step.backward for step in ctx.steps], gradients)
+
+
+class _FanOut(torch.autograd.Function):
+    """Every rank finds the whole gradient of an `I` value, so the first rank's is the gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, whole: torch.Tensor, ranks: int) -> tuple[torch.Tensor, ...]:
+        return tuple(whole.view_as(whole) for _ in range(ranks))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
+        check_first_order()
+        return gradients[0], None
+
+
+class _FanIn(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *shards: torch.Tensor) -> torch.Tensor:
+        ctx.ranks = len(shards)
+        return shards[0].clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        check_first_order()
+        return tuple(gradient.clone() for _ in range(ctx.ranks))
+
+
+class Simulator(Backend):
+    kind = "simulated"
+    lock_step = True
+
+    def __init__(self, shape: MeshShape, device: torch.device) -> None:
+        super().__init__(shape, device, range(shape.ranks))
+        self._groups: dict[tuple[str, ...], dict[int, tuple[int, ...]]] = {}
+
+    def step(self, transfer: Transfer, differentiable: bool, coords: Coords) -> _Step:
+        axes = transfer.group
+        if axes not in self._groups:
+            self._groups[axes] = {
+                rank: group for group in map(tuple, self.shape.groups(axes)) for rank in group
+            }
+        members = self._groups[axes][self.shape.rank(coords)]
+        return _Step(Exchange(transfer, coords), Exchange(transfer.dual, coords), members)
+
+    def run(self, functions: Sequence[Callable[..., Any]], inputs: Sequence[Sequence[Any]]) -> list[Any]:
+        ranks = [function(*args) for function, args in zip(functions, inputs)]
+        results: list[Any] = [None] * len(ranks)
+        replies: dict[int, Any] = dict.fromkeys(range(len(ranks)))
+        waiting: dict[int, tuple[Any, Any]] = {}
+        while replies:
+            for rank, reply in replies.items():
+                try:
+                    waiting[rank] = ranks[rank].send(reply)
+                except StopIteration as finished:
+                    results[rank] = finished.value
+            replies = self._serve(waiting)
+        if waiting:
+            raise RuntimeError(
+                f"Ranks {sorted(waiting)} would hang: they wait for a collective that others skip."
+            )
+        return results
+
+    def _serve(self, waiting: dict[int, tuple[Any, Any]]) -> dict[int, Any]:
+        """Runs each step that all of its ranks have reached, and takes them off the waiting list."""
+        replies: dict[int, Any] = {}
+        for rank in list(waiting):
+            if rank in replies:
+                continue
+            first = waiting[rank][0]
+            members = self.ranks if isinstance(first, Checkpoint) else first.members
+            steps = [waiting[member][0] for member in members if member in waiting]
+            if len(steps) < len(members) or any(not _same_call(step, first) for step in steps):
+                continue
+            given = [waiting.pop(member)[1] for member in members]
+            done = (
+                recomputed(self, steps, given)
+                if isinstance(first, Checkpoint)
+                else _GroupStep.apply(steps, *given)
+            )
+            replies.update(zip(members, done))
+        return replies
+
+    def fan_out(self, whole: torch.Tensor) -> Shards:
+        if whole.requires_grad and torch.is_grad_enabled():
+            return _FanOut.apply(whole, len(self.ranks))
+        return (whole,) * len(self.ranks)
+
+    def fan_in(self, shards: Shards) -> torch.Tensor:
+        return _FanIn.apply(*shards)
+
+
+def _same_call(a: Any, b: Any) -> bool:
+    if isinstance(a, Checkpoint) or isinstance(b, Checkpoint):
+        return type(a) is type(b)
+    return a.members == b.members and a.forward.action == b.forward.action

@@ -1,0 +1,273 @@
+"""Traces one op that writes nothing: by an expansion, by its rule, by decomposing it, or on gathered operands."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from shardlang import compat
+from shardlang.errors import ShardTypeError
+from shardlang.graph.nodes import Op, Ref, Value, map_args
+from shardlang.rules.factoring import Local, Operand, Result, named
+from shardlang.rules.table import aten
+from shardlang.tracing.builder import Trace
+from shardlang.tracing.decisions import Choice, Decision, decide
+from shardlang.tracing.lifting import lift
+from shardlang.tracing.tracer import Tracer, View
+
+
+def apply(trace: Trace, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """The results of an aten op or an `autograd.Function`, as tracers that alias what one device's would."""
+    tracers: list[Tracer] = []
+    operands: list[Operand] = []
+    grad_enabled = torch.is_grad_enabled()
+    if grad_enabled and trace.frozen_gradients:
+        advice = (
+            "Call the shard_fn with gradients enabled, and use no_grad inside it where they are not needed."
+        )
+        raise trace.error(
+            "enable_grad cannot be honoured in a shard_fn that is called under no_grad.", advice
+        )
+
+    def operand(arg: Any) -> Any:
+        if not isinstance(arg, torch.Tensor):
+            return arg
+        tracers.append(lift(trace, arg))
+        v = tracers[-1].value
+        flows = v.requires_grad and grad_enabled
+        operands.append(
+            Operand(len(operands), v.shape, tracers[-1].strides, v.dtype, v.device, v.layout, flows)
+        )
+        return operands[-1]
+
+    target = op if isinstance(op, compat.OpOverload) else op.apply
+    given = Local(
+        target, map_args(operand, tuple(args)), {k: map_args(operand, a) for k, a in kwargs.items()}
+    )
+    decision = decide(op, given, operands, trace.mesh)
+    results = decision.call.results
+    if not results:
+        return decision.inferred.returned
+    if len(results) == 1 and results[0].unchanged and isinstance(decision.inferred.returned, Result):
+        return tracers[results[0].view_of or 0]
+    if trace.depth == 1:
+        trace.outer_name = decision.name
+    values = iter(enumerate(_Application(trace, decision, tracers).values()))
+
+    def wrap(result: Any) -> Any:
+        if not isinstance(result, Result):
+            return result
+        index, value = next(values)
+        if result.view_of is None:
+            return Tracer.of(trace, value, result.stride)
+        take = functools.partial(_view_again, trace, decision, tracers, result.view_of, index)
+        return tracers[result.view_of].viewed(value, result.stride, View(take, op, tuple(args[1:]), index))
+
+    return map_args(wrap, decision.inferred.returned)
+
+
+def _filled(given: Local, tracers: Sequence[Tracer]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def fill(args: Any) -> Any:
+        return map_args(lambda arg: tracers[arg.index] if isinstance(arg, Operand) else arg, args)
+
+    return fill(given.args), {name: fill(arg) for name, arg in given.kwargs.items()}
+
+
+def _tensors(returned: Any) -> list[Any]:
+    flat = returned if isinstance(returned, tuple | list) else [returned]
+    return [entry for entry in flat if isinstance(entry, torch.Tensor)]
+
+
+def _view_again(
+    trace: Trace, decision: Decision, tracers: list[Tracer], at: int, index: int, base: Tracer
+) -> Any:
+    args, kwargs = _filled(decision.call.given, [*tracers[:at], base, *tracers[at + 1 :]])
+    return _tensors(apply(trace, decision.call.op, args, kwargs))[index]
+
+
+@attrs.frozen
+class _Application:
+    trace: Trace
+    decision: Decision
+    tracers: list[Tracer]
+
+    def values(self) -> list[Value]:
+        trace, decision = self.trace, self.decision
+        if trace.autocast and decision.call.out.device.type in trace.autocast and decision.hides_autocast:
+            return self.under_autocast()
+        if decision.expansion and (values := self.expand(decision.expansion)):
+            return values
+        if decision.random and trace.options.whole_rng:
+            return self.emit(decision.gathered)
+        choice = decision.by_rule
+        if choice is None:
+            is_view = decision.call.out.view_of is not None
+            worthwhile = decision.has("S") or (is_view and decision.has("P"))
+            return (worthwhile and self.decompose()) or self.emit(
+                decision.gathered, fallback=decision.has("S")
+            )
+        if choice.rule.linear and decision.has("P") and (values := self.on_reduced_operands()):
+            return values
+        for factors, expansion in choice.rule.when_split:
+            splits = [split for factor in factors for split in choice.solution.splits.get(factor, ())]
+            # An axis of size 1 splits nothing, so the op's own kernel is right.
+            needed = any(split.ways > 1 or trace.options.explicit for split in splits)
+            if needed and (values := self.expand(expansion)):
+                return values
+        return self.emit(choice)
+
+    def on_reduced_operands(self) -> list[Value] | None:
+        """Uses a sum that has been taken already, rather than passing its terms on to be summed again."""
+        taken = [
+            min(self.trace.versions(t.value), key=lambda v: v.layout.kinds.count("P")) for t in self.tracers
+        ]
+        if all(value is tracer.value for value, tracer in zip(taken, self.tracers)):
+            return None
+        tracers = [Tracer.of(self.trace, value, t.strides) for value, t in zip(taken, self.tracers)]
+        returned = apply(self.trace, self.decision.call.op, *_filled(self.decision.call.given, tracers))
+        return [tracer.value for tracer in _tensors(returned)]
+
+    def expand(self, expansion: Callable[..., Any]) -> list[Value] | None:
+        args = named(self.decision.call.op, *_filled(self.decision.call.given, self.tracers))
+        return self.through(lambda: expansion(args))
+
+    def decompose(self) -> list[Value] | None:
+        op = self.decision.call.op
+        if not self.decision.is_aten or not compat.is_composite(op):
+            return None
+        args, kwargs = _filled(self.decision.call.given, self.tracers)
+        try:
+            return self.through(lambda: compat.decompose(op, *args, **kwargs))
+        except (ShardTypeError, RuntimeError):
+            # Its parts read values or strides, though the op as a whole does not. What they traced is dead code.
+            return None
+
+    def under_autocast(self) -> list[Value]:
+        call, autocast = self.decision.call, self.trace.autocast
+        args, kwargs = _filled(call.given, self.tracers)
+        device = call.out.device.type
+
+        def run() -> Any:
+            if call.op is aten.einsum.default:
+                # Its own decomposition would merge dimensions, and lose their splits.
+                cast = [
+                    t.to(autocast[device]) if t.is_floating_point() and t.itemsize < 8 else t for t in args[1]
+                ]
+                return call.op(args[0], cast)
+            self.trace.autocast = autocast
+            with torch.autocast(device, autocast[device], cache_enabled=False):
+                return compat.decompose(call.op, *args, **kwargs)
+
+        return self.through(run, same_dtypes=False) or []
+
+    def through(self, function: Callable[[], Any], same_dtypes: bool = True) -> list[Value] | None:
+        """Traces a function that stands for the op."""
+        trace = self.trace
+        saved = trace.autocast, trace.outer_fix
+        trace.autocast = {}
+        if trace.options.explicit and not trace.outer_fix:
+            trace.outer_fix = self.fix(self.decision.gathered)
+        try:
+            returned = function()
+        finally:
+            trace.autocast, trace.outer_fix = saved
+        if returned is NotImplemented:
+            return None
+        values = [lift(trace, tensor).value for tensor in _tensors(returned)]
+        got, wanted = (
+            [(t.shape, same_dtypes and t.dtype) for t in ts] for ts in (values, self.decision.call.results)
+        )
+        if got != wanted:
+            raise RuntimeError(
+                f"shardlang expanded {self.decision.name} to {got}, where PyTorch gives {wanted}"
+            )
+        return values
+
+    def label(self, operand: Operand) -> str:
+        name = next((name for name, arg in vars(self.decision.call.args).items() if arg is operand), "self")
+        return f"operand {operand.index + 1}" if name in ("self", "other") or name.startswith("arg") else name
+
+    def fix(self, choice: Choice) -> str:
+        """The reshards after which the op needs no collective."""
+        return "\n".join(
+            f"For {self.label(operand)} of {self.decision.name}, "
+            f'pass sl.reshard(..., "{layout.type_on(operand.layout.differing(layout))}").'
+            for operand, layout in zip(self.decision.call.operands, choice.solution.operands)
+            if operand.layout != layout
+        )
+
+    def operand_values(self, choice: Choice) -> list[Value]:
+        trace, values = self.trace, []
+        varying = [axis for axis in trace.mesh.axes if choice.solution.results[0].kind(axis) == "V"]
+        fix = self.fix(choice) if trace.options.explicit else ""
+        for operand, tracer, layout in zip(
+            self.decision.call.operands, self.tracers, choice.solution.operands
+        ):
+            value = tracer.value
+            if value.layout != layout:
+                subject = "a step of" if trace.depth > 1 else f"{self.label(operand)} of"
+                changed = value.layout.differing(layout)
+                reason = f"{subject} {trace.outer_name}: {value.layout.type_on(changed)} to {layout.type_on(changed)}"
+                # Casting first means that one gradient is reduced along V, whatever else the value goes through.
+                if first := [axis for axis in varying if value.layout.kind(axis) == "I"]:
+                    value = trace.convert(value, value.layout.with_kind(first, "R"), reason, fix)
+                value = trace.convert(value, layout, reason, fix)
+            values.append(
+                self.detached(value) if value.requires_grad and not operand.requires_grad else value
+            )
+        return values
+
+    def detached(self, value: Value) -> Value:
+        result = attrs.evolve(value, requires_grad=False)
+        self.add(
+            (value,), (result,), name="detach", target=aten.detach.default, args=(Ref(0),), reaches=((),)
+        )
+        return result
+
+    def add(self, inputs: Sequence[Value], outputs: Sequence[Value], **fields: Any) -> None:
+        trace = self.trace
+        trace.add(
+            Op(
+                inputs=tuple(inputs),
+                outputs=tuple(outputs),
+                source=trace.source,
+                region=trace.region,
+                **fields,
+            )
+        )
+
+    def emit(self, choice: Choice, fallback: bool = False) -> list[Value]:
+        decision, trace = self.decision, self.trace
+        results, returned = decision.call.results, decision.inferred.returned
+        outputs = [
+            Value(result.shape, result.dtype, result.device, layout, bool(result.reaches))
+            for result, layout in zip(results, choice.solution.results)
+        ]
+        many = isinstance(returned, tuple | list)
+        self.add(
+            self.operand_values(choice),
+            outputs,
+            name=decision.name,
+            target=choice.local.target,
+            args=choice.local.args,
+            kwargs=tuple(choice.local.kwargs.items()),
+            picks=tuple(i for i, entry in enumerate(returned) if isinstance(entry, Result)) if many else None,
+            reaches=tuple(result.reaches for result in results),
+            contracted=choice.solution.contracted,
+            identity=choice.rule.identity,
+            random=decision.random,
+            fallback=fallback,
+        )
+        combine = choice.rule.combine
+        if combine != "sum" and (axes := outputs[0].layout.axes("P")):
+            fix = self.fix(decision.gathered) if trace.options.explicit else ""
+            reason = f"the {combine} over ranks in {trace.outer_name}"
+            return [
+                trace.step(v, axes, v.layout.with_kind(axes, "I"), reason, fix, combine=combine)
+                for v in outputs
+            ]
+        return outputs

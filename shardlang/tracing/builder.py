@@ -1,0 +1,157 @@
+"""Collects the nodes of one trace, and inserts the reshards between them."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from shardlang.errors import ShardTypeError, Source, refuse
+from shardlang.graph.nodes import Graph, Node, Reshard, Value
+from shardlang.graph.per_rank import Extent
+from shardlang.graph.transfers import Transfer
+from shardlang.language import limits
+from shardlang.language.layout import Layout, Shape
+from shardlang.language.mesh_shape import Coords, MeshShape
+from shardlang.planning.paths import cost, path
+
+Describe = Callable[[Any], tuple[torch.Tensor, Shape, Layout]]
+"""Gives the local tensor, global shape and layout of a plain or sharded value."""
+
+
+@attrs.frozen
+class Options:
+    """What `shard_fn`'s options mean to the tracer."""
+
+    explicit: bool = False
+    reduce_dtype: torch.dtype | None = None
+    whole_rng: bool = False
+
+    def within(self, outer: Options) -> Options:
+        reduce_dtype = self.reduce_dtype or outer.reduce_dtype
+        return Options(self.explicit or outer.explicit, reduce_dtype, self.whole_rng or outer.whole_rng)
+
+
+class Trace:
+    """One run of a function, as the rank at `coords` sees it."""
+
+    def __init__(self, mesh: MeshShape, coords: Coords, device: torch.device, describe: Describe) -> None:
+        self.mesh, self.coords, self.device, self.describe = mesh, coords, device, describe
+        self.options = Options()
+        self.grad_enabled = torch.is_grad_enabled()
+        self.frozen_gradients = False
+        """Whether an input has a gradient that the caller's no_grad switches off."""
+        self.autocast: dict[str, torch.dtype] = {}
+        """The dtype for each device type that has autocast on."""
+        self.inputs: list[Value] = []
+        self.nodes: list[Node] = []
+        self.closed_over: dict[int, tuple[Any, Any]] = {}
+        """By `id`, each tensor that the function found outside its arguments, and its tracer."""
+        self.facts: dict[Extent, int] = {}
+        """The sizes that tie this trace to `coords`. It serves every rank that has the same ones."""
+        self.named_axes: dict[str, set[str]] = {}
+        """Each axis that a type or a collective names, and the kinds that it is given."""
+        self.origins: dict[Value, Source] = {}
+        self.source = Source.here()
+        self.region = 0
+        self.depth = 0
+        """How many ops are being traced, one inside another. The user's own are at depth 1."""
+        self.outer_name = ""
+        self.outer_fix = ""
+        """Inside an expansion, how the user can ask for the collectives of the op that it stands for."""
+        self._versions: dict[Value, list[Value]] = {}
+        self._parents: dict[Value, Value] = {}
+        self._regions: dict[Value, int] = {}
+
+    def __enter__(self) -> None:
+        """Starts on one op, and notes the user's line if the op is the user's own."""
+        if not self.depth:
+            self.source = Source.here()
+        self.depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        self.depth -= 1
+
+    def add(self, node: Node) -> None:
+        if len(self.nodes) >= limits.TRACED_OPS:
+            advice = "Call the shard_fn from the loop instead of looping inside it."
+            raise refuse(
+                f"This function runs more than {limits.TRACED_OPS:,} ops, which is the limit.", advice
+            )
+        self.nodes.append(node)
+        for value in node.outputs:
+            self.origins[value] = node.source
+
+    def size_here(self, extent: Extent) -> int:
+        self.facts[extent] = extent.at(self.coords)
+        return self.facts[extent]
+
+    def versions(self, value: Value) -> list[Value]:
+        """The value itself, and the other layouts that it has been given so far."""
+        # Using one checkpoint's version elsewhere would keep it in memory.
+        return [value, *(v for v in self._versions.get(value, ()) if self._regions[v] in (0, self.region))]
+
+    def convert(self, value: Value, target: Layout, reason: str, fix: str = "") -> Value:
+        """`value` in another layout that is `V` on the same axes, reusing earlier reshards of it.
+
+        `fix` is empty if the user asked for this, and otherwise says how to ask.
+        """
+        if value.layout == target:
+            return value
+        # On a tie the latest version wins, so that gradients meet before they are reduced.
+        value = min(reversed(self.versions(value)), key=lambda version: cost(version.layout, target))
+        for axes, layout in path(value.layout, target):
+            before, value = value, self.step(value, axes, layout, reason, fix)
+            self._parents[value], self._regions[value] = before, self.region
+            ancestor = value
+            while ancestor in self._parents:
+                ancestor = self._parents[ancestor]
+                self._versions.setdefault(ancestor, []).append(value)
+        return value
+
+    def step(
+        self,
+        value: Value,
+        axes: Sequence[str],
+        layout: Layout,
+        reason: str,
+        fix: str = "",
+        shape: Shape | None = None,
+        **details: Any,
+    ) -> Value:
+        """Adds one `Reshard`. `details` are fields of its `Transfer`."""
+        result = Value(
+            value.shape if shape is None else shape, value.dtype, value.device, layout, value.requires_grad
+        )
+        transfer = Transfer(
+            tuple(axes), value.layout, layout, value.shape, value.dtype, self.options.reduce_dtype, **details
+        )
+        self.add(
+            Reshard(
+                inputs=(value,),
+                outputs=(result,),
+                source=self.source,
+                region=self.region,
+                transfer=transfer,
+                reason=reason,
+                fix=(self.outer_fix or fix) if self.options.explicit else "",
+            )
+        )
+        return result
+
+    def error(self, what: str, advice: str = "") -> ShardTypeError:
+        return refuse(what, advice, self.source)
+
+    def graph(self, outputs: Sequence[Value]) -> Graph:
+        return Graph(self.mesh, tuple(self.inputs), tuple(self.nodes), tuple(outputs))
+
+
+class _Active(threading.local):
+    trace: Trace | None = None
+
+
+active = _Active()
+"""The trace that this thread is running, if any."""

@@ -1,0 +1,58 @@
+"""Turns the tensors that enter a trace into tracers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from shardlang.errors import refuse
+from shardlang.graph.nodes import Op, Value
+from shardlang.language.layout import Layout, Shape
+from shardlang.tracing.builder import Trace
+from shardlang.tracing.tracer import Tracer, escaped
+
+
+def new_input(trace: Trace, tensor: torch.Tensor, shape: Shape, layout: Layout, owner: str) -> Tracer:
+    """One more input of the graph, with the dtype, device and gradient flag of a local tensor."""
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise refuse(f"{owner} is a sparse, nested or quantised tensor, which cannot be sharded.")
+    device = trace.device if tensor.is_meta else tensor.device
+    value = Value(shape, tensor.dtype, device, layout, tensor.requires_grad and trace.grad_enabled)
+    trace.inputs.append(value)
+    trace.origins[value] = trace.source
+    trace.frozen_gradients |= tensor.requires_grad and not trace.grad_enabled
+    return Tracer.of(trace, value, owner=owner)
+
+
+def lift(trace: Trace, tensor: Any) -> Tracer:
+    """A tracer as it is; any other tensor or sharded value as an input that is held by reference."""
+    if isinstance(tensor, Tracer):
+        if tensor.trace is not trace:
+            raise escaped()
+        return tensor
+    if id(tensor) not in trace.closed_over:
+        local, shape, layout = trace.describe(tensor)
+        tracer = new_input(trace, local, shape, layout, "a tensor from outside the function")
+        trace.closed_over[id(tensor)] = (tensor, tracer)
+    return trace.closed_over[id(tensor)][1]
+
+
+def literal(trace: Trace, tensor: torch.Tensor) -> Tracer:
+    """A tensor that the function builds from Python data, as `torch.tensor([1, 2])` does."""
+    value = Value(
+        tuple(tensor.shape), tensor.dtype, tensor.device, Layout.whole(trace.mesh, tensor.ndim), False
+    )
+    place: dict[str, Any] = {"source": trace.source, "region": trace.region}
+    trace.add(
+        Op(
+            inputs=(),
+            outputs=(value,),
+            name="tensor",
+            target=torch.clone,
+            args=(tensor,),
+            reaches=((),),
+            **place,
+        )
+    )
+    return Tracer.of(trace, value)

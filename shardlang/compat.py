@@ -82,9 +82,7 @@ def decompose(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
 
 
 def has_autocast_rule(op: OpOverload, device_type: str) -> bool:
-    return _C._dispatch_has_kernel_for_dispatch_key(
-        op.name(), getattr(_Key, f"Autocast{device_type.upper()}")
-    )
+    return _C._dispatch_has_kernel_for_dispatch_key(op.name(), getattr(_Key, f"Autocast{device_type.upper()}"))
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -102,9 +100,7 @@ def in_backward() -> bool:
 
 # The `*_single` names are missing in 2.11, and the `*_tensor` names warn from 2.13.
 ALL_GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
-REDUCE_SCATTER = (
-    "reduce_scatter_single" if hasattr(dist, "reduce_scatter_single") else "reduce_scatter_tensor"
-)
+REDUCE_SCATTER = "reduce_scatter_single" if hasattr(dist, "reduce_scatter_single") else "reduce_scatter_tensor"
 
 
 def in_plain_eager() -> bool:

@@ -42,9 +42,7 @@ def branch(node: Any) -> Branch | None:
         return Branch(names, children, lambda children: entry.unflatten_fn(children, context), repr(context))
     if dataclasses.is_dataclass(kind):
         fields = [field.name for field in dataclasses.fields(node) if hasattr(node, field.name)]
-        return Branch(
-            fields, [getattr(node, f) for f in fields], lambda children: _copy(node, fields, children)
-        )
+        return Branch(fields, [getattr(node, f) for f in fields], lambda children: _copy(node, fields, children))
     return None
 
 
@@ -88,9 +86,7 @@ def map_with_prefix(function: Callable[[Any, Any, str], Any], tree: Any, prefix:
         entries = [prefix] * len(level.children)
     elif isinstance(prefix, dict):
         if unknown := [key for key in prefix if key not in level.keys]:
-            raise refuse(
-                f"The types for {path} name {unknown[0]!r}, but it has only {list(level.keys)[:20]}."
-            )
+            raise refuse(f"The types for {path} name {unknown[0]!r}, but it has only {list(level.keys)[:20]}.")
         entries = [prefix.get(key) for key in level.keys]
     elif len(above.children) == len(level.children):
         entries = list(above.children)

@@ -42,9 +42,7 @@ def read(function: Callable[..., Any], scope: Mapping[str, Any]) -> dict[str, An
     postponed = bool(code and code.co_flags & __future__.annotations.compiler_flag)
     names = _Names({**getattr(function, "__globals__", {}), **scope})
     return {
-        name: _types(
-            _evaluate(annotation, names) if postponed and isinstance(annotation, str) else annotation, names
-        )
+        name: _types(_evaluate(annotation, names) if postponed and isinstance(annotation, str) else annotation, names)
         for name, annotation in getattr(function, "__annotations__", {}).items()
     }
 
@@ -76,9 +74,7 @@ def _types(annotation: Any, names: _Names) -> Any:
     if origin is Annotated:
         marks = [m for m in arguments[1:] if isinstance(m, Type | tuple | dict) or _is_type_text(m)]
         if len(marks) > 1:
-            raise refuse(
-                f"The annotation {annotation} gives more than one type.", "Name all the axes in one."
-            )
+            raise refuse(f"The annotation {annotation} gives more than one type.", "Name all the axes in one.")
         return _types(marks[0] if marks else arguments[0], names)
     if origin is None or origin is typing.Literal:
         return None

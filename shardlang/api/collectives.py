@@ -26,9 +26,7 @@ _REDUCTIONS = ("sum", "mean", "max", "min")
 def _names(axis: Axis) -> tuple[str, ...]:
     names = tuple(axis) if isinstance(axis, tuple | list) else (axis,)
     if not all(isinstance(name, str) and AXIS_NAME.fullmatch(name.strip()) for name in names):
-        raise refuse(
-            f"{axis!r} does not name mesh axes.", 'Pass a name such as "dp", or a tuple such as ("dp", "tp").'
-        )
+        raise refuse(f"{axis!r} does not name mesh axes.", 'Pass a name such as "dp", or a tuple such as ("dp", "tp").')
     if len({name.strip().casefold() for name in names}) < len(names):
         raise refuse(f"{axis!r} names an axis twice.")
     return tuple(name.strip() for name in names)
@@ -92,9 +90,7 @@ def ppermute(x: Any, axis: Axis, pairs: Iterable[tuple[int, int]]) -> Any:
     try:
         listed = tuple((operator.index(start), operator.index(to)) for start, to in pairs)
     except (TypeError, ValueError):
-        raise refuse(
-            f"pairs must be (from, to) pairs of ranks, as in [(0, 1), (1, 0)], but is {pairs!r}."
-        ) from None
+        raise refuse(f"pairs must be (from, to) pairs of ranks, as in [(0, 1), (1, 0)], but is {pairs!r}.") from None
     return _ppermute(_checked(x), _names(axis), listed)
 
 
@@ -107,11 +103,7 @@ def _ppermute(x: Any, names: tuple[str, ...], pairs: tuple[tuple[int, int], ...]
         if len(set(ranks)) < len(ranks):
             raise refuse(f"In the pairs {list(pairs)}, a rank {role} twice.")
     moved = _collective(named.ppermute, x, names, pairs)
-    return (
-        moved
-        if pairs or size > 1
-        else moved.masked_fill(torch.ones((), dtype=torch.bool, device=x.device), 0)
-    )
+    return moved if pairs or size > 1 else moved.masked_fill(torch.ones((), dtype=torch.bool, device=x.device), 0)
 
 
 @builtin

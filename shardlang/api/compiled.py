@@ -27,9 +27,7 @@ class Compiled:
         self.name, self.backend = body.signature.name, mesh.backend
         slots, arguments, statics = name_arguments(body, args, kwargs)
         self.paths = [argument.path for argument in arguments]
-        self.keys = {a.path: leaf_key(a.value) for a in arguments} | {
-            path: leaf_key(s) for path, s in statics
-        }
+        self.keys = {a.path: leaf_key(a.value) for a in arguments} | {path: leaf_key(s) for path, s in statics}
         """What the cache key says of each argument."""
         watched = guards.snapshot(body.function, statics)
         self.traces: list[Traced] = []
@@ -42,24 +40,19 @@ class Compiled:
                     traced
                     for traced in known
                     if all(extent.at(coords) == size for extent, size in traced.facts.items())
-                    and _shapes(traced.closed_over, index)
-                    == _shapes(traced.closed_over, self.traces.index(traced))
+                    and _shapes(traced.closed_over, index) == _shapes(traced.closed_over, self.traces.index(traced))
                 )
                 if (traced := next(fitting, None)) is None:
                     known.append(traced := trace_rank(body, mesh, index, slots, arguments))
                 self.traces.append(traced)
         self.guards = guards.Guards(watched)
-        self.closed_over = list(
-            {id(t): t for traced in set(self.traces) for t in traced.closed_over}.values()
-        )
+        self.closed_over = list({id(t): t for traced in set(self.traces) for t in traced.closed_over}.values())
         self._closed_over_keys = [leaf_key(tensor) for tensor in self.closed_over]
         first = self.traces[0]
         if len(set(self.traces)) > 1:
             check_traces(self.name, self.backend.shape, self.traces)
         self.specs = [
-            Spec.of(
-                self.backend, v.layout, [t.graph.outputs[i].shape for t in self.traces], v.dtype, v.device
-            )
+            Spec.of(self.backend, v.layout, [t.graph.outputs[i].shape for t in self.traces], v.dtype, v.device)
             for i, v in enumerate(first.graph.outputs)
         ]
         self.build = _builder(first.results)
@@ -96,17 +89,14 @@ class Compiled:
         if self.closed_over:
             held = {id(t): t.shards if type(t) is Sharded else fan_out(t) for t in self.closed_over}
             inputs = [
-                (*inputs[i], *(held[id(t)][i] for t in traced.closed_over))
-                for i, traced in enumerate(self.traces)
+                (*inputs[i], *(held[id(t)][i] for t in traced.closed_over)) for i, traced in enumerate(self.traces)
             ]
         outputs = zip(*self.program.run(inputs, mesh.random))
         return self.build([Sharded(mesh, spec, shards) for spec, shards in zip(self.specs, outputs)])
 
 
 def _shapes(tensors: Sequence[Any], index: int) -> tuple[Any, ...]:
-    return tuple(
-        tensor.spec.shapes[index % len(tensor.shards)] for tensor in tensors if isinstance(tensor, Sharded)
-    )
+    return tuple(tensor.spec.shapes[index % len(tensor.shards)] for tensor in tensors if isinstance(tensor, Sharded))
 
 
 def _builder(tree: Any) -> Callable[[list[Any]], Any]:

@@ -11,6 +11,7 @@ import torch
 from shardlang import trees
 from shardlang.api.signature import Signature
 from shardlang.errors import Source
+from shardlang.graph.tuning import Tuning
 from shardlang.language.types import Type
 from shardlang.runtime.sharded import Sharded
 from shardlang.tracing.builder import Options, Trace
@@ -33,6 +34,7 @@ class Body:
     function: Callable[..., Any]
     signature: Signature
     options: Options
+    tuning: Tuning = attrs.field(factory=Tuning)
 
     def enter(self, trace: Trace, args: Any, kwargs: Any) -> Any:
         """Inlines the function. Its arguments may be tracers or tensors from outside."""

@@ -30,9 +30,7 @@ class _Piece:
     claimed: Shape | None
 
 
-def from_local(
-    pieces: Any, type: str | Type, mesh: Mesh | None = None, shape: Sequence[int] | None = None
-) -> Sharded:
+def from_local(pieces: Any, type: str | Type, mesh: Mesh | None = None, shape: Sequence[int] | None = None) -> Sharded:
     """A `Sharded` made of local tensors, without a copy, so gradients flow back to them.
 
     `pieces` is this process's tensor on a distributed mesh, and a list in rank order on a simulated one. `shape`
@@ -43,14 +41,8 @@ def from_local(
     backend, grid = mesh.backend, mesh.backend.shape
     shards = list(pieces) if isinstance(pieces, list | tuple) else [pieces]
     if len(shards) != len(backend.ranks) or not all(isinstance(piece, torch.Tensor) for piece in shards):
-        expected = (
-            f"a list of {grid.ranks} tensors, in rank order" if backend.lock_step else "this process's tensor"
-        )
-        got = (
-            f"{len(shards)} entries"
-            if isinstance(pieces, list | tuple)
-            else f"one {pieces.__class__.__name__}"
-        )
+        expected = f"a list of {grid.ranks} tensors, in rank order" if backend.lock_step else "this process's tensor"
+        got = f"{len(shards)} entries" if isinstance(pieces, list | tuple) else f"one {pieces.__class__.__name__}"
         raise refuse(f"On {mesh}, sl.from_local takes {expected}, but got {got}.")
     first = shards[0]
     # Blocks divide a size of 0, and are checked against the real sizes below.
@@ -99,12 +91,8 @@ def _global_shape(pieces: dict[int, _Piece], rank: int, layout: Layout, wanted: 
     coords = grid.coords(rank)
     if piece.claimed is not None and len(piece.claimed) != len(piece.shape):
         raise refuse(f"shape={list(piece.claimed)} does not fit a piece of shape {list(piece.shape)}.")
-    groups = [
-        [grid.rank(m) for m in grid.members(coords, [s.axis for s in splits])] for splits in layout.splits
-    ]
-    shape = piece.claimed or tuple(
-        sum(pieces[r].shape[dim] for r in group) for dim, group in enumerate(groups)
-    )
+    groups = [[grid.rank(m) for m in grid.members(coords, [s.axis for s in splits])] for splits in layout.splits]
+    shape = piece.claimed or tuple(sum(pieces[r].shape[dim] for r in group) for dim, group in enumerate(groups))
     resolve(wanted, Layout.whole(grid, len(shape)), shape, "The value")
     for dim, (have, want) in enumerate(zip(piece.shape, layout.local_shape(shape, coords))):
         if have != want:

@@ -119,9 +119,7 @@ class _Walk:
     def container(self, name: str, container: Any) -> None:
         if len(container) <= _MOST_ITEMS:
             if not isinstance(container, tuple):
-                self.guards.append(
-                    Guard(name, functools.partial(_items, container), _items(container), contents=True)
-                )
+                self.guards.append(Guard(name, functools.partial(_items, container), _items(container), contents=True))
             self.todo += [(name, item) for item in _items(container)]
 
     def parts(self, name: str, value: Any) -> Iterator[Any]:
@@ -138,19 +136,13 @@ class _Walk:
                 self.objects.append((name, value, set()))
         elif isinstance(value, type):
             methods = [m for m in vars(value).values() if isinstance(m, types.FunctionType)]
-            if value.__module__ == "__main__" or any(
-                _is_own(method.__code__.co_filename) for method in methods
-            ):
+            if value.__module__ == "__main__" or any(_is_own(method.__code__.co_filename) for method in methods):
                 self.objects.append((name, value, set()))
                 yield from value.__bases__
         elif hasattr(value, "__dict__") and not type(value).__module__.startswith("shardlang.runtime"):
             self.names |= {"__call__", "__wrapped__"}
             if isinstance(value, torch.nn.Module):
-                self.names |= {
-                    "forward",
-                    *_MODULE_STATE,
-                    *(k for k, v in vars(value).items() if isinstance(v, _PLAIN)),
-                }
+                self.names |= {"forward", *_MODULE_STATE, *(k for k, v in vars(value).items() if isinstance(v, _PLAIN))}
             self.objects.append((name, value, set()))
             yield type(value)
 
@@ -175,6 +167,5 @@ class Guards:
         """The name of something that has changed."""
         unchanged = all(map(operator.is_, [read() for read in self._reads], self._values))
         return next(
-            (guard.name for guard in (self._containers if unchanged else self.guards) if not guard.holds()),
-            None,
+            (guard.name for guard in (self._containers if unchanged else self.guards) if not guard.holds()), None
         )

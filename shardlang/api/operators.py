@@ -39,23 +39,19 @@ def _arithmetic(name: str, x: Sharded, *other: Any) -> Any:
         return getattr(_traced(x), name)(*(_traced(o) if isinstance(o, Sharded) else o for o in other))
     symbol = _SYMBOLS.get(name.strip("_").removeprefix("r"))
     if symbol is None:
-        raise refuse(
-            f"{name.strip('_')} cannot take a Sharded here.", "Compute it inside a shard_fn, or take .full()."
-        )
+        raise refuse(f"{name.strip('_')} cannot take a Sharded here.", "Compute it inside a shard_fn, or take .full().")
     if not all(isinstance(o, Sharded | torch.Tensor | numbers.Number) for o in other):
         return NotImplemented
     if not any(isinstance(o, Sharded | torch.Tensor) for o in other) and "P" not in x.spec.layout.kinds:
         # A number changes from step to step, and needs no trace.
         shards = [getattr(shard, name)(*other) for shard in x.shards]
         return Sharded(
-            x.mesh,
-            Spec.of(x.spec.backend, x.spec.layout, x.spec.shapes, shards[0].dtype, x.spec.device),
-            shards,
+            x.mesh, Spec.of(x.spec.backend, x.spec.layout, x.spec.shapes, shards[0].dtype, x.spec.device), shards
         )
     operation = _operation(x.spec.layout.axes("P"))
     if moved := [c.kind for c in operation.plan(name, x, *other).collectives if c.phase == "forward"]:
         types = " and ".join(str(o.type) if isinstance(o, Sharded) else "a whole value" for o in (x, *other))
-        what = f"{symbol} on {types} needs a collective ({moved[0]}), and operators outside a shard_fn never communicate."
+        what = f"{symbol} on {types} needs a collective ({moved[0]}), and operators never communicate."
         raise refuse(what, "Use sl.reshard first, or do it inside a shard_fn.")
     return operation(name, x, *other)
 

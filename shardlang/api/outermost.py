@@ -82,11 +82,7 @@ def name_arguments(body: Body, args: Any, kwargs: Any) -> tuple[Any, list[Argume
 
 
 def describe(
-    mesh: Mesh,
-    index: int,
-    value: Any,
-    subject: str = "A tensor from outside the function",
-    wanted: Type | None = None,
+    mesh: Mesh, index: int, value: Any, subject: str = "A tensor from outside the function", wanted: Type | None = None
 ) -> tuple[torch.Tensor, Shape, Layout]:
     """The local tensor, shape and layout that a plain or sharded value has on the local rank at `index`."""
     if isinstance(value, Sharded):
@@ -109,9 +105,7 @@ def describe(
 
 def trace_rank(body: Body, mesh: Mesh, index: int, slots: Any, arguments: list[Argument]) -> Traced:
     backend, name = mesh.backend, body.signature.name
-    trace = Trace(
-        backend.shape, backend.coords[index], backend.device, functools.partial(describe, mesh, index)
-    )
+    trace = Trace(backend.shape, backend.coords[index], backend.device, functools.partial(describe, mesh, index))
     outputs: list[Value] = []
 
     def leave(leaf: Any, wanted: Type | None, path: str) -> Any:
@@ -119,14 +113,12 @@ def trace_rank(body: Body, mesh: Mesh, index: int, slots: Any, arguments: list[A
             _check_static(leaf, f"The {path} of {name}()")
             return leaf
         value, trace.options = leaf.value, body.options
-        kept = [
-            backend.shape.find(axis)
-            for axis, placement in (wanted or Type()).entries
-            if placement.kind == "P"
-        ]
+        kept = [backend.shape.find(axis) for axis, placement in (wanted or Type()).entries if placement.kind == "P"]
         pending = [axis for axis in value.layout.axes("P") if axis not in kept]
         layout, trace.source = value.layout.with_kind(pending, "I"), trace.origins[value]
-        fix = f'Declare the result "{layout.type_on(pending)}", or "{value.layout.type_on(pending)}" to leave it pending.'
+        fix = (
+            f'Declare the result "{layout.type_on(pending)}", or "{value.layout.type_on(pending)}" to leave it pending.'
+        )
         outputs.append(convert(trace, value, layout, f"{path} of {name}()", fix))
         return Slot(len(outputs) - 1)
 
@@ -135,14 +127,10 @@ def trace_rank(body: Body, mesh: Mesh, index: int, slots: Any, arguments: list[A
         subject = f"argument {argument.path} of {name}()"
         found = describe(mesh, index, argument.value, f"The {subject}", argument.wanted)
         tracers.append(new_input(trace, *found, f"the {subject}"))
-    args, kwargs = trees.map_leaves(
-        lambda leaf: tracers[leaf.index] if isinstance(leaf, Slot) else leaf, slots
-    )
+    args, kwargs = trees.map_leaves(lambda leaf: tracers[leaf.index] if isinstance(leaf, Slot) else leaf, slots)
     with running(trace):
-        results = trees.map_with_prefix(
-            leave, body.enter(trace, args, kwargs), body.signature.result, "result"
-        )
-    graph = drop_dead(trace.graph(outputs))
+        results = trees.map_with_prefix(leave, body.enter(trace, args, kwargs), body.signature.result, "result")
+    graph = drop_dead(attrs.evolve(trace.graph(outputs), tuning=body.tuning))
     check_explicit(graph, name)
     closed_over = tuple(tensor for tensor, _ in trace.closed_over.values())
     return Traced(graph, optimise(graph), results, closed_over, trace.facts, trace.named_axes)
@@ -154,20 +142,9 @@ def _check_static(leaf: Any, subject: str) -> None:
     while todo and len(seen) < 10_000:
         item = todo.pop()
         if isinstance(item, Tracer):
-            advice = (
-                "Return tensors in tuples, lists, dicts or dataclasses, or register the class as a pytree."
-            )
-            raise refuse(
-                f"{subject} is a {type(leaf).__name__} that holds traced tensors, and is not a pytree.",
-                advice,
-            )
+            advice = "Return tensors in tuples, lists, dicts or dataclasses, or register the class as a pytree."
+            raise refuse(f"{subject} is a {type(leaf).__name__} with traced tensors inside, and no pytree.", advice)
         if id(item) not in seen and not isinstance(item, type | torch.Tensor):
             seen.add(id(item))
-            inside = (
-                item.values()
-                if isinstance(item, dict)
-                else item
-                if isinstance(item, list | tuple | set)
-                else ()
-            )
+            inside = item.values() if isinstance(item, dict) else item if isinstance(item, list | tuple | set) else ()
             todo += [*inside, *getattr(item, "__dict__", {}).values()]

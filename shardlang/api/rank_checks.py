@@ -89,12 +89,8 @@ def share_failure(backend: Backend, name: str, error: Exception) -> None:
 def check_call(compiled: Compiled, tensors: Sequence[Any]) -> None:
     """Compares this process's call with every other's. All of them raise, or none does."""
     traced, name = compiled.traces[0], compiled.name
-    paths = itertools.chain(
-        compiled.paths, (f"from outside the function (number {i})" for i in itertools.count(1))
-    )
-    summaries = {
-        p: _summary(t, v) for p, t, v in zip(paths, [*tensors, *traced.closed_over], traced.graph.inputs)
-    }
+    paths = itertools.chain(compiled.paths, (f"from outside the function (number {i})" for i in itertools.count(1)))
+    summaries = {p: _summary(t, v) for p, t, v in zip(paths, [*tensors, *traced.closed_over], traced.graph.inputs)}
     statics = {
         path: _printed(key[-1] if isinstance(key, tuple) else key)
         for path, key in compiled.keys.items()

@@ -34,9 +34,7 @@ def reshard(x: Any, type: Any, mesh: Mesh | None = None) -> Any:
             return leaf
         if trace is not None:
             trace.source = Source.here()
-            return retyping.enforce(
-                trace, lift(trace, leaf), wanted, "sl.reshard", "sl.reshard cannot take {} to {}."
-            )
+            return retyping.enforce(trace, lift(trace, leaf), wanted, "sl.reshard", "sl.reshard cannot take {} to {}.")
         if not isinstance(leaf, Sharded) and current_mesh() is None:
             return leaf
         return resharded(as_sharded(leaf), wanted, path)

@@ -18,6 +18,7 @@ from shardlang.api.plan import Plan
 from shardlang.api.rank_checks import check_call, share_failure
 from shardlang.api.signature import Signature
 from shardlang.errors import ShardTypeError, Source, refuse, users_frames
+from shardlang.graph.tuning import Tuning
 from shardlang.language import limits
 from shardlang.runtime.mesh import Mesh, current_mesh, required_mesh
 from shardlang.runtime.sharded import Sharded
@@ -59,9 +60,7 @@ class ShardFn:
         """The `Plan` of this call, without running or communicating anything."""
         mesh, key, _ = _inspect(args, kwargs)
         compiled = self._compiled(required_mesh(mesh), key, args, kwargs)
-        return Plan(
-            compiled.name, compiled.backend, [traced.graph for traced in compiled.traces], compiled.dropped
-        )
+        return Plan(compiled.name, compiled.backend, [traced.graph for traced in compiled.traces], compiled.dropped)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         if instance is None:
@@ -142,6 +141,7 @@ def shard_fn(  # type: ignore[misc]
     collectives: str = "insert",
     reduce_dtype: torch.dtype | None = None,
     rng: str = "local",
+    **tuning: Any,
 ) -> Any:
     """Runs a pure single-device function on a mesh, with the collectives that its signature calls for.
 
@@ -152,24 +152,17 @@ def shard_fn(  # type: ignore[misc]
         reduce_dtype: The dtype in which sums of floats across ranks are taken.
         rng: "local", where each shard draws its own numbers, or "whole" for those that one device would draw.
     """
-    if reduce_dtype is not None and reduce_dtype not in (
-        torch.float16,
-        torch.bfloat16,
-        torch.float32,
-        torch.float64,
-    ):
-        raise refuse(
-            f"reduce_dtype must be a floating-point dtype such as torch.float32, but is {reduce_dtype!r}."
-        )
+    if reduce_dtype is not None and reduce_dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
+        raise refuse(f"reduce_dtype must be a floating-point dtype such as torch.float32, but is {reduce_dtype!r}.")
     explicit = _choice("collectives", collectives, "insert", "explicit") == "explicit"
-    options = Options(explicit, reduce_dtype, _choice("rng", rng, "local") == "whole")
+    options = Options(explicit, reduce_dtype, _choice("rng", rng, "local", "whole") == "whole")
     scope: Mapping[str, Any] = dict(sys._getframe(1).f_locals)
 
     def decorate(function: Callable[..., Any]) -> ShardFn:
         if not callable(function):
             advice = "Types go in annotations, or in in_types= and out_types=."
             raise refuse(f"shard_fn decorates a function, but got {function!r}.", advice)
-        return ShardFn(Body(function, Signature.of(function, in_types, out_types, scope), options))
+        return ShardFn(Body(function, Signature.of(function, in_types, out_types, scope), options, Tuning(**tuning)))
 
     return decorate if function is None else decorate(function)
 

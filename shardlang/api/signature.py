@@ -29,9 +29,7 @@ class Signature:
     result: Any
 
     @staticmethod
-    def of(
-        function: Callable[..., Any], in_types: Any, out_types: Any, scope: Mapping[str, Any]
-    ) -> Signature:
+    def of(function: Callable[..., Any], in_types: Any, out_types: Any, scope: Mapping[str, Any]) -> Signature:
         name = getattr(function, "__name__", type(function).__name__)
         python, inner = inspect.signature(function), inspect.unwrap(function)
         found = annotations.read(inner, scope)
@@ -42,9 +40,7 @@ class Signature:
         source = Source(code.co_filename, code.co_firstlineno) if code else Source.here()
         return Signature(name, source, python, found, result)
 
-    def bind(
-        self, args: Any, kwargs: Any, function: Callable[[Any, Type | None, str], Any]
-    ) -> inspect.BoundArguments:
+    def bind(self, args: Any, kwargs: Any, function: Callable[[Any, Type | None, str], Any]) -> inspect.BoundArguments:
         """The arguments, with `function(leaf, its type, its path)` in place of each leaf."""
         try:
             bound = self.python.bind(*args, **kwargs)
@@ -63,17 +59,13 @@ def _by_name(name: str, python: inspect.Signature, in_types: Any) -> dict[str, A
     if isinstance(in_types, dict):
         if unknown := [key for key in in_types if key not in names]:
             advice = "Give one entry for each argument, in a tuple or by name."
-            raise refuse(
-                f"in_types names {unknown[0]!r}, but the parameters of {name}() are {names}.", advice
-            )
+            raise refuse(f"in_types names {unknown[0]!r}, but the parameters of {name}() are {names}.", advice)
         return in_types
     kinds = [parameter.kind for parameter in python.parameters.values()]
     if inspect.Parameter.VAR_POSITIONAL in kinds:
         at = kinds.index(inspect.Parameter.VAR_POSITIONAL)
         return {**dict(zip(names[:at], in_types)), names[at]: tuple(in_types[at:]) or None}
-    required = sum(
-        p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in python.parameters.values()
-    )
+    required = sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in python.parameters.values())
     if not required <= len(in_types) <= len(names):
         advice = "Give one entry for each argument, with None for one that stays as it comes."
         raise refuse(f"in_types has {len(in_types)} entries, but {name}() takes {names}.", advice)

@@ -60,9 +60,7 @@ def value_and_grad(fn: Callable[..., Any], argnums: int | Sequence[int] = 0, has
 def _gradients(value: Any, leaves: dict[int, Any]) -> dict[int, Any]:
     if not is_tensor(value):
         advice = "Return one scalar, or pass has_aux=True and return (scalar, anything)."
-        raise refuse(
-            f"value_and_grad needs a scalar, but the function returns a {type(value).__name__}.", advice
-        )
+        raise refuse(f"value_and_grad needs a scalar, but the function returns a {type(value).__name__}.", advice)
     inputs = [shard for leaf in leaves.values() for shard in _shards(leaf)]
     seeds = value.seeds(None) if isinstance(value, Sharded) else None
     if value.requires_grad and inputs:
@@ -115,9 +113,7 @@ def clip_grad_norm_(tree: Any, max_norm: float, norm_type: float = 2.0) -> torch
     leaves = _parameters(tree, "clip_grad_norm_")
     norms = [_norm([t.grad for t in leaves if isinstance(t, torch.Tensor)], norm_type)]
     for mesh in dict.fromkeys(leaf.mesh for leaf in leaves if isinstance(leaf, Sharded)):
-        norms.append(
-            _norm_on(mesh, [x for x in leaves if isinstance(x, Sharded) and x.mesh == mesh], norm_type)
-        )
+        norms.append(_norm_on(mesh, [x for x in leaves if isinstance(x, Sharded) and x.mesh == mesh], norm_type))
     total = _norm(norms, norm_type)
     if total is None:
         return torch.tensor(0.0)
@@ -137,13 +133,9 @@ def _norm_on(mesh: Mesh, values: Sequence[Sharded], norm_type: float) -> torch.T
     replicated = [x.spec.layout.axes("I") for x in values]
     norms = []
     for index, coords in enumerate(backend.coords):
-        own = [
-            x.shards[index].grad for x, axes in zip(values, replicated) if not any(coords[a] for a in axes)
-        ]
+        own = [x.shards[index].grad for x, axes in zip(values, replicated) if not any(coords[a] for a in axes)]
         norm = _norm(own, norm_type)
-        norms.append(
-            torch.zeros(1, dtype=dtype, device=mesh.device) if norm is None else norm.to(dtype).reshape(1)
-        )
+        norms.append(torch.zeros(1, dtype=dtype, device=mesh.device) if norm is None else norm.to(dtype).reshape(1))
     layout = Layout(grid, ("S",) * len(grid.axes), (tuple(map(Split, grid.axes, grid.sizes)),))
     spec = Spec.of(backend, layout, [(grid.ranks,)] * len(norms), dtype, mesh.device)
     return torch.linalg.vector_norm(Sharded(mesh, spec, norms).full(), norm_type)

@@ -22,9 +22,7 @@ from shardlang.tracing.builder import active
 
 def outside_a_trace(name: str) -> None:
     if active.trace is not None:
-        raise refuse(
-            f"sl.{name} makes a new value, and cannot be called inside a shard_fn.", "Use sl.reshard."
-        )
+        raise refuse(f"sl.{name} makes a new value, and cannot be called inside a shard_fn.", "Use sl.reshard.")
 
 
 def as_sharded(x: Sharded | torch.Tensor, mesh: Mesh | None = None) -> Sharded:
@@ -44,9 +42,7 @@ def resharded(x: Sharded, wanted: Type, subject: str) -> Sharded:
     layout, *_ = (resolve(wanted, have, shape, subject) for shape in dict.fromkeys(x.spec.shapes))
     for axis in have.mesh.axes:
         if (have.kind(axis) == "V") != (layout.kind(axis) == "V"):
-            what = (
-                f"{subject} is {have.type_on([axis])}, and cannot be resharded to {layout.type_on([axis])}."
-            )
+            what = f"{subject} is {have.type_on([axis])}, and cannot be resharded to {layout.type_on([axis])}."
             raise refuse(what, varying_advice(axis, have, layout))
     return x.in_layout(layout)
 

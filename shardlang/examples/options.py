@@ -53,7 +53,5 @@ def make_mesh(text: str | None) -> sl.Mesh:
             raise ValueError("a size of -1 means 'the remaining processes', so it needs torchrun")
         return sl.Mesh.simulated(shape, device="cuda" if torch.cuda.is_available() else "cpu")
     if -1 not in shape.values() and math.prod(shape.values()) != ranks:
-        raise ValueError(
-            f"the mesh {text!r} has {math.prod(shape.values())} ranks, but torchrun started {ranks}"
-        )
+        raise ValueError(f"the mesh {text!r} has {math.prod(shape.values())} ranks, but torchrun started {ranks}")
     return sl.Mesh.distributed(shape)

@@ -34,9 +34,7 @@ def difference_from_one_device(
     return torch.stack([(ours - theirs).norm() / theirs.norm() for ours, theirs in pairs]).max().item()
 
 
-def train(
-    mesh: sl.Mesh, config: llama.Config, data: Iterator[tuple[Tensor, Tensor]], steps: int
-) -> list[float]:
+def train(mesh: sl.Mesh, config: llama.Config, data: Iterator[tuple[Tensor, Tensor]], steps: int) -> list[float]:
     """Take `steps` steps of AdamW, check the first against one device, and return the losses."""
 
     def say(message: str) -> None:

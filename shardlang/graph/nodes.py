@@ -11,6 +11,7 @@ import torch
 from shardlang.errors import Source
 from shardlang.graph.per_rank import Extent
 from shardlang.graph.transfers import Transfer
+from shardlang.graph.tuning import Tuning
 from shardlang.language.layout import Layout, Shape
 from shardlang.language.mesh_shape import MeshShape
 
@@ -57,7 +58,8 @@ class Op(Node):
     contracted: tuple[Extent, ...] = ()
     """A rank that holds nothing of one of these skips the call, and its outputs are full of `identity`."""
     identity: float = 0
-    random: bool = False
+    random: str = ""
+    """For a random op, the stream that it draws from: "local" or "whole"."""
     fallback: bool = False
     """Whether its operands were gathered for want of a rule."""
 
@@ -78,6 +80,7 @@ class Graph:
     inputs: tuple[Value, ...]
     nodes: tuple[Node, ...]
     outputs: tuple[Value, ...]
+    tuning: Tuning = attrs.field(factory=Tuning)
 
 
 def map_args(function: Callable[[Any], Any], args: Any) -> Any:

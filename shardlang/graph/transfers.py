@@ -85,9 +85,7 @@ class Transfer:
     def bytes(self) -> int:
         """What the busiest rank sends on a ring. Uneven chunks travel padded to the largest."""
         ways = self.source.mesh.size(*self.group)
-        piece = math.prod(
-            map(min, self.source.largest_shape(self.shape), self.target.largest_shape(self.shape))
-        )
+        piece = math.prod(map(min, self.source.largest_shape(self.shape), self.target.largest_shape(self.shape)))
         piece *= self.wire_dtype.itemsize
         if self.action == "all_reduce":
             return ceil_div(2 * (ways - 1) * piece, ways)

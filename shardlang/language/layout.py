@@ -98,11 +98,7 @@ def resolve(wanted: Type, current: Layout, shape: Sequence[int], subject: str) -
     for name, placement in wanted.entries:
         axis = mesh.find(name)
         if placement.kind == "S" and not -ndim <= placement.dim < ndim:
-            advice = (
-                f"Its dimensions are S(0) to S({ndim - 1})."
-                if ndim
-                else "A scalar has no dimension to split."
-            )
+            advice = f"Its dimensions are S(0) to S({ndim - 1})." if ndim else "A scalar has no dimension to split."
             what = f"{subject} has shape {list(shape)}, so it has no dimension {placement.dim}."
             raise point_at(str(wanted), str(wanted).index(f"{name}: S") + len(name) + 4, what, advice)
         if axis is None or placement.kind == "*":

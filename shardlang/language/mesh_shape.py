@@ -34,9 +34,7 @@ class MeshShape:
             if not isinstance(axis, str) or not AXIS_NAME.fullmatch(axis) or tidy(axis) != axis:
                 raise refuse(f"{axis!r} cannot name a mesh axis: use letters, digits and '_'.", _EXAMPLE)
             if size == -1 and world_size is None:
-                raise refuse(
-                    f"The size of {axis!r} is -1, which only a distributed mesh can work out.", _EXAMPLE
-                )
+                raise refuse(f"The size of {axis!r} is -1, which only a distributed mesh can work out.", _EXAMPLE)
             if isinstance(size, bool) or not hasattr(size, "__index__") or (size < 1 and size != -1):
                 raise refuse(f"The size of {axis!r} must be a positive integer, but is {size!r}.", _EXAMPLE)
         if len({axis.casefold() for axis in shape}) < len(shape):

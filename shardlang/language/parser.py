@@ -86,9 +86,7 @@ class _Parser:
     def placement(self) -> Placement:
         kind = _KINDS.get(self.token.lower())
         if self.token.lower() == "replicate":
-            advice = (
-                "Write I for what DTensor calls Replicate, or R for a value whose gradient is a pending sum."
-            )
+            advice = "Write I for what DTensor calls Replicate, or R for a value whose gradient is a pending sum."
             raise self.error("'Replicate' could mean I or R.", advice)
         if kind is None:
             raise self.expected("a placement", _PLACEMENTS)

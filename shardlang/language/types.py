@@ -29,9 +29,7 @@ class Type(Mapping[str, Placement]):
     def of(value: object) -> Type:
         """`value` as a type, or an error that says what a type looks like."""
         if not isinstance(value, str | Type):
-            raise refuse(
-                f"Expected a type, but got a {type(value).__name__}.", 'A type reads like "<tp: S(0)>".'
-            )
+            raise refuse(f"Expected a type, but got a {type(value).__name__}.", 'A type reads like "<tp: S(0)>".')
         return value if isinstance(value, Type) else Type(value)
 
     def __getitem__(self, axis: str) -> Placement:
@@ -45,9 +43,7 @@ class Type(Mapping[str, Placement]):
 
     @functools.cached_property
     def _canonical(self) -> tuple[tuple[str, Placement], ...]:
-        return tuple(
-            sorted(self._by_name.items(), key=lambda e: ("", e[1].dim) if e[1].kind == "S" else (e[0], 0))
-        )
+        return tuple(sorted(self._by_name.items(), key=lambda e: ("", e[1].dim) if e[1].kind == "S" else (e[0], 0)))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Type) and self._canonical == other._canonical

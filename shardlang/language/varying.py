@@ -19,8 +19,7 @@ def varying_advice(axis: str, have: Layout, want: Layout) -> str:
     reason = f"Nothing says which piece of it each rank along {axis!r} should get.\n"
     if have.kind(axis) == "P":
         return (
-            reason
-            + f'Take the sum with sl.reshard(..., "<{axis}: R>"), then use sl.reinterpret(..., "<{axis}: V>").'
+            reason + f'Take the sum with sl.reshard(..., "<{axis}: R>"), then use sl.reinterpret(..., "<{axis}: V>").'
         )
     if have.kind(axis) != "S":
         return reason + (
@@ -31,7 +30,4 @@ def varying_advice(axis: str, have: Layout, want: Layout) -> str:
     if have.splits[dim][0] == split:
         return reason + f'Use sl.reinterpret(..., "<{axis}: V>") for each rank\'s chunk.'
     order = have.with_split(dim, split, outermost=True).type_on(s.axis for s in have.splits[dim])
-    return (
-        reason
-        + f'A chunk is a piece only if its split is the outermost: use sl.reshard(..., "{order}") first.'
-    )
+    return reason + f'A chunk is a piece only if its split is the outermost: use sl.reshard(..., "{order}") first.'

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
+from shardlang.graph.collective import Collective
 from shardlang.graph.nodes import Graph, Node, Op, Reshard, Value
 from shardlang.graph.regions import Region, with_regions
 from shardlang.graph.transfers import Transfer
@@ -23,6 +24,15 @@ def schedule(graph: Graph) -> list[Scheduled]:
     """Every transfer, local ones too. Backward is that of all the outputs that have a gradient."""
     forward = [Scheduled(n, n.transfer, "forward", n.reason) for n in graph.nodes if isinstance(n, Reshard)]
     return [*forward, *_backward(with_regions(graph), {v for v in graph.outputs if v.requires_grad})]
+
+
+def collectives(graph: Graph) -> list[Collective]:
+    """One record for each call that a backend makes."""
+    return [
+        Collective(s.transfer.action, s.transfer.group, s.phase, s.transfer.bytes, s.node.source, s.reason)
+        for s in schedule(graph)
+        if s.transfer.communicates
+    ]
 
 
 def _backward(entries: Sequence[Node | Region], reached: set[Value]) -> Iterator[Scheduled]:

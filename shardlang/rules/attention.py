@@ -48,11 +48,7 @@ def attention(call: Call) -> Factoring:
     a = call.args
     head = trailing(1)[0]
     batch = [trailing(t.ndim - 2) for t in (a.query, a.key, a.value)]
-    factors = {
-        a.query: [*batch[0], "q", None],
-        a.key: [*batch[1], None, None],
-        a.value: [*batch[2], None, None],
-    }
+    factors = {a.query: [*batch[0], "q", None], a.key: [*batch[1], None, None], a.value: [*batch[2], None, None]}
     if a.attn_mask is not None:
         factors[a.attn_mask] = [*trailing(a.attn_mask.ndim - 2), "q", None][-a.attn_mask.ndim :]
     result = [*trailing(call.out.ndim - 2), "q", None]
@@ -63,7 +59,6 @@ def attention(call: Call) -> Factoring:
 
     sizes = dict(zip(result, call.out.shape))
     unbroadcast = {
-        t: [f if n == sizes.get(f) or n != 1 else None for f, n in zip(fs, t.shape)]
-        for t, fs in factors.items()
+        t: [f if n == sizes.get(f) or n != 1 else None for f, n in zip(fs, t.shape)] for t, fs in factors.items()
     }
     return Factoring(unbroadcast, [result], arrange=arrange, when_split=[(["q"], _with_causal_mask)])

@@ -42,10 +42,7 @@ def addmm(call: Call) -> Factoring:
 def matmul(call: Call) -> Factoring:
     left, right = call.operands
     rows, columns = ["m"] * (left.ndim > 1), ["n"] * (right.ndim > 1)
-    factors = {
-        left: [*trailing(left.ndim - 2), *rows, "k"],
-        right: [*trailing(right.ndim - 2), "k", *columns],
-    }
+    factors = {left: [*trailing(left.ndim - 2), *rows, "k"], right: [*trailing(right.ndim - 2), "k", *columns]}
     return Factoring(factors, [[*trailing(max(left.ndim, right.ndim) - 2), *rows, *columns]], weight=right)
 
 

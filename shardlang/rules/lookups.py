@@ -22,9 +22,7 @@ def embedding_of_own_rows(
     return torch.embedding(table, local, padding_idx).masked_fill_(elsewhere.unsqueeze(-1), 0)
 
 
-def gather_of_own_rows(
-    x: torch.Tensor, dim: int, index: torch.Tensor, positions: torch.Tensor
-) -> torch.Tensor:
+def gather_of_own_rows(x: torch.Tensor, dim: int, index: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
     local, elsewhere = _localise(positions, index)
     return x.gather(dim, local).masked_fill(elsewhere, 0)
 

@@ -53,11 +53,7 @@ def to_other(a: Args) -> Any:
 def _overwritten(old: Any, new: Any) -> Any:
     """`new` in the place of `old`, whose gradient is then zero rather than missing."""
     new = new.to(old.device, old.dtype).expand(old.shape)
-    return (
-        torch.where(torch.ones((), dtype=torch.bool, device=old.device), new, old)
-        if old.requires_grad
-        else new
-    )
+    return torch.where(torch.ones((), dtype=torch.bool, device=old.device), new, old) if old.requires_grad else new
 
 
 @expansion_for(aten.copy)

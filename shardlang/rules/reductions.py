@@ -22,9 +22,7 @@ def reduced_dims(a: Args) -> list[int]:
     return dims_of(getattr(a, "dim", None), a.self.ndim)
 
 
-def reduction(
-    call: Call, across: Expansion | None = None, *, whole: bool = False, **options: Any
-) -> Factoring:
+def reduction(call: Call, across: Expansion | None = None, *, whole: bool = False, **options: Any) -> Factoring:
     """A reduction over `dim`. `across` computes it when a reduced dimension is split."""
     dims, gone = range(call.x.ndim), reduced_dims(call.args)
     result = [None if d in gone else d for d in dims if d not in gone or call.get("keepdim")]

@@ -25,14 +25,10 @@ def _blocks_between(n: int, splits: Splits, start: int, stop: int) -> Splits | N
     edges = [0, *itertools.accumulate(sizes)]
     if len(splits) > 1 or start not in edges or stop not in edges:
         return None
-    return (
-        Split(splits[0].axis, splits[0].ways, proportions(sizes[edges.index(start) : edges.index(stop)])),
-    )
+    return (Split(splits[0].axis, splits[0].ways, proportions(sizes[edges.index(start) : edges.index(stop)])),)
 
 
-def _parts(
-    call: Call, dim: int, spans: Sequence[tuple[int, int]], splits: Assignment
-) -> list[list[Splits]] | None:
+def _parts(call: Call, dim: int, spans: Sequence[tuple[int, int]], splits: Assignment) -> list[list[Splits]] | None:
     found = [_blocks_between(call.x.shape[dim], splits.get(dim, ()), *span) for span in spans]
     return None if None in found else [_along(dim, call.x.ndim, splits, own or ()) for own in found]
 
@@ -47,9 +43,7 @@ def slice_(call: Call) -> Factoring:
     def local(solution: Solution) -> Local:
         if dim not in solution.splits:
             return call.given
-        first, last = (
-            Extent(end, _blocks_between(n, solution.splits[dim], 0, end) or ()) for end in (start, stop)
-        )
+        first, last = (Extent(end, _blocks_between(n, solution.splits[dim], 0, end) or ()) for end in (start, stop))
         return Local(aten.slice.Tensor, (call.x, dim, first, last))
 
     return Factoring(

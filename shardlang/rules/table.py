@@ -65,11 +65,7 @@ def rule(
     def factor(call: Call) -> Factoring | None:
         inputs = [_fit(term, operand.ndim) for term, operand in zip(operands, call.operands)]
         outputs = [_fit(term, result.ndim) for term, result in zip(results, call.results)]
-        if (
-            len(call.operands) > len(operands)
-            or len(call.results) != len(results)
-            or None in inputs + outputs
-        ):
+        if len(call.operands) > len(operands) or len(call.results) != len(results) or None in inputs + outputs:
             return None
         return Factoring(
             {operand: factors or () for operand, factors in zip(call.operands, inputs)},

@@ -21,9 +21,7 @@ class _Reached(Exception):
 class _Intercept(compat.DispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = {name: arg for name, arg in (kwargs or {}).items() if name != "pin_memory" or arg}
-        raise _Reached(
-            op, map_args(lambda a: id(a) if isinstance(a, torch.Tensor) else repr(a), args), repr(kwargs)
-        )
+        raise _Reached(op, map_args(lambda a: id(a) if isinstance(a, torch.Tensor) else repr(a), args), repr(kwargs))
 
 
 def _arrives_as(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -53,9 +51,7 @@ def binding(node: Op) -> Callable[..., Any]:
 
 
 def _try_bindings(op: Any, node: Op) -> Callable[..., Any]:
-    tensors = [
-        torch.empty((1,) * len(value.shape), dtype=value.dtype, device="meta") for value in node.inputs
-    ]
+    tensors = [torch.empty((1,) * len(value.shape), dtype=value.dtype, device="meta") for value in node.inputs]
 
     def fill(arg: Any) -> Any:
         return tensors[arg.index] if isinstance(arg, Ref) else 2 if isinstance(arg, PerRank) else arg

@@ -41,9 +41,7 @@ def recomputed(backend: Backend, regions: Sequence[Checkpoint], given: Sequence[
 
     def run(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         inputs = [(streams, *args) for args in _regroup(tensors, counts)]
-        return [
-            out for outputs in backend.run([region.function for region in regions], inputs) for out in outputs
-        ]
+        return [out for outputs in backend.run([region.function for region in regions], inputs) for out in outputs]
 
     flags = [flag for region in regions for flag in region.differentiable]
     outputs = _Recompute.apply(run, flags, *(tensor for args in given for tensor in args[1:]))
@@ -64,9 +62,7 @@ class _Recompute(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
         check_first_order()
-        tensors = [
-            t.detach().requires_grad_(flag) for t, flag in zip(ctx.saved_tensors, ctx.needs_input_grad[2:])
-        ]
+        tensors = [t.detach().requires_grad_(flag) for t, flag in zip(ctx.saved_tensors, ctx.needs_input_grad[2:])]
         with torch.enable_grad(), compat.without_autocast():
             pairs = [(out, g) for out, g in zip(ctx.run(tensors), gradients) if g is not None]
         torch.autograd.backward([out for out, _ in pairs], [g for _, g in pairs])

@@ -80,11 +80,7 @@ class _Writer:
 
     def fresh(self, hint: str) -> str:
         hint = re.sub(r"[^a-zA-Z0-9]+", "_", hint).strip("_")
-        if (
-            keyword.iskeyword(hint)
-            or not re.fullmatch(r"[a-zA-Z]\w*", hint)
-            or re.fullmatch(r"v\d*|rng|.*_\d+", hint)
-        ):
+        if keyword.iskeyword(hint) or not re.fullmatch(r"[a-zA-Z]\w*", hint) or re.fullmatch(r"v\d*|rng|.*_\d+", hint):
             hint = f"fn_{hint}_"
         self.counts[hint] = self.counts.get(hint, 0) + 1
         return hint if self.counts[hint] == 1 else f"{hint}_{self.counts[hint]}"
@@ -112,19 +108,14 @@ class _Writer:
         lines += ["    yield from ()"] * self.backend.lock_step
         statements = [(self.statement(entry), entry) for entry in entries]
         last_use = {
-            self.names[v]: i
-            for i, (s, entry) in enumerate(statements)
-            if s
-            for v in entry.outputs + entry.inputs
+            self.names[v]: i for i, (s, entry) in enumerate(statements) if s for v in entry.outputs + entry.inputs
         }
         dead: dict[int, list[str]] = {}
         for variable in last_use.keys() - self.bind([*inputs, *outputs]):
             dead.setdefault(last_use[variable], []).append(variable)
         for index, (statement, _) in enumerate(statements):
             if statement:
-                lines.append(
-                    f"    {statement}" + (f"; del {', '.join(sorted(dead[index]))}" if index in dead else "")
-                )
+                lines.append(f"    {statement}" + (f"; del {', '.join(sorted(dead[index]))}" if index in dead else ""))
         self.functions.append("\n".join([*lines, f"    return ({_tuple(self.bind(outputs))})", ""]))
         return name
 
@@ -164,11 +155,9 @@ class _Writer:
     def op(self, node: Op) -> str:
         inputs, outputs = self.bind(node.inputs), self.bind(node.outputs)
         shapes = [value.layout.local_shape(value.shape, self.coords) for value in node.outputs]
-        self.random_ops += node.random and not any(value.layout.axes("V") for value in node.outputs)
+        self.random_ops += bool(node.random) and not any(value.layout.axes("V") for value in node.outputs)
         split = any("S" in value.layout.kinds for value in node.inputs)
-        if split and (
-            all(0 in shape for shape in shapes) or any(not e.at(self.coords) for e in node.contracted)
-        ):
+        if split and (all(0 in shape for shape in shapes) or any(not e.at(self.coords) for e in node.contracted)):
             return "; ".join(self.no_work(node, i, shape, inputs) for i, shape in enumerate(shapes))
         device = node.outputs[0].device
         arguments = [self.argument(arg, inputs, device) for arg in node.args]
@@ -185,18 +174,12 @@ class _Writer:
         return f"with {self.draw(node)}: {line}" if node.random else line
 
     def draw(self, node: Op) -> str:
-        axes = [
-            a
-            for a in self.backend.shape.axes
-            if any(v.layout.kind(a) in "SV" for v in node.inputs + node.outputs)
-        ]
+        axes = [a for a in self.backend.shape.axes if any(v.layout.kind(a) in "SV" for v in node.inputs + node.outputs)]
         # Ragged pieces may run different V ops, which must not shift the streams that their ranks share.
-        number = (
-            -len(self.names) - 1000 * len(self.functions)
-            if node.outputs[0].layout.axes("V")
-            else self.random_ops
-        )
+        number = -len(self.names) - 1000 * len(self.functions) if node.outputs[0].layout.axes("V") else self.random_ops
         device = self.constant("device", node.outputs[0].device, lambda: node.outputs[0].device)
+        if node.random == "whole":
+            return f"rng.draw_whole({number}, {device})"
         return f"rng.draw({number}, {self.backend.shape.rank(self.coords, axes)}, {device})"
 
     def no_work(self, node: Op, index: int, shape: Sequence[int], inputs: Sequence[str]) -> str:
@@ -221,6 +204,4 @@ class _Writer:
                 if isinstance(found, int)
                 else self.constant("indices", (arg, device), lambda: found.to(device))
             )
-        return self.held(
-            str(arg).removeprefix("torch.") if kind is torch.dtype else kind.__name__.lower(), arg
-        )
+        return self.held(str(arg).removeprefix("torch.") if kind is torch.dtype else kind.__name__.lower(), arg)

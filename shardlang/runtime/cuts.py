@@ -70,9 +70,7 @@ class Cut:
 
     def embed(self, chunk: torch.Tensor, member: int) -> torch.Tensor:
         """One member's chunk in its place among zeros."""
-        stacked = chunk.new_zeros(
-            self.ways, *chunk.shape[: self.dim], self.chunk, *chunk.shape[self.dim + 1 :]
-        )
+        stacked = chunk.new_zeros(self.ways, *chunk.shape[: self.dim], self.chunk, *chunk.shape[self.dim + 1 :])
         self.trim(stacked[member], member).copy_(chunk)
         return self.join(stacked)
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import datetime
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -17,18 +15,11 @@ from shardlang.graph.transfers import Transfer
 from shardlang.language.mesh_shape import Coords, MeshShape
 from shardlang.runtime.backend import Backend
 from shardlang.runtime.exchange import Exchange, check_first_order
+from shardlang.runtime.groups import Groups
 
 _T = TypeVar("_T")
 _COMBINE = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
-_MOVABLE = {
-    torch.float64,
-    torch.float32,
-    torch.float16,
-    torch.bfloat16,
-    torch.int64,
-    torch.int32,
-    torch.uint8,
-}
+_MOVABLE = {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.uint8}
 
 
 def _flat(buffer: torch.Tensor) -> torch.Tensor:
@@ -51,11 +42,7 @@ class Group:
 
     def _by_rank(self, stacked: torch.Tensor) -> torch.Tensor:
         in_order = self.order == sorted(self.order)
-        return (
-            stacked
-            if in_order
-            else stacked[[self.order.index(i) for i in range(len(self.order))]].contiguous()
-        )
+        return stacked if in_order else stacked[[self.order.index(i) for i in range(len(self.order))]].contiguous()
 
     def _by_member(self, stacked: torch.Tensor) -> torch.Tensor:
         return stacked if self.order == sorted(self.order) else stacked[self.order]
@@ -71,9 +58,7 @@ class Group:
 
     def reduce_scatter(self, exchange: Exchange, buffer: torch.Tensor) -> torch.Tensor:
         out = buffer.new_empty(buffer.shape[1:])
-        getattr(dist, compat.REDUCE_SCATTER)(
-            _real(out), _real(self._by_rank(buffer)), group=self.process_group
-        )
+        getattr(dist, compat.REDUCE_SCATTER)(_real(out), _real(self._by_rank(buffer)), group=self.process_group)
         return out
 
     def all_to_all(self, exchange: Exchange, buffer: torch.Tensor) -> torch.Tensor:
@@ -88,9 +73,7 @@ class Group:
         for start, to in exchange.transfer.pairs:
             sends[self.order[to]] += len(sent) * (start == exchange.member)
             receives[self.order[start]] += len(sent) * (to == exchange.member)
-        dist.all_to_all_single(
-            _flat(out)[: sum(receives)], sent[: sum(sends)], receives, sends, self.process_group
-        )
+        dist.all_to_all_single(_flat(out)[: sum(receives)], sent[: sum(sends)], receives, sends, self.process_group)
         return out
 
 
@@ -109,25 +92,11 @@ class _Step(torch.autograd.Function):
 class Distributed(Backend):
     kind = "distributed"
 
-    def __init__(
-        self,
-        shape: MeshShape,
-        device: torch.device,
-        processes: Sequence[int],
-        timeout: datetime.timedelta | None,
-    ) -> None:
-        """`processes` gives the global rank of each rank of the mesh. Every process must call this."""
+    def __init__(self, shape: MeshShape, device: torch.device, processes: Sequence[int], groups: Groups) -> None:
+        """`processes` gives the global rank of each rank of the mesh."""
         super().__init__(shape, device, [list(processes).index(dist.get_rank())])
         self.processes = tuple(processes)
-        self.groups: dict[tuple[str, ...], Group] = {}
-        real = shape.real(shape.axes)
-        # All of them now, in one order: a group made when first needed would hang a rank that hit its cache.
-        for axes in (axes for n in range(len(real)) for axes in itertools.combinations(real, n + 1)):
-            for ranks in shape.groups(axes):
-                members = [self.processes[rank] for rank in ranks]
-                group = dist.new_group(members, timeout)
-                if self.ranks[0] in ranks:
-                    self.groups[axes] = Group(group, [sorted(members).index(member) for member in members])
+        self.groups = {axes: Group(*group) for axes, group in groups.items()}
 
     def _function(self, transfer: Transfer, coords: Coords) -> Callable[[torch.Tensor], torch.Tensor]:
         exchange = Exchange(transfer, coords)

@@ -49,9 +49,7 @@ class Exchange:
 
     def receive(self, x: torch.Tensor) -> torch.Tensor:
         if self.wire_dtype != self.dtype:
-            x = (_from_ordered_bits(x) if self.combine != "sum" and self.dtype.is_floating_point else x).to(
-                self.dtype
-            )
+            x = (_from_ordered_bits(x) if self.combine != "sum" and self.dtype.is_floating_point else x).to(self.dtype)
         if self.old:
             x = self.old.join(x)
         return self.new.trim(x, self.member).contiguous() if self.new else x

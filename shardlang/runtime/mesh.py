@@ -18,6 +18,7 @@ from shardlang.language import limits
 from shardlang.language.mesh_shape import MeshShape
 from shardlang.runtime.backend import Backend
 from shardlang.runtime.distributed import Distributed
+from shardlang.runtime.groups import make_groups
 from shardlang.runtime.random import RandomState
 from shardlang.runtime.simulator import Simulator
 
@@ -44,9 +45,7 @@ class Mesh:
 
     def __init__(self, backend: Backend, check_ranks: bool = False) -> None:
         if not isinstance(backend, Backend):
-            raise refuse(
-                "Say what kind of mesh this is.", "Use Mesh.simulated(...) or Mesh.distributed(...)."
-            )
+            raise refuse("Say what kind of mesh this is.", "Use Mesh.simulated(...) or Mesh.distributed(...).")
         self.backend, self.check_ranks = backend, check_ranks
         self.random = RandomState()
 
@@ -82,15 +81,14 @@ class Mesh:
         if not dist.is_initialized() and "RANK" not in os.environ:
             advice = "Start this script with torchrun, or use Mesh.simulated(...) in one process."
             raise refuse("Mesh.distributed needs one process for each rank, but RANK is not set.", advice)
-        grid = MeshShape.of(
-            shape, dist.get_world_size() if dist.is_initialized() else int(os.environ["WORLD_SIZE"])
-        )
+        grid = MeshShape.of(shape, dist.get_world_size() if dist.is_initialized() else int(os.environ["WORLD_SIZE"]))
         place = _local_device(device)
         if not dist.is_initialized():
             dist.init_process_group("cpu:gloo,cuda:nccl" if place.type == "cuda" else "gloo", timeout=limit)
         backends = _distributed.setdefault(dist.group.WORLD, {})
         if (grid, place, limit) not in backends:
-            backends[grid, place, limit] = Distributed(grid, place, range(grid.ranks), limit)
+            groups = make_groups(grid, range(grid.ranks), limit)
+            backends[grid, place, limit] = Distributed(grid, place, range(grid.ranks), groups)
         return Mesh(backends[grid, place, limit], check_ranks)
 
     @property
@@ -143,11 +141,7 @@ def _local_device(device: str | torch.device | None) -> torch.device:
         device = "cuda" if nccl else "cpu"
     place = torch.device(device)
     if place.type == "cuda":
-        index = (
-            int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
-            if place.index is None
-            else place.index
-        )
+        index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())) if place.index is None else place.index
         if index >= torch.cuda.device_count():
             what = f"This process needs GPU {index}, but its machine has {torch.cuda.device_count()}."
             raise refuse(what, 'Start one process for each GPU, or pass device="cpu".')

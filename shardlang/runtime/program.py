@@ -20,13 +20,9 @@ class Program:
         self.backend = backend
         # A constant made under inference_mode could not be saved for a later call's backward.
         with torch.inference_mode(False):
-            self.codes = [
-                generate(graph, backend, coords, name) for graph, coords in zip(graphs, backend.coords)
-            ]
+            self.codes = [generate(graph, backend, coords, name) for graph, coords in zip(graphs, backend.coords)]
         self.functions = [code.function for code in self.codes]
-        self.random = any(
-            isinstance(node, Op) and node.random for graph in set(graphs) for node in graph.nodes
-        )
+        self.random = any(isinstance(node, Op) and node.random for graph in set(graphs) for node in graph.nodes)
 
     def run(self, inputs: Sequence[Sequence[torch.Tensor]], random: RandomState) -> list[Any]:
         """Each local rank's outputs, given each one's inputs."""

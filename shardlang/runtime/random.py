@@ -20,23 +20,46 @@ def default_generator(device: torch.device) -> torch.Generator:
     return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
 
 
-@attrs.frozen
+@contextlib.contextmanager
+def _borrowed(device: torch.device) -> Iterator[torch.Generator]:
+    """The device's default generator, whose state is put back afterwards."""
+    generator = default_generator(device)
+    with _default_generators:
+        state = generator.get_state()
+        try:
+            yield generator
+        finally:
+            generator.set_state(state)
+
+
+@attrs.frozen(eq=False)
 class Streams:
     """The randomness of one call."""
 
+    mesh: RandomState
     seed: int
+    _before: dict[int, torch.Tensor] = attrs.field(factory=dict)
 
     @contextlib.contextmanager
     def draw(self, op: int, shard: int, device: torch.device) -> Iterator[None]:
-        """Seeds the default generator for one op on one shard, and puts its state back afterwards."""
-        generator = default_generator(device)
-        with _default_generators:
-            state = generator.get_state()
+        """Runs one op on one shard with a stream of their own."""
+        with _borrowed(device) as generator:
             generator.manual_seed(hash((self.seed, op, shard)) % 2**63)
-            try:
-                yield
-            finally:
-                generator.set_state(state)
+            yield
+
+    @contextlib.contextmanager
+    def draw_whole(self, op: int, device: torch.device) -> Iterator[None]:
+        """Runs one op on the stream that one device would use. Only its first run advances that stream."""
+        with _borrowed(device) as generator:
+            first, whole = op not in self._before, self.mesh.whole
+            if first:
+                self._before[op] = (
+                    whole[device] if device in whole else generator.manual_seed(self.mesh.seed).get_state()
+                )
+            generator.set_state(self._before[op])
+            yield
+            if first:
+                whole[device] = generator.get_state()
 
 
 class RandomState:
@@ -44,6 +67,8 @@ class RandomState:
 
     def __init__(self, seed: int = 0) -> None:
         self.seed, self.calls = seed, 0
+        self.whole: dict[torch.device, torch.Tensor] = {}
+        """The generator state that one device would have by now."""
         self._recent: collections.OrderedDict[int, Streams] = collections.OrderedDict()
 
     def next_call(self) -> Streams:
@@ -53,7 +78,7 @@ class RandomState:
             token = int(torch.empty((), dtype=torch.int64, device="cpu").random_())
             if not (compat.in_backward() and token in self._recent):
                 self.calls += 1
-                self._recent[token] = Streams(hash((self.seed, self.calls)))
+                self._recent[token] = Streams(self, hash((self.seed, self.calls)))
                 self._recent.move_to_end(token)
                 if len(self._recent) > _REMEMBERED_CALLS:
                     self._recent.popitem(last=False)

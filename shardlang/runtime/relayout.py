@@ -27,11 +27,7 @@ def _program(spec: Spec, target: Layout, differentiable: bool) -> Program:
             transfer = Transfer(axes, values[-1].layout, layout, shape, spec.dtype)
             values.append(Value(shape, spec.dtype, spec.device, layout, differentiable))
             step = Reshard(
-                inputs=(values[-2],),
-                outputs=(values[-1],),
-                source=Source("", 0),
-                transfer=transfer,
-                reason="",
+                inputs=(values[-2],), outputs=(values[-1],), source=Source("", 0), transfer=transfer, reason=""
             )
             nodes.append(step)
         return Graph(target.mesh, (values[0],), tuple(nodes), (values[-1],))
@@ -45,8 +41,6 @@ def relayout(spec: Spec, shards: Shards, target: Layout) -> Shards:
     if target == spec.layout:
         return shards
     if spec.backend.kind == "abstract":
-        return [
-            shards[0].new_empty(target.largest_shape(spec.shapes[0])).requires_grad_(shards[0].requires_grad)
-        ]
+        return [shards[0].new_empty(target.largest_shape(spec.shapes[0])).requires_grad_(shards[0].requires_grad)]
     program = _program(spec, target, shards[0].requires_grad and torch.is_grad_enabled())
     return [outputs[0] for outputs in program.run([(shard,) for shard in shards], _NO_RANDOM_OPS)]

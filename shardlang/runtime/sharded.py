@@ -21,7 +21,7 @@ def _operator(name: str) -> Callable[..., Any]:
 
 
 class Sharded:
-    """A tensor on a mesh. It comes from `sl.shard`, `sl.from_local` or a `shard_fn`, and a `shard_fn` computes on it."""
+    """A tensor on a mesh, from `sl.shard`, `sl.from_local` or a `shard_fn`. Compute on it with a `shard_fn`."""
 
     __slots__ = ("__weakref__", "mesh", "shards", "spec")
 
@@ -43,9 +43,7 @@ class Sharded:
     def shape(self) -> torch.Size:
         """The global shape; along a `V` axis, the piece's."""
         if len(set(self.spec.shapes)) > 1:
-            raise refuse(
-                f"The pieces of this {self.type} value differ in shape.", "Look at each of its .shards."
-            )
+            raise refuse(f"The pieces of this {self.type} value differ in shape.", "Look at each of its .shards.")
         return torch.Size(self.spec.shapes[0])
 
     @property
@@ -67,9 +65,7 @@ class Sharded:
     def local(self) -> torch.Tensor:
         """This process's only local tensor, on a distributed mesh."""
         if len(self.shards) > 1:
-            raise refuse(
-                "A simulated mesh has every rank in this process, so no one shard is local.", "Use .shards."
-            )
+            raise refuse("A simulated mesh has every rank in this process, so no one shard is local.", "Use .shards.")
         return self.shards[0]
 
     @property
@@ -97,17 +93,11 @@ class Sharded:
         gradients = [shard.grad for shard in self.shards]
         if all(gradient is None for gradient in gradients):
             return None
-        return self.cotangent(
-            [torch.zeros_like(s) if g is None else g for s, g in zip(self.shards, gradients)]
-        )
+        return self.cotangent([torch.zeros_like(s) if g is None else g for s, g in zip(self.shards, gradients)])
 
     @grad.setter
     def grad(self, gradient: Sharded | torch.Tensor | None) -> None:
-        seeds = (
-            [None] * len(self.shards)
-            if gradient is None
-            else [s.detach().clone() for s in self.seeds(gradient)]
-        )
+        seeds = [None] * len(self.shards) if gradient is None else [s.detach().clone() for s in self.seeds(gradient)]
         for shard, seed in zip(self.shards, seeds):
             shard.grad = seed
 
@@ -127,9 +117,7 @@ class Sharded:
                 f"This value is {layout.type_on(varying)}, so there is no whole to return.",
                 f'Look at its .shards, or combine them with sl.all_gather or sl.all_reduce over "{varying[0]}".',
             )
-        return self.spec.backend.fan_in(
-            relayout(self.spec, self.shards, Layout.whole(layout.mesh, self.ndim))
-        )
+        return self.spec.backend.fan_in(relayout(self.spec, self.shards, Layout.whole(layout.mesh, self.ndim)))
 
     def seeds(self, gradient: Sharded | torch.Tensor | None) -> list[torch.Tensor]:
         """Each shard's cotangent, given the whole value's."""
@@ -138,22 +126,16 @@ class Sharded:
             if any(torch.Size(shape).numel() != 1 for shape in self.spec.shapes):
                 raise refuse(f"backward() needs a gradient, because this value is no scalar: {self.spec}.")
             gradient = torch.ones(self.spec.shapes[0], dtype=self.dtype, device=self.device)
-        shapes = (
-            gradient.spec.shapes if isinstance(gradient, Sharded) else (gradient.shape,) * len(self.shards)
-        )
+        shapes = gradient.spec.shapes if isinstance(gradient, Sharded) else (gradient.shape,) * len(self.shards)
         if shapes != self.spec.shapes:
             raise refuse(f"A gradient of shape {list(shapes[0])} does not fit the value {self.spec}.")
         if not isinstance(gradient, Sharded):
             return [chunk_of(gradient.to(self.device), dual, coords) for coords in backend.coords]
         if gradient.mesh != self.mesh or gradient.spec.layout.axes("V") != dual.axes("V"):
-            raise refuse(
-                f"The gradient must be {dual} on {self.mesh}, but is {gradient.type} on {gradient.mesh}."
-            )
+            raise refuse(f"The gradient must be {dual} on {self.mesh}, but is {gradient.type} on {gradient.mesh}.")
         return gradient.detach().in_layout(dual).shards
 
-    def backward(
-        self, gradient: Sharded | torch.Tensor | None = None, retain_graph: bool | None = None
-    ) -> None:
+    def backward(self, gradient: Sharded | torch.Tensor | None = None, retain_graph: bool | None = None) -> None:
         """Accumulates gradients, as on a tensor. Along a `V` axis it differentiates the sum of the pieces."""
         torch.autograd.backward(self.shards, self.seeds(gradient), retain_graph)
 
@@ -165,9 +147,7 @@ class Sharded:
             raise refuse(f"item() never communicates, and this value is {layout.type_on(apart)}.", advice)
         if len(self.shards) > 1 and (varying := layout.mesh.real(layout.axes("V"))):
             advice = "Look at each of its .shards, or combine them with sl.all_reduce."
-            raise refuse(
-                f"This value is {layout.type_on(varying)}, so each rank has an item of its own.", advice
-            )
+            raise refuse(f"This value is {layout.type_on(varying)}, so each rank has an item of its own.", advice)
         return self.shards[0].item()
 
     def detach(self) -> Sharded:
@@ -195,9 +175,7 @@ class Sharded:
         if not name.startswith("_") and name not in self.__slots__ and hasattr(torch.Tensor, name):
             if (tracer := Sharded.traced(self)) is not None:
                 return getattr(tracer, name)
-            raise AttributeError(
-                f"A Sharded has no {name!r}. Compute on it inside a shard_fn, or take .full()."
-            )
+            raise AttributeError(f"A Sharded has no {name!r}. Compute on it inside a shard_fn, or take .full().")
         raise AttributeError(f"'Sharded' object has no attribute {name!r}")
 
     @classmethod
@@ -206,16 +184,10 @@ class Sharded:
         reflected = {"add": "__radd__", "sub": "__rsub__", "mul": "__rmul__", "div": "__rtruediv__"}
         if name in reflected and len(args) == 2 and not kwargs and isinstance(args[1], Sharded):
             return Sharded.arithmetic(reflected[name], args[1], args[0])
-        advice = (
-            "Call it inside a shard_fn, with a mesh in force or the value as an argument, or take .full()."
-        )
+        advice = "Call it inside a shard_fn, with a mesh in force or the value as an argument, or take .full()."
         raise refuse(f"{name} cannot take a Sharded here.", advice)
 
     def __repr__(self) -> str:
         layout = self.spec.layout
-        known = (
-            not layout.mesh.real(layout.axes("SPV"))
-            and self.shards[0].numel() == 1
-            and not self.shards[0].is_meta
-        )
+        known = not layout.mesh.real(layout.axes("SPV")) and self.shards[0].numel() == 1 and not self.shards[0].is_meta
         return f"Sharded({f'{self.item()}, ' if known else ''}{self.spec}{', requires_grad=True' * self.requires_grad})"

@@ -29,10 +29,7 @@ def _collective(exchange: Exchange, buffers: Shards) -> Shards:
     """What the wire does. Each rank gets memory of its own, as a real one would."""
     if exchange.action == "ppermute":
         senders = {to: start for start, to in exchange.transfer.pairs}
-        return [
-            buffers[senders[i]].clone() if i in senders else torch.zeros_like(b)
-            for i, b in enumerate(buffers)
-        ]
+        return [buffers[senders[i]].clone() if i in senders else torch.zeros_like(b) for i, b in enumerate(buffers)]
     if exchange.action == "all_gather":
         return [torch.stack(list(buffers)) for _ in buffers]
     if exchange.action == "all_to_all":
@@ -99,9 +96,7 @@ class Simulator(Backend):
     def step(self, transfer: Transfer, differentiable: bool, coords: Coords) -> _Step:
         axes = transfer.group
         if axes not in self._groups:
-            self._groups[axes] = {
-                rank: group for group in map(tuple, self.shape.groups(axes)) for rank in group
-            }
+            self._groups[axes] = {rank: group for group in map(tuple, self.shape.groups(axes)) for rank in group}
         members = self._groups[axes][self.shape.rank(coords)]
         return _Step(Exchange(transfer, coords), Exchange(transfer.dual, coords), members)
 
@@ -118,9 +113,7 @@ class Simulator(Backend):
                     results[rank] = finished.value
             replies = self._serve(waiting)
         if waiting:
-            raise RuntimeError(
-                f"Ranks {sorted(waiting)} would hang: they wait for a collective that others skip."
-            )
+            raise RuntimeError(f"Ranks {sorted(waiting)} would hang: they wait for a collective that others skip.")
         return results
 
     def _serve(self, waiting: dict[int, tuple[Any, Any]]) -> dict[int, Any]:
@@ -135,11 +128,7 @@ class Simulator(Backend):
             if len(steps) < len(members) or any(not _same_call(step, first) for step in steps):
                 continue
             given = [waiting.pop(member)[1] for member in members]
-            done = (
-                recomputed(self, steps, given)
-                if isinstance(first, Checkpoint)
-                else _GroupStep.apply(steps, *given)
-            )
+            done = recomputed(self, steps, given) if isinstance(first, Checkpoint) else _GroupStep.apply(steps, *given)
             replies.update(zip(members, done))
         return replies
 

@@ -27,9 +27,7 @@ class Spec:
     device: torch.device
 
     @staticmethod
-    def of(
-        backend: Backend, layout: Layout, shapes: Sequence[Shape], dtype: torch.dtype, device: torch.device
-    ) -> Spec:
+    def of(backend: Backend, layout: Layout, shapes: Sequence[Shape], dtype: torch.dtype, device: torch.device) -> Spec:
         key = (backend, layout, tuple(shapes), dtype, device)
         with _lock:
             return _interned.setdefault(key, Spec(*key))

@@ -26,12 +26,8 @@ def apply(trace: Trace, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
     operands: list[Operand] = []
     grad_enabled = torch.is_grad_enabled()
     if grad_enabled and trace.frozen_gradients:
-        advice = (
-            "Call the shard_fn with gradients enabled, and use no_grad inside it where they are not needed."
-        )
-        raise trace.error(
-            "enable_grad cannot be honoured in a shard_fn that is called under no_grad.", advice
-        )
+        advice = "Call the shard_fn with gradients enabled, and use no_grad inside it where they are not needed."
+        raise trace.error("enable_grad cannot be honoured in a shard_fn that is called under no_grad.", advice)
 
     def operand(arg: Any) -> Any:
         if not isinstance(arg, torch.Tensor):
@@ -39,15 +35,11 @@ def apply(trace: Trace, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
         tracers.append(lift(trace, arg))
         v = tracers[-1].value
         flows = v.requires_grad and grad_enabled
-        operands.append(
-            Operand(len(operands), v.shape, tracers[-1].strides, v.dtype, v.device, v.layout, flows)
-        )
+        operands.append(Operand(len(operands), v.shape, tracers[-1].strides, v.dtype, v.device, v.layout, flows))
         return operands[-1]
 
     target = op if isinstance(op, compat.OpOverload) else op.apply
-    given = Local(
-        target, map_args(operand, tuple(args)), {k: map_args(operand, a) for k, a in kwargs.items()}
-    )
+    given = Local(target, map_args(operand, tuple(args)), {k: map_args(operand, a) for k, a in kwargs.items()})
     decision = decide(op, given, operands, trace.mesh)
     results = decision.call.results
     if not results:
@@ -82,9 +74,7 @@ def _tensors(returned: Any) -> list[Any]:
     return [entry for entry in flat if isinstance(entry, torch.Tensor)]
 
 
-def _view_again(
-    trace: Trace, decision: Decision, tracers: list[Tracer], at: int, index: int, base: Tracer
-) -> Any:
+def _view_again(trace: Trace, decision: Decision, tracers: list[Tracer], at: int, index: int, base: Tracer) -> Any:
     args, kwargs = _filled(decision.call.given, [*tracers[:at], base, *tracers[at + 1 :]])
     return _tensors(apply(trace, decision.call.op, args, kwargs))[index]
 
@@ -102,14 +92,14 @@ class _Application:
         if decision.expansion and (values := self.expand(decision.expansion)):
             return values
         if decision.random and trace.options.whole_rng:
+            if decision.has("V"):
+                raise trace.error(f'{decision.name} of a V value has no whole to draw for with rng="whole".')
             return self.emit(decision.gathered)
         choice = decision.by_rule
         if choice is None:
             is_view = decision.call.out.view_of is not None
             worthwhile = decision.has("S") or (is_view and decision.has("P"))
-            return (worthwhile and self.decompose()) or self.emit(
-                decision.gathered, fallback=decision.has("S")
-            )
+            return (worthwhile and self.decompose()) or self.emit(decision.gathered, fallback=decision.has("S"))
         if choice.rule.linear and decision.has("P") and (values := self.on_reduced_operands()):
             return values
         for factors, expansion in choice.rule.when_split:
@@ -122,9 +112,7 @@ class _Application:
 
     def on_reduced_operands(self) -> list[Value] | None:
         """Uses a sum that has been taken already, rather than passing its terms on to be summed again."""
-        taken = [
-            min(self.trace.versions(t.value), key=lambda v: v.layout.kinds.count("P")) for t in self.tracers
-        ]
+        taken = [min(self.trace.versions(t.value), key=lambda v: v.layout.kinds.count("P")) for t in self.tracers]
         if all(value is tracer.value for value, tracer in zip(taken, self.tracers)):
             return None
         tracers = [Tracer.of(self.trace, value, t.strides) for value, t in zip(taken, self.tracers)]
@@ -154,9 +142,7 @@ class _Application:
         def run() -> Any:
             if call.op is aten.einsum.default:
                 # Its own decomposition would merge dimensions, and lose their splits.
-                cast = [
-                    t.to(autocast[device]) if t.is_floating_point() and t.itemsize < 8 else t for t in args[1]
-                ]
+                cast = [t.to(autocast[device]) if t.is_floating_point() and t.itemsize < 8 else t for t in args[1]]
                 return call.op(args[0], cast)
             self.trace.autocast = autocast
             with torch.autocast(device, autocast[device], cache_enabled=False):
@@ -178,13 +164,9 @@ class _Application:
         if returned is NotImplemented:
             return None
         values = [lift(trace, tensor).value for tensor in _tensors(returned)]
-        got, wanted = (
-            [(t.shape, same_dtypes and t.dtype) for t in ts] for ts in (values, self.decision.call.results)
-        )
+        got, wanted = ([(t.shape, same_dtypes and t.dtype) for t in ts] for ts in (values, self.decision.call.results))
         if got != wanted:
-            raise RuntimeError(
-                f"shardlang expanded {self.decision.name} to {got}, where PyTorch gives {wanted}"
-            )
+            raise RuntimeError(f"shardlang expanded {self.decision.name} to {got}, where PyTorch gives {wanted}")
         return values
 
     def label(self, operand: Operand) -> str:
@@ -204,9 +186,7 @@ class _Application:
         trace, values = self.trace, []
         varying = [axis for axis in trace.mesh.axes if choice.solution.results[0].kind(axis) == "V"]
         fix = self.fix(choice) if trace.options.explicit else ""
-        for operand, tracer, layout in zip(
-            self.decision.call.operands, self.tracers, choice.solution.operands
-        ):
+        for operand, tracer, layout in zip(self.decision.call.operands, self.tracers, choice.solution.operands):
             value = tracer.value
             if value.layout != layout:
                 subject = "a step of" if trace.depth > 1 else f"{self.label(operand)} of"
@@ -216,29 +196,17 @@ class _Application:
                 if first := [axis for axis in varying if value.layout.kind(axis) == "I"]:
                     value = trace.convert(value, value.layout.with_kind(first, "R"), reason, fix)
                 value = trace.convert(value, layout, reason, fix)
-            values.append(
-                self.detached(value) if value.requires_grad and not operand.requires_grad else value
-            )
+            values.append(self.detached(value) if value.requires_grad and not operand.requires_grad else value)
         return values
 
     def detached(self, value: Value) -> Value:
         result = attrs.evolve(value, requires_grad=False)
-        self.add(
-            (value,), (result,), name="detach", target=aten.detach.default, args=(Ref(0),), reaches=((),)
-        )
+        self.add((value,), (result,), name="detach", target=aten.detach.default, args=(Ref(0),), reaches=((),))
         return result
 
     def add(self, inputs: Sequence[Value], outputs: Sequence[Value], **fields: Any) -> None:
         trace = self.trace
-        trace.add(
-            Op(
-                inputs=tuple(inputs),
-                outputs=tuple(outputs),
-                source=trace.source,
-                region=trace.region,
-                **fields,
-            )
-        )
+        trace.add(Op(inputs=tuple(inputs), outputs=tuple(outputs), source=trace.source, region=trace.region, **fields))
 
     def emit(self, choice: Choice, fallback: bool = False) -> list[Value]:
         decision, trace = self.decision, self.trace
@@ -259,15 +227,12 @@ class _Application:
             reaches=tuple(result.reaches for result in results),
             contracted=choice.solution.contracted,
             identity=choice.rule.identity,
-            random=decision.random,
+            random=("whole" if trace.options.whole_rng else "local") if decision.random else "",
             fallback=fallback,
         )
         combine = choice.rule.combine
         if combine != "sum" and (axes := outputs[0].layout.axes("P")):
             fix = self.fix(decision.gathered) if trace.options.explicit else ""
             reason = f"the {combine} over ranks in {trace.outer_name}"
-            return [
-                trace.step(v, axes, v.layout.with_kind(axes, "I"), reason, fix, combine=combine)
-                for v in outputs
-            ]
+            return [trace.step(v, axes, v.layout.with_kind(axes, "I"), reason, fix, combine=combine) for v in outputs]
         return outputs

@@ -78,9 +78,7 @@ class Trace:
     def add(self, node: Node) -> None:
         if len(self.nodes) >= limits.TRACED_OPS:
             advice = "Call the shard_fn from the loop instead of looping inside it."
-            raise refuse(
-                f"This function runs more than {limits.TRACED_OPS:,} ops, which is the limit.", advice
-            )
+            raise refuse(f"This function runs more than {limits.TRACED_OPS:,} ops, which is the limit.", advice)
         self.nodes.append(node)
         for value in node.outputs:
             self.origins[value] = node.source
@@ -123,9 +121,7 @@ class Trace:
         **details: Any,
     ) -> Value:
         """Adds one `Reshard`. `details` are fields of its `Transfer`."""
-        result = Value(
-            value.shape if shape is None else shape, value.dtype, value.device, layout, value.requires_grad
-        )
+        result = Value(value.shape if shape is None else shape, value.dtype, value.device, layout, value.requires_grad)
         transfer = Transfer(
             tuple(axes), value.layout, layout, value.shape, value.dtype, self.options.reduce_dtype, **details
         )

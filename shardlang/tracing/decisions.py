@@ -32,9 +32,7 @@ class Decision:
     def __init__(self, op: Any, given: Local, operands: Sequence[Operand], mesh: MeshShape) -> None:
         self.mesh, self.name = mesh, name_of(op)
         self.inferred: Inferred = infer(op, given, operands)
-        self.call = Call(
-            op, named(op, given.args, given.kwargs), tuple(operands), self.inferred.results, given
-        )
+        self.call = Call(op, named(op, given.args, given.kwargs), tuple(operands), self.inferred.results, given)
         self.expansion: Expansion | None = look_up(EXPANSIONS, op)
         self.is_aten = isinstance(op, compat.OpOverload)
 
@@ -48,9 +46,7 @@ class Decision:
     def gathered(self) -> Choice:
         """The call on whole operands, which is right for any op."""
         results = [[None] * result.ndim for result in self.call.results]
-        return self._choose(
-            Factoring({}, results, opaque=not self.is_aten or self.call.op.namespace != "aten")
-        )
+        return self._choose(Factoring({}, results, opaque=not self.is_aten or self.call.op.namespace != "aten"))
 
     def has(self, kinds: str) -> bool:
         return any(kind in kinds for operand in self.call.operands for kind in operand.layout.kinds)
@@ -61,9 +57,7 @@ class Decision:
         if not self.is_aten or torch.Tag.nondeterministic_seeded not in call.op.tags:
             return False
         if call.get("generator") is not None:
-            raise refuse(
-                f"{self.name} cannot take a generator inside a shard_fn.", "Use mesh.manual_seed(n)."
-            )
+            raise refuse(f"{self.name} cannot take a generator inside a shard_fn.", "Use mesh.manual_seed(n).")
         return call.get("dropout_p") != 0 and call.get("train") is not False
 
     @functools.cached_property
@@ -72,9 +66,7 @@ class Decision:
         op, device = self.call.op, self.call.out.device.type
         if not self.is_aten or not compat.is_composite(op) or compat.has_autocast_rule(op, device):
             return False
-        return any(
-            compat.has_autocast_rule(i, device) for i in inner_ops(self.call.given, self.call.operands)
-        )
+        return any(compat.has_autocast_rule(i, device) for i in inner_ops(self.call.given, self.call.operands))
 
     def _choose(self, factoring: Factoring) -> Choice:
         self._check_varying()

@@ -95,13 +95,7 @@ def _stand_in(operand: Operand) -> torch.Tensor:
 
 def _run(given: Local, tensors: Sequence[torch.Tensor]) -> Any:
     def fill(arg: Any) -> Any:
-        return (
-            tensors[arg.index]
-            if isinstance(arg, Operand)
-            else _META
-            if isinstance(arg, torch.device)
-            else arg
-        )
+        return tensors[arg.index] if isinstance(arg, Operand) else _META if isinstance(arg, torch.device) else arg
 
     kwargs = {name: map_args(fill, arg) for name, arg in given.kwargs.items() if name != "pin_memory"}
     target = given.target
@@ -129,14 +123,10 @@ def _describe(
 ) -> Result:
     if out.layout != torch.strided or out.is_nested or out.is_quantized:
         raise refuse("Sparse, nested and quantised tensors cannot be traced.")
-    shared = (
-        i for i, t in enumerate(tensors) if compat.same_storage(t, out) and operands[i].device == device
-    )
+    shared = (i for i, t in enumerate(tensors) if compat.same_storage(t, out) and operands[i].device == device)
     view_of = next(shared, None)
     unchanged = view_of is not None and out is tensors[view_of]
-    return Result(
-        tuple(out.shape), out.stride(), out.dtype, device, _reaches(out, tensors), view_of, unchanged
-    )
+    return Result(tuple(out.shape), out.stride(), out.dtype, device, _reaches(out, tensors), view_of, unchanged)
 
 
 def _reaches(out: torch.Tensor, tensors: Sequence[torch.Tensor]) -> tuple[int, ...]:

@@ -40,19 +40,9 @@ def lift(trace: Trace, tensor: Any) -> Tracer:
 
 def literal(trace: Trace, tensor: torch.Tensor) -> Tracer:
     """A tensor that the function builds from Python data, as `torch.tensor([1, 2])` does."""
-    value = Value(
-        tuple(tensor.shape), tensor.dtype, tensor.device, Layout.whole(trace.mesh, tensor.ndim), False
-    )
+    value = Value(tuple(tensor.shape), tensor.dtype, tensor.device, Layout.whole(trace.mesh, tensor.ndim), False)
     place: dict[str, Any] = {"source": trace.source, "region": trace.region}
     trace.add(
-        Op(
-            inputs=(),
-            outputs=(value,),
-            name="tensor",
-            target=torch.clone,
-            args=(tensor,),
-            reaches=((),),
-            **place,
-        )
+        Op(inputs=(), outputs=(value,), name="tensor", target=torch.clone, args=(tensor,), reaches=((),), **place)
     )
     return Tracer.of(trace, value)

@@ -21,14 +21,7 @@ from shardlang.tracing.patches import patched
 from shardlang.tracing.tracer import Tracer, needs_data
 
 _Tensor: Any = torch.Tensor
-_READS_DATA = {
-    _Tensor.tolist,
-    _Tensor.numpy,
-    _Tensor.__array__,
-    _Tensor.__dlpack__,
-    _Tensor.apply_,
-    _Tensor.map_,
-}
+_READS_DATA = {_Tensor.tolist, _Tensor.numpy, _Tensor.__array__, _Tensor.__dlpack__, _Tensor.apply_, _Tensor.map_}
 _OUTSIDE = "Differentiate outside the shard_fn, with backward() or sl.value_and_grad."
 _UNTRACEABLE = {
     _Tensor.register_hook: ("A tensor hook", "Use a custom autograd.Function."),
@@ -57,9 +50,7 @@ class _Functions(TorchFunctionMode):
             what, advice = _UNTRACEABLE[function]
             raise refuse(f"{what} cannot be traced inside a shard_fn.", advice)
         if compat.functorch_is_active():
-            raise refuse(
-                "A torch.func transform cannot be traced inside a shard_fn.", "Use a batch dimension."
-            )
+            raise refuse("A torch.func transform cannot be traced inside a shard_fn.", "Use a batch dimension.")
         if any(kind is not Tracer and kind is not torch.Tensor for kind in types):
             args, kwargs = trees.map_leaves(self._lift_sharded, (args, kwargs))
         if not trace.depth:
@@ -92,9 +83,7 @@ class _Ops(compat.DispatchMode):
         if op.overloadpacket in _USES_STRIDES:
             raise refuse("as_strided depends on how a tensor lies in memory, which sharding changes.")
         if "_norm" in compat.op_name(op) and _updates_statistics(named(op, args, kwargs)):
-            raise refuse(
-                f"{compat.op_name(op)} writes into its running statistics.", "Call eval() on the module."
-            )
+            raise refuse(f"{compat.op_name(op)} writes into its running statistics.", "Call eval() on the module.")
         # Expansions call ops of their own, so the mode is entered again.
         with self, trace:
             return (mutate if written(op) else apply)(trace, op, args, kwargs)

@@ -14,17 +14,7 @@ from shardlang.tracing.builder import Trace
 from shardlang.tracing.lifting import lift
 from shardlang.tracing.tracer import Tracer, View
 
-_RESHAPES = {
-    "view",
-    "reshape",
-    "flatten",
-    "unflatten",
-    "squeeze",
-    "unsqueeze",
-    "alias",
-    "view_as",
-    "reshape_as",
-}
+_RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "alias", "view_as", "reshape_as"}
 
 
 @functools.cache
@@ -54,9 +44,7 @@ def mutate(trace: Trace, op: compat.OpOverload, args: Sequence[Any], kwargs: Map
     targets = [kwargs[n] for n in names if n in kwargs] or [args[0]]
     simple = len(targets) == len(names) and all(isinstance(target, torch.Tensor) for target in targets)
     if pure is None or not simple or torch.Tag.inplace_view in op.tags:
-        raise trace.error(
-            f"{name} changes a tensor in a way that cannot be traced.", "Use its out-of-place form."
-        )
+        raise trace.error(f"{name} changes a tensor in a way that cannot be traced.", "Use its out-of-place form.")
     tracers = [lift(trace, target) for target in targets]
     results = pure(*args, **{key: arg for key, arg in kwargs.items() if key not in names})
     for tracer, result in zip(tracers, results if isinstance(results, tuple) else [results]):
@@ -76,9 +64,7 @@ def write(trace: Trace, target: Tracer, new: Any, name: str) -> None:
         advice = "A shard_fn is pure: clone() the tensor first, and return the new value."
         raise trace.error(f"{name} writes into {memory.owner}.", advice)
     if any(stride == 0 and n > 1 for stride, n in zip(target.strides, target.shape)):
-        raise trace.error(
-            f"{name} writes into an expanded tensor, whose elements share memory.", "clone() it first."
-        )
+        raise trace.error(f"{name} writes into an expanded tensor, whose elements share memory.", "clone() it first.")
     if memory.value.requires_grad and not (torch.is_grad_enabled() and target.requires_grad):
         advice = "Compute a new tensor instead."
         raise trace.error(f"{name} writes, without a gradient, into a tensor that has one.", advice)

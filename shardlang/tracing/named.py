@@ -78,9 +78,7 @@ def all_gather(trace: Trace, x: Tracer, axes: Sequence[str], dim: int) -> Tracer
 
 
 def reduce_scatter(trace: Trace, x: Tracer, axes: Sequence[str], dim: int) -> Tracer:
-    return _scattered(
-        trace, to_pending(trace, x.value, axes, "sl.reduce_scatter"), axes, dim, "sl.reduce_scatter"
-    )
+    return _scattered(trace, to_pending(trace, x.value, axes, "sl.reduce_scatter"), axes, dim, "sl.reduce_scatter")
 
 
 def all_to_all(trace: Trace, x: Any, axes: Sequence[str], split_dim: int, concat_dim: int) -> Any:
@@ -106,14 +104,6 @@ def axis_index(trace: Trace, axes: Sequence[str]) -> Tracer:
     held = Held(trace.mesh.size(*axes), tuple(_splits(trace, axes)))
     place: dict[str, Any] = {"source": trace.source, "region": trace.region}
     trace.add(
-        Op(
-            inputs=(),
-            outputs=(value,),
-            name="axis_index",
-            target=torch.sum,
-            args=(held,),
-            reaches=((),),
-            **place,
-        )
+        Op(inputs=(), outputs=(value,), name="axis_index", target=torch.sum, args=(held,), reaches=((),), **place)
     )
     return Tracer.of(trace, value)

@@ -34,9 +34,7 @@ def _region(trace: Trace) -> Iterator[None]:
         trace.region = outer
 
 
-def _generator(
-    function: Any, preserve_rng_state: Any, context_fn: Any, *args: Any, **kwargs: Any
-) -> Iterator[None]:
+def _generator(function: Any, preserve_rng_state: Any, context_fn: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
     if active.trace is None:
         yield from _real_generator(function, preserve_rng_state, context_fn, *args, **kwargs)
         return

@@ -19,9 +19,7 @@ def note_axes(trace: Trace, wanted: Type) -> None:
         trace.named_axes.setdefault(trace.mesh.find(name) or name, set()).add(placement.kind)
 
 
-def enforce(
-    trace: Trace, x: Tracer, wanted: Type, subject: str, mismatch: str, parameter: bool = False
-) -> Tracer:
+def enforce(trace: Trace, x: Tracer, wanted: Type, subject: str, mismatch: str, parameter: bool = False) -> Tracer:
     """`x` with the type `wanted`. `mismatch` has a place for the two types, if they differ in `V`."""
     note_axes(trace, wanted)
     value = x.value
@@ -46,9 +44,7 @@ def enforce(
 
 def convert(trace: Trace, value: Value, layout: Layout, subject: str, fix: str = "") -> Value:
     changed = value.layout.differing(layout)
-    return trace.convert(
-        value, layout, f"{subject}: {value.layout.type_on(changed)} to {layout.type_on(changed)}", fix
-    )
+    return trace.convert(value, layout, f"{subject}: {value.layout.type_on(changed)} to {layout.type_on(changed)}", fix)
 
 
 def _chunks_as_pieces(trace: Trace, value: Value, axes: Iterable[str], subject: str) -> Value:
@@ -72,9 +68,7 @@ def to_varying(trace: Trace, value: Value, axis: str, reason: str) -> Value:
 
 
 def _not_outermost(axis: str, layout: Layout) -> tuple[str, str]:
-    return f"{layout} cannot be read as <{axis}: V>.", varying_advice(
-        axis, layout, layout.with_kind([axis], "V")
-    )
+    return f"{layout} cannot be read as <{axis}: V>.", varying_advice(axis, layout, layout.with_kind([axis], "V"))
 
 
 def to_split(trace: Trace, value: Value, dim: int, split: Split, size: int, reason: str) -> Value:
@@ -90,9 +84,7 @@ def to_split(trace: Trace, value: Value, dim: int, split: Split, size: int, reas
             )
         )
     shape = (*value.shape[:dim], size, *value.shape[dim + 1 :])
-    return trace.step(
-        value, [split.axis], value.layout.with_split(dim, split, outermost=True), reason, shape=shape
-    )
+    return trace.step(value, [split.axis], value.layout.with_split(dim, split, outermost=True), reason, shape=shape)
 
 
 def to_pending(trace: Trace, value: Value, axes: Sequence[str], reason: str) -> Value:

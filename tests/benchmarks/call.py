@@ -19,9 +19,7 @@ def main(argv=None):
         whole = torch.randn(8, 8, device=args.device)
         local = whole[:4].clone()
         sharded = sl.shard(whole, "<tp: S(0)>", mesh=sl.Mesh.distributed({"tp": 2}))
-        dtensor = distribute_tensor(
-            whole, init_device_mesh(args.device, (2,)), [Shard(0)], src_data_rank=None
-        )
+        dtensor = distribute_tensor(whole, init_device_mesh(args.device, (2,)), [Shard(0)], src_data_rank=None)
         torch.testing.assert_close([relu(sharded).local, torch.relu(dtensor).to_local()], [local.relu()] * 2)
         steps = {
             "DTensor": lambda: torch.relu(dtensor),

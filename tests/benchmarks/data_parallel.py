@@ -18,9 +18,7 @@ def check_then_measure(args, width, fsdp):
     steps = {name: entry.step for name, entry in entries.items()}
     times = harness.interleave(steps, args)
     peaks = {name: harness.peak_memory(step) for name, step in steps.items()}
-    return harness.table(
-        f"{'fully sharded' if fsdp else 'data parallel'}, 2 real ranks, {work}", times, peaks
-    )
+    return harness.table(f"{'fully sharded' if fsdp else 'data parallel'}, 2 real ranks, {work}", times, peaks)
 
 
 def main(argv=None):

@@ -96,9 +96,7 @@ def by_hand(work):
     if work.config.sequence_parallel:
         x = work.x.chunk(size, 1)[rank].contiguous()
         rest = (table, conjugate(gather, scatter), conjugate(scatter, gather))
-        step = training_step(
-            lambda: total(mean_square(layers, x, *rest) / size), leaves(layers), reduce_gains
-        )
+        step = training_step(lambda: total(mean_square(layers, x, *rest) / size), leaves(layers), reduce_gains)
     else:
         rest = (table, conjugate(same, reduce), total)
         step = training_step(lambda: mean_square(layers, work.x, *rest), leaves(layers))

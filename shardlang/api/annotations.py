@@ -33,7 +33,7 @@ class _Names(dict[str, Any]):
         return _Unknown() if name.islower() else Any
 
 
-def read(function: Callable[..., Any], scope: Mapping[str, Any]) -> dict[str, Any]:
+def read_types(function: Callable[..., Any], scope: Mapping[str, Any]) -> dict[str, Any]:
     """For each annotated parameter, and for "return": a `Type`, a pytree prefix of them, or None.
 
     `scope` holds the local names where the function was defined.

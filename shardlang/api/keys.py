@@ -27,7 +27,7 @@ class Identity:
         return id(self.value)
 
 
-def leaf_key(leaf: Any) -> Hashable:
+def leaf_key(leaf: Any) -> Any:
     if isinstance(leaf, Sharded):
         return leaf.spec, leaf.shards[0].requires_grad
     if isinstance(leaf, torch.Tensor):

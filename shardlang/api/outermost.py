@@ -77,7 +77,7 @@ def name_arguments(body: Body, args: Any, kwargs: Any) -> tuple[Any, list[Argume
         return leaf
 
     slots = trees.map_leaves(slot, (args, kwargs))
-    body.signature.bind(*slots, note)
+    body.signature.bind(slots[0], slots[1], note)
     return slots, [found[index] for index in range(len(tensors))], statics
 
 
@@ -138,7 +138,7 @@ def trace_rank(body: Body, mesh: Mesh, index: int, slots: Any, arguments: list[A
 
 def _check_static(leaf: Any, subject: str) -> None:
     """Refuses a result that hides tracers where they cannot be replaced."""
-    todo, seen = [leaf], set()
+    todo, seen = [leaf], set[int]()
     while todo and len(seen) < 10_000:
         item = todo.pop()
         if isinstance(item, Tracer):

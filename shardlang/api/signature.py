@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 
 from shardlang import trees
-from shardlang.api import annotations
+from shardlang.api.annotations import read_types
 from shardlang.errors import Source, refuse
 from shardlang.language.types import Type
 
@@ -32,7 +32,7 @@ class Signature:
     def of(function: Callable[..., Any], in_types: Any, out_types: Any, scope: Mapping[str, Any]) -> Signature:
         name = getattr(function, "__name__", type(function).__name__)
         python, inner = inspect.signature(function), inspect.unwrap(function)
-        found = annotations.read(inner, scope)
+        found = read_types(inner, scope)
         result = found.pop("return", None) if out_types is None else parse_tree(out_types)
         if in_types is not None:
             found = _by_name(name, python, parse_tree(in_types))

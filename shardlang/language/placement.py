@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import attrs
 
-ONE_BLOCK = (1,)
+ONE_BLOCK: tuple[int, ...] = (1,)
 
 DUAL = {"I": "I", "R": "P", "P": "R", "S": "S", "V": "V"}
 """The kind of a value's gradient, by the kind of the value."""

@@ -56,9 +56,9 @@ def _next_step(current: Layout, target: Layout) -> tuple[str, Layout]:
         for dim, split in due:
             if current.kind(split.axis) in kinds and (kinds != "S" or split.axis in surplus):
                 return split.axis, current.with_split(dim, split)
-    for kinds in (("P", "I"), ("P", "R"), ("I", "R")):
+    for change in (("P", "I"), ("P", "R"), ("I", "R")):
         for axis, pair in zip(current.mesh.axes, zip(current.kinds, target.kinds)):
-            if pair == kinds:
+            if pair == change:
                 return axis, current.with_kind([axis], pair[1])
     if surplus:
         # An axis that will split again may still get there by an all-to-all, so it is gathered last.

@@ -20,7 +20,7 @@ def checksum(tensor: torch.Tensor) -> str:
         .reshape(-1)
         .to("cpu", copy=True, memory_format=torch.contiguous_format)
     )
-    return hashlib.sha256(flat.view(torch.uint8).numpy()).hexdigest()
+    return hashlib.sha256(flat.view(torch.uint8).numpy().data).hexdigest()
 
 
 def neighbours(mesh: MeshShape) -> Iterator[tuple[str, int, int]]:

@@ -52,10 +52,9 @@ class Streams:
         """Runs one op on the stream that one device would use. Only its first run advances that stream."""
         with _borrowed(device) as generator:
             first, whole = op not in self._before, self.mesh.whole
-            if first:
-                self._before[op] = (
-                    whole[device] if device in whole else generator.manual_seed(self.mesh.seed).get_state()
-                )
+            if device not in whole:
+                whole[device] = generator.manual_seed(self.mesh.seed).get_state()
+            self._before.setdefault(op, whole[device])
             generator.set_state(self._before[op])
             yield
             if first:

@@ -28,7 +28,7 @@ def new_input(trace: Trace, tensor: torch.Tensor, shape: Shape, layout: Layout, 
 def lift(trace: Trace, tensor: Any) -> Tracer:
     """A tracer as it is; any other tensor or sharded value as an input that is held by reference."""
     if isinstance(tensor, Tracer):
-        if tensor.trace is not trace:
+        if tensor.builder is not trace:
             raise escaped()
         return tensor
     if id(tensor) not in trace.closed_over:

@@ -54,7 +54,7 @@ def escaped() -> ShardTypeError:
 
 
 class Tracer(torch.Tensor):
-    trace: Trace
+    builder: Trace
     memory: Memory
     views: tuple[View, ...]
     strides: tuple[int, ...]
@@ -67,14 +67,14 @@ class Tracer(torch.Tensor):
     def of(trace: Trace, value: Value, stride: Sequence[int] | None = None, owner: str = "") -> Tracer:
         """A tracer with memory of its own."""
         self: Any = compat.make_wrapper(Tracer, value.shape, stride, dtype=value.dtype, device=value.device)
-        self.trace, self._value, self._writes, self.views = trace, value, 0, ()
+        self.builder, self._value, self._writes, self.views = trace, value, 0, ()
         self.strides = _row_major(value.shape) if stride is None else tuple(stride)
         self.memory = Memory(value, self.strides, owner)
         return self
 
     def viewed(self, value: Value, stride: Sequence[int], view: View) -> Tracer:
         """A tracer that shares this one's memory."""
-        other = Tracer.of(self.trace, value, stride)
+        other = Tracer.of(self.builder, value, stride)
         other.memory, other.views, other._writes = self.memory, (*self.views, view), self.memory.writes
         return other
 
@@ -83,14 +83,14 @@ class Tracer(torch.Tensor):
         """The graph's value for this tensor, after every in-place write so far."""
         if self._writes != self.memory.writes:
             # A view keeps its base's gradient even if it is next read under no_grad.
-            with torch.set_grad_enabled(self.trace.grad_enabled):
+            with torch.set_grad_enabled(self.builder.grad_enabled):
                 self._value = self.ancestry()[-1]._value
             self._writes = self.memory.writes
         return self._value
 
     def ancestry(self) -> list[Tracer]:
         """The present contents of the base, and of each view on the way from it to this tensor."""
-        chain = [Tracer.of(self.trace, self.memory.value, self.memory.stride)]
+        chain = [Tracer.of(self.builder, self.memory.value, self.memory.stride)]
         for view in self.views:
             chain.append(view.take(chain[-1]))
         return chain
@@ -121,7 +121,7 @@ class Tracer(torch.Tensor):
     def __bool__(self) -> NoReturn:
         raise needs_data("Branching on a tensor")
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"traced({self._value.dtype}, {list(self._value.shape)}, {self._value.layout})"
 
     def __format__(self, spec: str) -> str:

@@ -2,9 +2,36 @@
 
 from __future__ import annotations
 
+import math
+import numbers
+from typing import Any
+
 import attrs
+
+from shardlang.errors import refuse
+
+
+def _switch(_: Any, field: attrs.Attribute[bool], value: Any) -> None:
+    if not isinstance(value, bool):
+        raise refuse(f"{field.name} must be True or False, but is {value!r}.")
+
+
+def _megabytes(_: Any, field: attrs.Attribute[float], value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or math.isnan(value) or value < 0:
+        raise refuse(f"{field.name} must be a number of MiB, such as 25, or 0 for no buckets, but is {value!r}.")
 
 
 @attrs.frozen(kw_only=True)
 class Tuning:
-    pass
+    """Those of the outermost call hold for the functions that it inlines."""
+
+    compile: bool = attrs.field(default=False, validator=_switch)
+    """Hands each rank's program to `torch.compile`."""
+    bucket_mb: float = attrs.field(default=25, validator=_megabytes)
+    """The most MiB of weights, or of their gradients, that share one collective. 0 gives each its own."""
+    overlap: bool = attrs.field(default=True, validator=_switch)
+    """Starts collectives early and waits for them late, so that they run beside computation."""
+    regather_weights: bool = attrs.field(default=True, validator=_switch)
+    """Frees a fully sharded weight after its use, and gathers it again in backward."""
+    regather_activations: bool = attrs.field(default=False, validator=_switch)
+    """The same for gathered activations, as under sequence parallelism."""

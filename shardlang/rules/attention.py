@@ -2,22 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
 
 from shardlang.language.chunks import Splits
-from shardlang.language.placement import ONE_BLOCK
-from shardlang.rules.factoring import Args, Assignment, Call, Factoring, trailing
+from shardlang.rules.factoring import Args, Assignment, Call, Factoring, keeps_groups, trailing
 from shardlang.rules.table import aten, expansion_for, rule_for
 
 _attention = aten.scaled_dot_product_attention.default
-
-
-def _keeps_groups(splits: Splits, key_heads: int) -> bool:
-    """Whether each rank's query heads are exactly those of its key heads."""
-    return all(s.blocks == ONE_BLOCK for s in splits) and key_heads % math.prod(s.ways for s in splits) == 0
 
 
 def _grouped(a: Args) -> list[Any]:
@@ -28,7 +21,7 @@ def _grouped(a: Args) -> list[Any]:
 @expansion_for(_attention)
 def repeat_heads(a: Args) -> Any:
     """Where the query's split cuts through a group, each query head gets a key head of its own."""
-    if all(_keeps_groups(a.query.sharding.splits[-3], t.shape[-3]) for t in _grouped(a)):
+    if all(keeps_groups(a.query.sharding.splits[-3], t.shape[-3]) for t in _grouped(a)):
         return NotImplemented
     key, value = (t.repeat_interleave(a.query.shape[-3] // t.shape[-3], -3) for t in (a.key, a.value))
     return _attention(a.query, key, value, a.attn_mask, a.dropout_p, a.is_causal, scale=a.scale)
@@ -54,7 +47,7 @@ def attention(call: Call) -> Factoring:
     result = [*trailing(call.out.ndim - 2), "q", None]
 
     def arrange(splits: Assignment) -> list[list[Splits]] | None:
-        fits = all(_keeps_groups(splits.get(head, ()), t.shape[-3]) for t in _grouped(a))
+        fits = all(keeps_groups(splits.get(head, ()), t.shape[-3]) for t in _grouped(a))
         return [[splits.get(factor, ()) for factor in result]] if fits else None
 
     sizes = dict(zip(result, call.out.shape))

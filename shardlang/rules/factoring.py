@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -13,6 +14,7 @@ from shardlang import compat
 from shardlang.graph.per_rank import Extent
 from shardlang.language.chunks import Splits
 from shardlang.language.layout import Layout, Shape
+from shardlang.language.placement import ONE_BLOCK
 
 Factor = Hashable
 """A name that dimensions share, as in einsum. None marks a dimension that stays whole."""
@@ -162,3 +164,8 @@ def dims_of(dim: int | Sequence[int] | None, ndim: int) -> list[int]:
 def trailing(ndim: int) -> list[Factor]:
     """Factors for dimensions that broadcast from the right."""
     return [("...", i) for i in range(-ndim, 0)]
+
+
+def keeps_groups(splits: Splits, groups: int) -> bool:
+    """Whether splits of a dimension made of equal groups give each rank whole groups, in order."""
+    return all(s.blocks == ONE_BLOCK for s in splits) and groups % math.prod(s.ways for s in splits) == 0

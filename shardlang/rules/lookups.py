@@ -9,21 +9,21 @@ from shardlang.rules.factoring import Call, Factor, Factoring, Local, Solution
 from shardlang.rules.table import aten, rule_for
 
 
-def _localise(positions: torch.Tensor, index: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def localise(positions: torch.Tensor, index: torch.Tensor, clamp: bool = True) -> tuple[torch.Tensor, torch.Tensor]:
     """Local indices, and where they are another rank's. An index out of range raises, as on one device."""
     local = positions.index_select(0, index.reshape(-1)).view(index.shape)
-    return local.clamp_min(0), local < 0
+    return local.clamp_min(0) if clamp else local, local < 0
 
 
 def embedding_of_own_rows(
     table: torch.Tensor, index: torch.Tensor, positions: torch.Tensor, padding_idx: int
 ) -> torch.Tensor:
-    local, elsewhere = _localise(positions, index)
+    local, elsewhere = localise(positions, index)
     return torch.embedding(table, local, padding_idx).masked_fill_(elsewhere.unsqueeze(-1), 0)
 
 
 def gather_of_own_rows(x: torch.Tensor, dim: int, index: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-    local, elsewhere = _localise(positions, index)
+    local, elsewhere = localise(positions, index)
     return x.gather(dim, local).masked_fill(elsewhere, 0)
 
 

@@ -2,18 +2,46 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from shardlang.rules.factoring import Args, Call, Factor, Factoring
+from shardlang.rules.factoring import Args, Call, Factor, Factoring, Operand, trailing
 from shardlang.rules.reductions import widened
-from shardlang.rules.table import aten, rule_for
+from shardlang.rules.table import aten, ops_named, rule_for
 
 NONE, MEAN, SUM = range(3)
 
 
-@rule_for(aten.cross_entropy_loss, aten.nll_loss_nd)
+def _reduced(call: Call, factors: Mapping[Operand, Sequence[Factor]], batch: Sequence[Factor]) -> Factoring:
+    """A loss with one term for each index of `batch`, which `reduction` keeps, sums or averages."""
+
+    def from_terms(a: Args) -> Any:
+        terms = call.op(*{**vars(a), "reduction": NONE}.values())
+        return terms.mean() if a.reduction == MEAN else terms.sum()
+
+    if call.args.reduction == NONE:
+        return Factoring(factors, [batch])
+    return Factoring(factors, [[]], when_split=[(batch, from_terms)])
+
+
+@rule_for(*ops_named("mse_loss smooth_l1_loss huber_loss soft_margin_loss"))
+@rule_for(aten.binary_cross_entropy, aten.binary_cross_entropy_with_logits)
+def elementwise_loss(call: Call) -> Factoring:
+    factors = {operand: trailing(operand.ndim) for operand in call.operands}
+    return _reduced(call, factors, trailing(max(operand.ndim for operand in call.operands)))
+
+
+@rule_for(aten.multi_margin_loss, aten.multilabel_margin_loss)
+def margin_loss(call: Call) -> Factoring:
+    x, target = call.operands[:2]
+    if x.ndim < 2 or not target.ndim:
+        return Factoring({}, [[None] * call.out.ndim])
+    return _reduced(call, {x: ["n", None], target: ["n", None][: target.ndim]}, ["n"])
+
+
+@rule_for(aten.cross_entropy_loss, aten.nll_loss_nd, aten.nll_loss, aten.nll_loss2d)
 def class_loss(call: Call) -> Factoring:
     x, target, *weight = call.operands
     dim = min(1, x.ndim - 1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 
 import attrs
@@ -39,6 +40,11 @@ class _Solver:
         sized = [pair for fs, shape in zip([*given, *factoring.results], shapes) for pair in zip(fs, shape)]
         larger = {factor for factor, n in sized if n != 1} if factoring.arrange is None else set()
         self.whole = {None, *factoring.whole, *(f for fs in given for f in fs if fs.count(f) > 1)}
+        if factoring.arrange is None:
+            # Chunks of dimensions that differ in size do not line up.
+            sizes = {pair for pair in sized if pair[1] != 1}
+            sizes |= {pair for fs, r in zip(factoring.results, call.results) for pair in zip(fs, r.shape)}
+            self.whole |= {factor for factor, count in Counter(f for f, _ in sizes).items() if count > 1}
         self.factors: dict[Operand, Factors] = {
             operand: tuple(None if n == 1 and f in larger else f for f, n in zip(factors, operand.shape))
             for operand, factors in zip(call.operands, given)

@@ -22,6 +22,14 @@ RULES: dict[Any, Rule] = {}
 
 EXPANSIONS: dict[Any, Expansion] = {}
 
+REWRITES: dict[Any, Expansion] = {}
+"""Tried before an op is looked at, for calls that cannot be traced as they are. These may write in place."""
+
+
+def ops_named(names: str) -> list[Any]:
+    """Those of the named aten ops that this release of PyTorch has."""
+    return [getattr(aten, name) for name in names.split() if hasattr(aten, name)]
+
 
 def _adder(table: dict[Any, Any], ops: Sequence[Any]) -> Callable[[_Function], _Function]:
     def add(function: _Function) -> _Function:
@@ -39,6 +47,11 @@ def rule_for(*ops: Any) -> Callable[[_Function], _Function]:
 def expansion_for(*ops: Any) -> Callable[[_Function], _Function]:
     """Decorates a function that is tried before the op's rule. It may decline with `NotImplemented`."""
     return _adder(EXPANSIONS, ops)
+
+
+def rewrite_for(*ops: Any) -> Callable[[_Function], _Function]:
+    """Decorates an entry of `REWRITES`. It may decline with `NotImplemented`."""
+    return _adder(REWRITES, ops)
 
 
 def look_up(table: Mapping[Any, _Function], op: Any) -> _Function | None:

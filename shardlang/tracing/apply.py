@@ -13,7 +13,7 @@ from shardlang import compat
 from shardlang.errors import ShardTypeError
 from shardlang.graph.nodes import Op, Ref, Value, map_args
 from shardlang.rules.factoring import Local, Operand, Result, named
-from shardlang.rules.table import aten
+from shardlang.rules.table import REWRITES, aten
 from shardlang.tracing.builder import Trace
 from shardlang.tracing.decisions import Choice, Decision, decide
 from shardlang.tracing.lifting import lift
@@ -40,6 +40,10 @@ def apply(trace: Trace, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
 
     target = op if isinstance(op, compat.OpOverload) else op.apply
     given = Local(target, map_args(operand, tuple(args)), {k: map_args(operand, a) for k, a in kwargs.items()})
+    if op in REWRITES:
+        trace.outer_name = compat.op_name(op) if trace.depth == 1 else trace.outer_name
+        if (returned := REWRITES[op](named(op, *_filled(given, tracers)))) is not NotImplemented:
+            return returned
     decision = decide(op, given, operands, trace.mesh)
     results = decision.call.results
     if not results:
@@ -167,7 +171,8 @@ class _Application:
         got, wanted = ([(t.shape, same_dtypes and t.dtype) for t in ts] for ts in (values, self.decision.call.results))
         if got != wanted:
             raise RuntimeError(f"shardlang expanded {self.decision.name} to {got}, where PyTorch gives {wanted}")
-        return values
+        results = self.decision.call.results
+        return [self.detached(v) if v.requires_grad and not r.reaches else v for v, r in zip(values, results)]
 
     def label(self, operand: Operand) -> str:
         name = next((name for name, arg in vars(self.decision.call.args).items() if arg is operand), "self")

@@ -1,0 +1,172 @@
+"""Reading and writing by index. Along a split dimension, each rank reads or writes only the rows that it holds."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from shardlang.graph.per_rank import Positions
+from shardlang.rules.factoring import Args, Call, Factor, Factoring, Local, Operand, Solution, trailing
+from shardlang.rules.lookups import localise
+from shardlang.rules.table import aten, expansion_for, rule_for
+
+_MASKS = (torch.bool, torch.uint8)
+
+
+def _sums_exactly(x: Operand) -> bool:
+    """Whether rows may be assembled as a sum over ranks. Not every backend adds the other dtypes."""
+    return (x.dtype.is_floating_point and x.dtype.itemsize > 1) or x.dtype in (torch.int32, torch.int64)
+
+
+def select_own_rows(x: torch.Tensor, dim: int, index: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    local, elsewhere = localise(positions, index)
+    return x.index_select(dim, local).masked_fill_(elsewhere.view(-1, *[1] * (x.ndim - dim - 1)), 0)
+
+
+@rule_for(aten.index_select.default)
+def index_select(call: Call) -> Factoring:
+    x, index = call.operands
+    if not x.ndim:
+        return Factoring({}, [[]])
+    dim = call.args.dim % x.ndim
+
+    def local(solution: Solution) -> Local:
+        if dim not in solution.splits:
+            return call.given
+        return Local(select_own_rows, (x, dim, index, Positions(x.shape[dim], solution.splits[dim])))
+
+    return Factoring(
+        {x: range(x.ndim), index: ["pick"] * index.ndim},
+        [["pick" if d == dim else d for d in range(x.ndim)]],
+        whole=[] if _sums_exactly(x) else [dim],
+        linear=[x],
+        local=local,
+    )
+
+
+@attrs.frozen
+class _Indexed:
+    """The dimensions of `x[indices]`: those of `x` by their numbers, and those that the indices broadcast to."""
+
+    taken: list[int]
+    picks: list[Factor]
+    result: list[Factor]
+
+    @staticmethod
+    def of(x: Operand, indices: Sequence[Operand | None]) -> _Indexed:
+        taken, dim, count = list[int](), 0, 0
+        for index in indices:
+            mask = index is not None and index.dtype in _MASKS
+            width = index.ndim if index is not None and mask else 1
+            if index is not None:
+                taken += range(dim, dim + width)
+                count = max(count, 1 if mask else index.ndim)
+            dim += width
+        rest, picks = [d for d in range(x.ndim) if d not in taken], trailing(count)
+        at = taken[0] if taken and taken[-1] - taken[0] < len(taken) else 0
+        return _Indexed(taken, picks, [*rest[:at], *picks, *rest[at:]])
+
+
+def index_own_rows(x: torch.Tensor, indices: list[Any], positions: list[Any], after: int) -> torch.Tensor:
+    """`positions` has an entry for each split dimension; `after` counts the dimensions that follow the picks."""
+    local, elsewhere = list(indices), x.new_zeros((), dtype=torch.bool)
+    for dim, held in enumerate(positions):
+        if held is not None:
+            found = held[indices[dim]]
+            local[dim], elsewhere = found.clamp_min(0), elsewhere | (found < 0)
+    return aten.index.Tensor(x, local).masked_fill(elsewhere.view((*elsewhere.shape, *[1] * after)), 0)
+
+
+@rule_for(aten.index.Tensor, aten._unsafe_index.Tensor)
+def index(call: Call) -> Factoring:
+    x, indices = call.x, call.args.indices
+    dims = _Indexed.of(x, indices)
+
+    def local(solution: Solution) -> Local:
+        splits = [solution.splits.get(d) if d in dims.taken else None for d in range(len(indices))]
+        if not any(splits):
+            return call.given
+        after = len(dims.result) - 1 - dims.result.index(dims.picks[-1]) if dims.picks else 0
+        positions = [own and Positions(n, own) for n, own in zip(x.shape, splits)]
+        return Local(index_own_rows, (x, list(indices), positions, after))
+
+    return Factoring(
+        {x: range(x.ndim), **{index: trailing(index.ndim) for index in call.operands[1:]}},
+        [dims.result],
+        whole=[] if _sums_exactly(x) else dims.taken,
+        linear=[x],
+        local=local,
+    )
+
+
+@expansion_for(aten.index_put.default)
+def fill_where(a: Args) -> Any:
+    """`x[mask] = number` needs no count of the mask."""
+    *skipped, mask = a.indices or [None]
+    if mask is None or mask.dtype != torch.bool or any(i is not None for i in skipped) or a.values.ndim or a.accumulate:
+        return NotImplemented
+    if mask.shape != a.self.shape[len(skipped) :][: mask.ndim]:
+        return NotImplemented
+    mask = mask.reshape((*mask.shape, *[1] * (a.self.ndim - len(skipped) - mask.ndim)))
+    return torch.where(mask.to(a.self.device), a.values.to(a.self.dtype), a.self)
+
+
+@rule_for(aten.index_put.default, aten._unsafe_index_put)
+def index_put(call: Call) -> Factoring:
+    x, values = call.x, call.args.values
+    dims = _Indexed.of(x, call.args.indices)
+    aligned = [*[None] * values.ndim, *dims.result][len(dims.result) :]
+    return Factoring({x: range(x.ndim), values: aligned}, [range(x.ndim)], whole=[*dims.taken, *dims.picks])
+
+
+def write_own_rows(
+    op: Any, x: torch.Tensor, dim: int, index: torch.Tensor, positions: torch.Tensor, *args: Any, **kwargs: Any
+) -> torch.Tensor:
+    """Sends what is meant for other ranks to a spare row, which is then dropped."""
+    rows = x.shape[dim]
+    local = positions[index] if op.overloadpacket is aten.index_fill else localise(positions, index, False)[0]
+    spare = x.new_zeros((*x.shape[:dim], 1, *x.shape[dim + 1 :]))
+    return op(torch.cat([x, spare], dim), dim, local.masked_fill(local < 0, rows), *args, **kwargs).narrow(dim, 0, rows)
+
+
+def _writing(call: Call, others: dict[Operand, Sequence[Factor]], whole: list[Factor]) -> Factoring:
+    """An op with the arguments `(self, dim, index, ...)` that writes into `self` along `dim`."""
+    x, dims = call.x, range(call.x.ndim)
+    dim = call.args.dim % max(x.ndim, 1)
+
+    def local(solution: Solution) -> Local:
+        if dim not in solution.splits:
+            return call.given
+        positions = Positions(x.shape[dim], solution.splits[dim])
+        args = (call.op, x, dim, call.args.index, positions, *call.given.args[3:])
+        return Local(write_own_rows, args, call.given.kwargs)
+
+    # The gradient of a product or an extreme in the spare row could be NaN.
+    spare_is_safe = call.get("reduce") in (None, "add", "sum", "mean")
+    return Factoring({x: dims, **others}, [dims], whole=whole if spare_is_safe else [*whole, dim], local=local)
+
+
+@rule_for(aten.index_copy.default, aten.index_add.default, aten.index_reduce.default)
+@rule_for(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def write_rows(call: Call) -> Factoring:
+    source, dims = call.get("source"), range(call.x.ndim)
+    if source is None or not dims:
+        return _writing(call, {}, [])
+    if source.ndim != len(dims):
+        return _writing(call, {}, list(dims))
+    return _writing(call, {source: [None if d == dims[call.args.dim] else d for d in dims]}, [])
+
+
+@rule_for(aten.scatter, aten.scatter_add, aten.scatter_reduce)
+def scatter(call: Call) -> Factoring:
+    x, *others = call.operands
+    dims = range(x.ndim)
+    if not dims or any(other.ndim != x.ndim for other in others):
+        return _writing(call, {}, list(dims))
+    dim = dims[call.args.dim]
+    # A smaller index does not broadcast: it covers only the first rows.
+    uneven: list[Factor] = [d for d in dims if d != dim and any(other.shape[d] != x.shape[d] for other in others)]
+    return _writing(call, {other: [None if d == dim else d for d in dims] for other in others}, uneven)

@@ -11,6 +11,11 @@ import torch.distributed as dist
 from torch._ops import OpOverload as OpOverload
 from torch._ops import OpOverloadPacket as OpOverloadPacket
 from torch.autograd.function import _SingleLevelFunction
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.distributed.tensor.placement_types import _StridedShard
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -106,3 +111,50 @@ REDUCE_SCATTER = "reduce_scatter_single" if hasattr(dist, "reduce_scatter_single
 def in_plain_eager() -> bool:
     """Whether autograd sees ops, as it does not within `below_autograd`."""
     return not _C._dispatch_tls_is_dispatch_key_excluded(_Key.AutogradFunctionality)
+
+
+StridedShard: Any = _StridedShard
+concatenate_meshes = DeviceMesh._concatenate
+
+
+def root_mesh(device_mesh: DeviceMesh) -> DeviceMesh:
+    return device_mesh._get_root_mesh()
+
+
+def sibling_ranks(device_mesh: DeviceMesh) -> list[list[int]]:
+    """The global ranks, row-major, of a sub-mesh and of each one that other processes get from the same slicing."""
+    return device_mesh._layout.remap_to_tensor(device_mesh._rank_map).reshape(-1, device_mesh.size()).tolist()
+
+
+def dtensor_key(dt: DTensor) -> tuple[Any, ...]:
+    """A DTensor's mesh, placements, order of splits (or None), shape and dtype."""
+    spec: Any = dt._spec
+    return spec.mesh, spec.placements, spec.shard_order, spec.tensor_meta.shape, dt._local_tensor.dtype
+
+
+def local_of(dt: DTensor) -> torch.Tensor:
+    """A DTensor's local tensor, outside autograd, once any collective that makes it is done."""
+    local = dt._local_tensor
+    return local.wait() if type(local) is AsyncCollectiveTensor else local
+
+
+def dtensor_maker(device_mesh: DeviceMesh, placements: Any, like: torch.Tensor) -> Any:
+    """A function from a local tensor to a DTensor with the shape, strides and dtype of `like`, outside autograd."""
+    spec = DTensorSpec(device_mesh, placements, TensorMeta(like.shape, like.stride(), like.dtype))
+    return lambda local: DTensor(local, spec, requires_grad=False)
+
+
+def saved_tensors_are_hooked() -> bool:
+    """Whether saved-tensor hooks are in force, as they are within a checkpoint."""
+    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def autograd_clock() -> int:
+    """The number that this thread's next autograd node gets."""
+    return _C._autograd._get_sequence_nr()
+
+
+def running_node() -> tuple[str, int]:
+    """The name and the number of the autograd node whose backward is running."""
+    node = _C._current_autograd_node()
+    return ("", -1) if node is None else (node.name(), node._sequence_nr())

@@ -10,8 +10,8 @@ from shardlang.language import limits
 from shardlang.language.placement import ONE_BLOCK, Placement, proportions
 
 AXIS_NAME = re.compile(r"[^\W\d]\w*")
-_TOKEN = re.compile(rf"{AXIS_NAME.pattern}|[-+]?\s*[0-9]+|\S")
-_INTEGER = re.compile(r"[-+]?\s*[0-9]+")
+_TOKEN = re.compile(rf"{AXIS_NAME.pattern}|(?:[-+]\s*)?[0-9]+|\S")
+_INTEGER = re.compile(r"(?:[-+]\s*)?[0-9]+")
 _CLOSERS = {"<": ">", "{": "}"}
 _SPELLINGS = {
     "I": ("i", "invariant"),

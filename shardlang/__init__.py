@@ -1,5 +1,6 @@
 """A typed sharding language for PyTorch. Only the names in `__all__`, and `shardlang.testing`, are public."""
 
+from shardlang import testing
 from shardlang.api import operators as _operators  # noqa: F401  (gives Sharded its arithmetic)
 from shardlang.api.collectives import (
     all_gather,
@@ -43,6 +44,7 @@ __all__ = [
     "set_mesh",
     "shard",
     "shard_fn",
+    "testing",
     "typeof",
     "value_and_grad",
 ]

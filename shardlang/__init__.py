@@ -13,6 +13,7 @@ from shardlang.api.collectives import (
 )
 from shardlang.api.from_local import from_local
 from shardlang.api.plan import Plan
+from shardlang.api.register_rule import register_rule
 from shardlang.api.reshard import reinterpret, reshard, typeof
 from shardlang.api.shard_fn import shard_fn
 from shardlang.api.training import clip_grad_norm_, local_tensors, value_and_grad
@@ -39,6 +40,7 @@ __all__ = [
     "local_tensors",
     "ppermute",
     "reduce_scatter",
+    "register_rule",
     "reinterpret",
     "reshard",
     "set_mesh",

@@ -158,3 +158,8 @@ def running_node() -> tuple[str, int]:
     """The name and the number of the autograd node whose backward is running."""
     node = _C._current_autograd_node()
     return ("", -1) if node is None else (node.name(), node._sequence_nr())
+
+
+def overload_of(op: Any) -> Any:
+    """The op behind a function under `torch.library.custom_op`; anything else as it is."""
+    return op._opoverload if isinstance(op, torch.library.CustomOpDef) else op

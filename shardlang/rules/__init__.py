@@ -8,6 +8,7 @@ from shardlang.rules import (  # noqa: F401
     indexing,
     lookups,
     losses,
+    matrices,
     norms,
     orders,
     pointwise,

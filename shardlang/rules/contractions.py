@@ -17,10 +17,8 @@ def _linear_then_bias(a: Args) -> Any:
 
 
 def _product_then_bias(a: Args) -> Any:
-    bias, left, right = (value for value in vars(a).values() if isinstance(value, torch.Tensor))
-    product = left @ right if a.alpha == 1 else left @ right * a.alpha
-    # With beta=0 the bias is ignored, its NaNs too.
-    return torch.add(product, bias if a.beta else bias.nan_to_num(0.0, 0.0, 0.0), alpha=a.beta)
+    _, left, right = (value for value in vars(a).values() if isinstance(value, torch.Tensor))
+    return _plus_bias(a, left @ right)
 
 
 rule(aten.linear, "... k, n k, n -> ... n", weight="weight", when_split={"k": _linear_then_bias})
@@ -86,3 +84,41 @@ def einsum(call: Call) -> Factoring | None:
     terms, output = _terms(call.args.equation, call.operands)
     linear = call.operands if len(terms) == 1 else ()
     return Factoring(dict(zip(call.operands, terms)), [output], linear=linear, weight=call.operands[-1])
+
+
+def _plus_bias(a: Args, product: Any) -> Any:
+    """The last step of `addmm` and its kin. With beta=0 the bias is ignored, its NaNs too."""
+    product = product if a.alpha == 1 else product * a.alpha
+    return torch.add(product, a.self if a.beta else a.self.nan_to_num(0.0, 0.0, 0.0), alpha=a.beta)
+
+
+@rule_for(aten.addmv.default)
+def addmv(call: Call) -> Factoring:
+    bias, matrix, vector = call.operands
+    factors = {bias: ["m"] * bias.ndim, matrix: ["m", "k"], vector: ["k"]}
+    return Factoring(factors, [["m"]], weight=vector, when_split=[(["k"], _product_then_bias)])
+
+
+@rule_for(aten.addr.default)
+def addr(call: Call) -> Factoring:
+    bias, left, right = call.operands
+    m, n = result = trailing(2)
+    return Factoring({bias: trailing(bias.ndim), left: [m], right: [n]}, [result])
+
+
+@rule_for(aten.addbmm.default)
+def addbmm(call: Call) -> Factoring:
+    def product_then_bias(a: Args) -> Any:
+        return _plus_bias(a, torch.einsum("bmk,bkn->mn", a.batch1, a.batch2))
+
+    bias, left, right = call.operands
+    m, n = result = trailing(2)
+    factors = {bias: trailing(bias.ndim), left: ["b", m, "k"], right: ["b", "k", n]}
+    return Factoring(factors, [result], weight=right, when_split=[(["b", "k"], product_then_bias)])
+
+
+def _bilinear_then_bias(a: Args) -> Any:
+    return NotImplemented if a.bias is None else F.bilinear(a.input1, a.input2, a.weight) + a.bias
+
+
+rule(aten.bilinear, "... i, ... j, n i j, n -> ... n", weight="weight", when_split={"i j": _bilinear_then_bias})

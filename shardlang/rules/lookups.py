@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 from shardlang.graph.per_rank import Position, Positions
-from shardlang.rules.factoring import Call, Factor, Factoring, Local, Solution
-from shardlang.rules.table import aten, rule_for
+from shardlang.rules.factoring import Args, Call, Factor, Factoring, Local, Solution
+from shardlang.rules.table import aten, expansion_for, rule_for
 
 
 def localise(positions: torch.Tensor, index: torch.Tensor, clamp: bool = True) -> tuple[torch.Tensor, torch.Tensor]:
@@ -63,3 +65,8 @@ def gather(call: Call) -> Factoring | None:
         return Local(gather_of_own_rows, (x, dim, index, Positions(x.shape[dim], solution.splits["row"])))
 
     return Factoring({x: table, index: picks}, [picks], local=local)
+
+
+@expansion_for(aten.take.default)
+def take(a: Args) -> Any:
+    return a.self.reshape(-1)[a.index.reshape(-1)].reshape(a.index.shape) if a.self.numel() else NotImplemented

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from shardlang import compat
+from shardlang.rules.batches import along
 from shardlang.rules.factoring import Args, Call, Factoring, dims_of, trailing
 from shardlang.rules.reductions import widened
 from shardlang.rules.table import aten, rule_for
@@ -21,8 +22,8 @@ def softmax(call: Call) -> Factoring:
         total = weights.sum(a.dim, True)
         return (x - total.log() if "log" in compat.op_name(call.op) else weights / total).to(call.out.dtype)
 
-    dims, along = range(call.x.ndim), dims_of(call.args.dim, call.x.ndim)
-    return Factoring({call.x: dims}, [dims], whole=along * (0 in call.x.shape), when_split=[(along, across)])
+    dims = dims_of(call.args.dim, call.x.ndim)
+    return along(call, dims if 0 in call.x.shape else [], when_split=[(dims, across)])
 
 
 @rule_for(aten.layer_norm, aten.rms_norm)
@@ -40,3 +41,20 @@ def norm(call: Call) -> Factoring:
 
     operands = {operand: trailing(operand.ndim) for operand in call.operands}
     return Factoring(operands, [trailing(call.out.ndim)], when_split=[(trailing(count), across)])
+
+
+@rule_for(aten.native_layer_norm.default)
+def native_layer_norm(call: Call) -> Factoring:
+    dims = range(call.x.ndim)
+    return along(call, list(dims[len(dims) - len(call.args.normalized_shape) :]))
+
+
+@rule_for(aten._safe_softmax, aten._softmax_backward_data, aten._log_softmax_backward_data)
+def within_dim(call: Call) -> Factoring:
+    dims = range(call.x.ndim)
+    return Factoring(dict.fromkeys(call.operands, dims), [dims], whole=dims_of(call.args.dim, call.x.ndim))
+
+
+@rule_for(aten.renorm.default)
+def renorm(call: Call) -> Factoring:
+    return along(call, [d for d in range(call.x.ndim) if d != call.args.dim % call.x.ndim])

@@ -9,18 +9,19 @@ import torch
 
 from shardlang import compat
 from shardlang.rules.factoring import Args, Call, Factoring, Operand, trailing
-from shardlang.rules.table import aten, expansion_for, rule_for
+from shardlang.rules.table import aten, expansion_for, ops_named, rule_for
 
 _UNTAGGED = """
     alias contiguous detach to _to_copy positive resolve_conj resolve_neg where masked_fill rsub dropout
     native_dropout gelu silu mish softplus elu leaky_relu hardtanh hardswish hardsigmoid log_sigmoid
-    floor_divide __and__ __or__ __xor__ __lshift__ __rshift__ complex polar
+    floor_divide __and__ __or__ __xor__ __lshift__ __rshift__ complex polar _conj _neg_view _conj_physical
+    _prelu_kernel hardshrink softshrink threshold celu rrelu_with_noise_functional normal isclose
     bernoulli uniform normal_functional exponential random cauchy log_normal geometric poisson
 """
 _KEEP_SUMS = {"alias", "clone", "contiguous", "detach", "neg", "positive", "to", "_to_copy"}
 
 
-@rule_for(torch.Tag.pointwise, *(getattr(aten, name) for name in _UNTAGGED.split()))
+@rule_for(torch.Tag.pointwise, *ops_named(_UNTAGGED))
 def pointwise(call: Call) -> Factoring:
     operands = {operand: trailing(operand.ndim) for operand in call.operands}
     linear = call.operands if isinstance(call.op, compat.OpOverload) and _is_linear(call) else ()

@@ -10,7 +10,7 @@ import torch
 from shardlang import compat
 from shardlang.rules.factoring import Args, Call, Expansion, Factoring, dims_of
 from shardlang.rules.pointwise import pointwise
-from shardlang.rules.table import aten, rule_for
+from shardlang.rules.table import aten, ops_named, rule_for
 
 
 def widened(x: Any) -> Any:
@@ -111,33 +111,53 @@ def logsumexp(call: Call) -> Factoring:
     return reduction(call, across, whole=0 in call.x.shape)
 
 
-@rule_for(aten.var.correction, aten.std.correction)
+@rule_for(aten.nansum, aten.count_nonzero)
+def sum_of_a_function(call: Call) -> Factoring:
+    return reduction(call)
+
+
+@rule_for(aten.var.correction, aten.std.correction, aten.var_mean.correction, aten.std_mean.correction)
 def variance(call: Call) -> Factoring:
     def across(a: Args) -> Any:
         dims, x = reduced_dims(a), widened(a.self)
         count = math.prod(x.shape[d] for d in dims) - (1 if a.correction is None else a.correction)
-        result = (x - x.mean(dims, True)).abs().square().sum(dims, a.keepdim) / count
-        return (safe_sqrt(result) if compat.op_name(call.op) == "std" else result).to(call.out.dtype)
+        mean = x.mean(dims, True)
+        spread = (x - mean).abs().square().sum(dims, True) / count
+        spread = _root(spread, 2) if compat.op_name(call.op).startswith("std") else spread
+        return [t.reshape(result.shape).to(result.dtype) for t, result in zip((spread, mean), call.results)]
 
     few = math.prod(call.x.shape[d] for d in reduced_dims(call.args)) <= max(1, call.args.correction or 0)
     return reduction(call, across, whole=few)
 
 
-def safe_sqrt(x: Any) -> Any:
-    """A square root whose gradient at zero is zero, as that of PyTorch's norms is."""
+def _root(x: Any, degree: float) -> Any:
+    """A root whose gradient at zero is zero, as that of PyTorch's norms is."""
     zero = x == 0
-    return x.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
+    return x.masked_fill(zero, 1).pow(1 / degree).masked_fill(zero, 0)
 
 
 @rule_for(aten.linalg_vector_norm)
 def vector_norm(call: Call) -> Factoring:
     def across(a: Args) -> Any:
-        x = widened(a.self.to(a.dtype or a.self.dtype))
-        return safe_sqrt(x.abs().square().sum(reduced_dims(a), a.keepdim)).to(call.out.dtype)
+        x, dims = widened(a.self.to(a.dtype or a.self.dtype)).abs(), reduced_dims(a)
+        norm = x.amax(dims, a.keepdim) if a.ord == math.inf else _root(x.pow(a.ord).sum(dims, a.keepdim), a.ord)
+        return norm.to(call.out.dtype)
 
-    return reduction(call, across, whole=call.args.ord != 2)
+    return reduction(call, across, whole=call.args.ord < 1 or 0 in call.x.shape)
 
 
-@rule_for(aten.argmax, aten.argmin, aten.max.dim, aten.min.dim, aten.prod)
-def along_whole_dims(call: Call) -> Factoring:
-    return reduction(call, whole=True)
+@rule_for(aten.aminmax.default)
+def aminmax(call: Call) -> Factoring:
+    def across(a: Args) -> Any:
+        return [extreme(a.self, reduced_dims(a), a.keepdim) for extreme in (torch.amin, torch.amax)]
+
+    return reduction(call, across)
+
+
+@rule_for(torch.Tag.reduction, *ops_named("prod median nanmedian mode kthvalue norm hash_tensor"))
+def along_whole_dims(call: Call) -> Factoring | None:
+    """Any other reduction. One that PyTorch defines by other ops is decomposed instead."""
+    if call.get("self") is not call.x or len(call.operands) > 1 or compat.is_composite(call.op):
+        return None
+    rule = reduction(call, whole=True)
+    return rule if all(len(factors) == result.ndim for factors, result in zip(rule.results, call.results)) else None

@@ -122,7 +122,7 @@ def group_norm(call: Call) -> Factoring:
 
 @expansion_for(aten.native_group_norm.default)
 def native_group_norm(a: Args) -> Any:
-    if not any(a.input.sharding.splits) or not a.input.numel() or a.input.dtype.itemsize < 4:
+    if not a.input.numel() or a.input.shape[:2] != (a.N, a.C) or a.input.dtype.itemsize < 4:
         return NotImplemented
     result, mean, variance = _in_groups(a, a.group)
     return result, mean, (variance + a.eps).rsqrt()

@@ -4,9 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-from shardlang.rules.factoring import Args, Call, Factor, Factoring, Local, dims_of, trailing
-from shardlang.rules.table import aten, expansion_for, rule, rule_for
+import torch
 
+from shardlang.graph.nodes import map_args
+from shardlang.rules.factoring import Args, Call, Factor, Factoring, Local, dims_of, trailing
+from shardlang.rules.table import aten, expansion_for, ops_named, rule, rule_for
+
+_ROW_MAJOR = torch.contiguous_format
+
+rule(aten.view_as_real, "... -> ... _")
 rule((aten.tril, aten.triu), "... r c -> ... r c", whole="r c", linear="self")
 
 
@@ -63,3 +69,78 @@ def expand_as(a: Args) -> Any:
 @rule_for(aten.flip)
 def flip(call: Call) -> Factoring:
     return _moved(call, list(range(call.x.ndim)), whole=dims_of(call.args.dims, call.x.ndim))
+
+
+@rule_for(aten.roll)
+def roll(call: Call) -> Factoring:
+    return _moved(call, list(range(call.x.ndim)), whole=dims_of(call.args.dims, call.x.ndim))
+
+
+@rule_for(aten.repeat)
+def repeat(call: Call) -> Factoring:
+    dims = trailing(call.out.ndim)
+    repeated = [factor for factor, count in zip(dims, call.args.repeats) if count != 1]
+    return Factoring({call.x: trailing(call.x.ndim)}, [dims], whole=repeated, linear=[call.x])
+
+
+@rule_for(aten.unfold)
+def unfold(call: Call) -> Factoring:
+    return _moved(call, [*range(call.x.ndim), None], whole=dims_of(call.args.dimension, call.x.ndim))
+
+
+def _off_diagonal(call: Call, ndim: int) -> tuple[list[int], list[Factor]]:
+    """The two dimensions that hold a diagonal, and the factors of the diagonal itself."""
+    plane = dims_of([call.args.dim1, call.args.dim2], ndim)
+    return plane, [*(d for d in range(ndim) if d not in plane), None]
+
+
+@rule_for(aten.diagonal.default)
+def diagonal(call: Call) -> Factoring:
+    plane, line = _off_diagonal(call, call.x.ndim)
+    return _moved(call, line, whole=plane)
+
+
+@rule_for(aten.diag_embed, aten.diagonal_scatter)
+def into_diagonal(call: Call) -> Factoring:
+    plane, line = _off_diagonal(call, call.out.ndim)
+    dims = range(call.out.ndim)
+    return Factoring({call.x: dims, call.operands[-1]: line}, [dims], whole=plane, linear=call.operands)
+
+
+@rule_for(aten.view.dtype)
+def view_as_dtype(call: Call) -> Factoring:
+    same_size = call.x.dtype.itemsize == call.out.dtype.itemsize
+    dims = list(range(call.x.ndim))
+    return Factoring({call.x: dims}, [dims], whole=() if same_size else dims[-1:], local=lambda _: _packed(call))
+
+
+@rule_for(aten.view_as_complex)
+def view_as_complex(call: Call) -> Factoring:
+    dims = list(range(call.x.ndim))
+    return Factoring({call.x: dims}, [dims[:-1]], whole=dims[-1:], local=lambda _: _packed(call))
+
+
+def on_packed(op: Any, x: torch.Tensor, *args: Any) -> torch.Tensor:
+    return op(x if x.is_contiguous() and not x.storage_offset() else x.clone(memory_format=_ROW_MAJOR), *args)
+
+
+def _packed(call: Call) -> Local:
+    """For a view that makes demands on strides, which a shard may not meet though the whole tensor does."""
+    return Local(on_packed, (call.op, *call.given.args))
+
+
+def _copy_of_view(name: str) -> None:
+    @expansion_for(*ops_named(f"{name}_copy"))
+    def view_then_copy(a: Args) -> Any:
+        # A copy may have any shape, even one that no view could.
+        op = aten.reshape if name == "view" and hasattr(a, "size") else getattr(aten, name)
+        views = op(*(arg for key, arg in vars(a).items() if key != "implicit"))
+        return map_args(lambda view: view.clone(memory_format=_ROW_MAJOR), views)
+
+
+_COPIED = """
+    alias detach diagonal expand narrow permute select slice split split_with_sizes squeeze t transpose unbind unfold
+    unsqueeze view view_as_complex view_as_real
+"""
+for _name in _COPIED.split():
+    _copy_of_view(_name)

@@ -1,0 +1,69 @@
+"""Linear algebra and Fourier transforms. A batch of them splits freely; each matrix or signal stays on one rank."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from shardlang.rules.batches import along, batched, in_last
+from shardlang.rules.factoring import Args, Call, Factoring, Local
+from shardlang.rules.table import aten, expansion_for, ops_named, rule, rule_for
+
+batched("cholesky cholesky_inverse linalg_cholesky linalg_inv linalg_matrix_exp linalg_matrix_power", [2], [2])
+batched("linalg_cholesky_ex linalg_inv_ex", [2], [2, 0])
+batched("linalg_det logdet linalg_slogdet", [2], [0, 0])
+batched("linalg_eig linalg_eigh linalg_eigvals linalg_eigvalsh linalg_svdvals", [2], [1, 2])
+batched("linalg_svd", [2], [2, 1, 2])
+batched("linalg_qr linalg_lu", [2], [2, 2, 2])
+batched("geqrf linalg_lu_factor linalg_lu_factor_ex linalg_ldl_factor linalg_ldl_factor_ex", [2], [2, 1, 0])
+batched("lu_unpack", [2, 1], [2, 2, 2])
+batched("linalg_pinv", [2, 0, 0], [2])
+batched("linalg_matrix_rank", [2, 0, 0], [0])
+batched("linalg_householder_product", [2, 1], [2])
+batched("ormqr linalg_lu_solve linalg_ldl_solve", [2, 1, 2], [2])
+batched("cholesky_solve triangular_solve linalg_solve_triangular", [2, 2], [2, 2])
+rule(aten.cdist, "... m _, ... n _ -> ... m n")
+
+
+def _solve_for_matrices(op: Any, matrix: torch.Tensor, right: torch.Tensor, **options: Any) -> Any:
+    return op(matrix, right.unsqueeze(0), **options)
+
+
+@rule_for(aten.linalg_solve.default, aten.linalg_solve_ex.default)
+def solve(call: Call) -> Factoring | None:
+    matrix, right = call.operands
+    if right.ndim == 1 or right.shape == matrix.shape[:-1]:
+        return in_last(call, [2, 1], [1, 0])
+    # Whether the right side is a batch of vectors is read from the shapes, and a rank's could happen to fit.
+    local = Local(_solve_for_matrices, (call.op, matrix, right), call.given.kwargs)
+    return in_last(call, [2, 2], [2, 0], local=(lambda _: local) if right.ndim == matrix.ndim - 1 else None)
+
+
+@rule_for(aten.linalg_cross)
+def cross(call: Call) -> Factoring:
+    dims = range(call.out.ndim)
+    return Factoring(dict.fromkeys(call.operands, dims), [dims], whole=[dims[call.args.dim]])
+
+
+@rule_for(*ops_named("_fft_c2c _fft_r2c _fft_c2r"))
+def fourier(call: Call) -> Factoring:
+    return along(call, call.args.dim)
+
+
+@expansion_for(aten.trace.default)
+def trace(a: Args) -> Any:
+    return a.self.diagonal().sum() if a.self.ndim == 2 else NotImplemented
+
+
+@expansion_for(aten.block_diag.default)
+def block_diag(a: Args) -> Any:
+    blocks = [torch.atleast_2d(tensor) for tensor in a.tensors]
+    if not any(any(block.sharding.splits) for block in blocks):
+        return NotImplemented
+    rows, before, width = [], 0, sum(block.shape[1] for block in blocks)
+    for block in blocks:
+        rows.append(F.pad(block, (before, width - before - block.shape[1])))
+        before += block.shape[1]
+    return torch.cat(rows)

@@ -1,0 +1,171 @@
+"""The reference: the undecorated function on whole tensors, once for each position along the `V` axes.
+
+All positions share one autograd graph, so PyTorch differentiates through the named collectives by itself.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from shardlang import trees
+from shardlang.api.entering import Body, is_tensor
+from shardlang.api.interception import interception
+from shardlang.api.shard_fn import ShardFn
+from shardlang.errors import refuse
+from shardlang.language.layout import Layout
+from shardlang.language.mesh_shape import Coords
+from shardlang.language.types import Type
+from shardlang.runtime.mesh import Mesh, current_mesh, set_mesh
+from shardlang.runtime.sharded import Sharded
+from shardlang.testing.meanings import Piece, Varies, has_varying
+from shardlang.testing.pieces import Pieces, place
+from shardlang.testing.turns import Turns
+from shardlang.tracing.builder import active
+from shardlang.tracing.lifting import lift
+
+
+@contextlib.contextmanager
+def _handled_by(handler: Callable[..., Any] | None) -> Iterator[None]:
+    before, interception.handler = interception.handler, handler
+    try:
+        yield
+    finally:
+        interception.handler = before
+
+
+@contextlib.contextmanager
+def one_device(handler: Callable[..., Any]) -> Iterator[None]:
+    """No mesh is in force, and `handler` takes the calls that would need one."""
+    mesh = current_mesh()
+    set_mesh(None)
+    try:
+        with _handled_by(handler):
+            yield
+    finally:
+        set_mesh(mesh)
+
+
+def in_backward(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The handler for what a reentrant checkpoint runs again, when the other pieces' threads are gone."""
+    if function.__name__ == "__call__" and not any(map(has_varying, trees.leaves(args[0]._body.signature.parameters))):
+        return function(*args, **kwargs)
+    raise refuse("sl.testing.check cannot follow V pieces through a reentrant checkpoint.", "Use use_reentrant=False.")
+
+
+class _SavesCopies(TorchFunctionMode):
+    """Saves tensors for backward in place of any enclosing checkpoint, which then has nothing to run again."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().clone(), lambda x: x):
+            return function(*args, **(kwargs or {}))
+
+
+def _dispatch(body_of: Callable[[Body, Any, Any], Any], others: Callable[..., Any]) -> Callable[..., Any]:
+    def handler(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if function.__name__ == "__call__":
+            return body_of(args[0]._body, args[1:], kwargs)
+        return others(function, *args, **kwargs)
+
+    return handler
+
+
+class Reference:
+    """One call of a `shard_fn`. `values` has the pieces of each `Sharded` among the arguments, by its `id`."""
+
+    def __init__(self, body: Body, mesh: Mesh, args: Any, kwargs: Any, values: Mapping[int, Pieces]) -> None:
+        self.body, self.mesh, self.args, self.kwargs, self.values = body, mesh, args, kwargs, values
+        self.grid = mesh.backend.shape
+        self.grad_enabled = torch.is_grad_enabled()
+        kind = mesh.device.type
+        self.autocast = functools.partial(
+            torch.autocast, kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+        )
+
+    @functools.cached_property
+    def _layouts(self) -> list[Layout]:
+        """In order, the layout of each value that the function reads as pieces or asks the type of.
+
+        Only a trace knows which dimension a chunk is a chunk of, so the function is traced once more.
+        """
+        seen: dict[Any, list[Layout]] = {}
+
+        def note(leaf: Any, wanted: Any = None, path: str = "") -> Any:
+            if is_tensor(leaf) and active.trace is not None and (not path or has_varying(wanted)):
+                seen.setdefault(active.trace, []).append(lift(active.trace, leaf).sharding)
+            return leaf
+
+        def nested(body: Body, args: Any, kwargs: Any) -> Any:
+            body.signature.bind(args, kwargs, note)
+            return body.enter(active.trace, args, kwargs)  # type: ignore[arg-type]
+
+        def others(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            if function.__name__ in ("reinterpret", "typeof"):
+                note(args[0] if args else kwargs["x"])
+            with _handled_by(None):
+                return function(*args, **kwargs)
+
+        with self.mesh, _handled_by(_dispatch(nested, others)), torch.set_grad_enabled(self.grad_enabled):
+            ShardFn(self.body).plan(*self.args, **self.kwargs)
+        return next(iter(seen.values()))
+
+    def run(self, varying: set[str]) -> Callable[[Coords], Any]:
+        """Runs the function, and gives its results by position. `varying` are the axes known to be `V` somewhere."""
+        layouts: list[Layout] | None = None
+        while True:
+            axes, turns = frozenset(varying), Turns()
+            ranks = [self.grid.rank(c) for c in self.grid.members(dict.fromkeys(self.grid.axes, 0), sorted(axes))]
+            try:
+                results = dict(zip(ranks, turns.run(functools.partial(self._piece, axes, turns, layouts), ranks)))
+            except Varies as more:
+                varying = varying | more.axes
+            except _NeedsLayouts:
+                layouts = self._layouts
+            else:
+                break
+        return lambda coords: results[self.grid.rank({axis: at * (axis in axes) for axis, at in coords.items()})]
+
+    def _piece(self, varying: frozenset[str], turns: Turns, layouts: list[Layout] | None, rank: int) -> Any:
+        piece, remaining = Piece(self.grid, varying, self.grid.coords(rank), turns), iter(layouts or ())
+
+        def layout() -> Layout:
+            if layouts is None:
+                raise _NeedsLayouts
+            return next(remaining)
+
+        def outermost(leaf: Any, wanted: Type | None, path: str) -> Any:
+            if not isinstance(leaf, Sharded):
+                return leaf
+            have = leaf.spec.layout
+            return piece.as_piece(self.values[id(leaf)][place(have, piece.coords)], have, wanted or Type())
+
+        def inner(leaf: Any, wanted: Any, path: str) -> Any:
+            return piece.as_piece(leaf, layout(), wanted) if is_tensor(leaf) and has_varying(wanted) else leaf
+
+        def enter(body: Body, args: Any, kwargs: Any, argument: Any = inner) -> Any:
+            bound = body.signature.bind(args, kwargs, argument)
+            return body.function(*bound.args, **bound.kwargs)
+
+        def reinterpret(x: Any, type: str | Type, size: int | None = None) -> Any:
+            return piece.reinterpret(x, layout(), Type.of(type), size)
+
+        def others(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            own: dict[str, Any] = {"reinterpret": reinterpret, "typeof": lambda x: layout().type}
+            return (own.get(function.__name__) or getattr(piece, function.__name__))(*args, **kwargs)
+
+        with (
+            one_device(_dispatch(enter, others)),
+            torch.set_grad_enabled(self.grad_enabled),
+            self.autocast(),
+            _SavesCopies() if varying else contextlib.nullcontext(),
+        ):
+            return enter(self.body, self.args, self.kwargs, outermost)
+
+
+class _NeedsLayouts(Exception):
+    """The function has met a call whose meaning depends on a layout."""

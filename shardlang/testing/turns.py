@@ -1,0 +1,62 @@
+"""Runs one function for each `V` piece, a thread each but one at a time, and lets them swap tensors."""
+
+from __future__ import annotations
+
+import collections
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+
+class _Abandoned(Exception):
+    """Another thread failed, and its error is the one to report."""
+
+
+class Turns:
+    def __init__(self) -> None:
+        self._turn = threading.Condition()
+        self._posted: dict[Any, dict[int, Any]] = collections.defaultdict(dict)
+        self._counts: collections.Counter[Any] = collections.Counter()
+        self._waiting: dict[int, Callable[[], bool]] = {}
+        self._alive = 0
+        self._error: BaseException | None = None
+
+    def run(self, function: Callable[[int], Any], ranks: Sequence[int]) -> list[Any]:
+        """What `function` returns for each of `ranks`, or the first error."""
+
+        def turn(rank: int) -> Any:
+            with self._turn:
+                try:
+                    return function(rank)
+                except BaseException as error:
+                    self._error = self._error or error
+                finally:
+                    self._alive -= 1
+                    self._turn.notify_all()
+
+        self._alive = len(ranks)
+        if len(ranks) == 1:
+            results = [turn(ranks[0])]
+        else:
+            with ThreadPoolExecutor(len(ranks)) as pool:
+                results = list(pool.map(turn, ranks))
+        if self._error is not None:
+            raise self._error
+        return results
+
+    def swap(self, rank: int, group: tuple[int, ...], value: Any) -> list[Any]:
+        """What each rank of `group` brings to its matching call."""
+        self._counts[rank, group] += 1
+        posted = self._posted[group, self._counts[rank, group]]
+        posted[rank] = value
+        self._waiting[rank] = lambda: len(posted) == len(group)
+        self._turn.notify_all()
+        while len(posted) < len(group):
+            if self._error is not None:
+                raise _Abandoned
+            if len(self._waiting) == self._alive and not any(ready() for ready in self._waiting.values()):
+                raise AssertionError(f"Ranks {sorted(self._waiting)} wait for a collective that others skip.")
+            self._turn.wait()
+        del self._waiting[rank]
+        return [posted[member] for member in group]

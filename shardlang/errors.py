@@ -13,6 +13,8 @@ import torch
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _LIBRARIES = (_PACKAGE, os.path.dirname(torch.__file__) + os.sep, "<shardlang", "<frozen", "<attrs")
 _PLUMBING = ("contextlib.py", "functools.py")
+_CALLERS_OF_TORCH = tuple(os.path.join(_PACKAGE, "tracing", name) for name in ("inference.py", "modes.py"))
+"""Where the user's own ops are handed to PyTorch, so that what they raise is about the user's code."""
 
 
 def is_users(filename: str) -> bool:
@@ -41,8 +43,15 @@ class Source:
     def text(self) -> str:
         return linecache.getline(self.file, self.line).strip()
 
+    @property
+    def place(self) -> str:
+        """The file's name, or a notebook cell's, as "In[3]"."""
+        shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+        cell = shell and shell.compile.format_code_name(self.file)
+        return cell[1] if cell else os.path.basename(self.file)
+
     def __str__(self) -> str:
-        return f"{os.path.basename(self.file)}:{self.line}"
+        return f"{self.place}:{self.line}"
 
 
 class ShardTypeError(Exception):
@@ -50,6 +59,14 @@ class ShardTypeError(Exception):
 
     It is no `TypeError`, because tensor operators swallow those.
     """
+
+    def _render_traceback_(self) -> list[str]:
+        """What IPython shows in place of a traceback: the user's calls that led here, and the message."""
+        # The first frame is that of IPython, which runs the cell.
+        entries = _entries(self.__traceback__)[1:]
+        calls = dict.fromkeys(Source(_file(entry), entry.tb_lineno) for entry in entries if is_users(_file(entry)))
+        lines = [line for call in calls if (line := f"  {call}    {call.text}") not in str(self)]
+        return [f"\x1b[31mShardTypeError\x1b[0m: {self}", *(["Reached through:", *lines] if lines else [])]
 
 
 def refuse(what: str, advice: str = "", source: Source | None = None) -> ShardTypeError:
@@ -60,9 +77,29 @@ def refuse(what: str, advice: str = "", source: Source | None = None) -> ShardTy
 
 def users_frames(traceback: TracebackType | None) -> TracebackType | None:
     """A traceback without the frames inside shardlang and PyTorch."""
-    if traceback is None:
-        return None
-    rest = users_frames(traceback.tb_next)
-    if not is_users(traceback.tb_frame.f_code.co_filename):
-        return rest
-    return TracebackType(rest, traceback.tb_frame, traceback.tb_lasti, traceback.tb_lineno)
+    kept = None
+    for entry in reversed(_entries(traceback)):
+        if is_users(_file(entry)):
+            kept = TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return kept
+
+
+def shortened(error: Exception) -> Exception:
+    """An error from a trace, with only the user's frames. One that shardlang did not mean to raise keeps them all."""
+    files = (_file(entry) for entry in reversed(_entries(error.__traceback__)))
+    raiser = next((file for file in files if is_users(file) or file.startswith(_PACKAGE)), "")
+    if isinstance(error, ShardTypeError) or is_users(raiser) or raiser in _CALLERS_OF_TORCH:
+        return error.with_traceback(users_frames(error.__traceback__))
+    return error
+
+
+def _entries(traceback: TracebackType | None) -> list[TracebackType]:
+    entries = []
+    while traceback is not None:
+        entries.append(traceback)
+        traceback = traceback.tb_next
+    return entries
+
+
+def _file(entry: TracebackType) -> str:
+    return entry.tb_frame.f_code.co_filename

@@ -7,6 +7,8 @@ from typing import Any, ClassVar
 
 import torch
 
+from shardlang.display.tensors import tensor_html, tensor_text
+from shardlang.display.tiling import Tiling
 from shardlang.errors import refuse
 from shardlang.language.layout import Layout
 from shardlang.language.types import Type
@@ -186,6 +188,17 @@ class Sharded:
             return Sharded.arithmetic(reflected[name], args[1], args[0])
         advice = "Call it inside a shard_fn, with a mesh in force or the value as an argument, or take .full()."
         raise refuse(f"{name} cannot take a Sharded here.", advice)
+
+    def diagram(self) -> str:
+        """Which ranks hold which indices, as text. A notebook draws the same. Neither communicates."""
+        return tensor_text(self._tiling())
+
+    def _repr_html_(self) -> str:
+        return tensor_html(self._tiling())
+
+    def _tiling(self) -> Tiling:
+        ranks = self.spec.backend.ranks
+        return Tiling(self.spec.layout, self.dtype, dict(zip(ranks, self.spec.shapes)), dict(zip(ranks, self.shards)))
 
     def __repr__(self) -> str:
         layout = self.spec.layout

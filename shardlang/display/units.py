@@ -1,0 +1,42 @@
+"""Numbers, shapes and lists as people read them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+
+def byte_size(n: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if n < 1024:
+            return f"{n:.0f} B" if unit == "B" else f"{n:.1f} {unit}"
+        n /= 1024
+    return f"{n:.1f} TiB"
+
+
+def duration(seconds: float) -> str:
+    for unit, scale in (("s", 1), ("ms", 1e3), ("us", 1e6)):
+        if seconds * scale >= 1:
+            return f"{seconds * scale:.{2 if seconds * scale < 10 else 1}f} {unit}"
+    return f"{seconds * 1e9:.0f} ns" if seconds else "0 s"
+
+
+def counted(n: int, noun: str) -> str:
+    return f"{n:,} {noun}{'s' * (n != 1)}"
+
+
+def tensor_name(dtype: torch.dtype, shape: Sequence[int]) -> str:
+    return f"{str(dtype).removeprefix('torch.')}{list(shape)}"
+
+
+def some(n: int, most: int) -> list[int | None]:
+    """The positions below `n`, or else the first few, None for those left out, and the last."""
+    return list(range(n)) if n <= most else [*range(min(most - 2, 4)), None, n - 1]
+
+
+def aligned(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> list[str]:
+    """Rows as lines, in columns. Those in `right` hold numbers."""
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    pads = [str.rjust if column in right else str.ljust for column in range(len(widths))]
+    return ["  ".join(pad(cell, n) for pad, cell, n in zip(pads, row, widths) if n).rstrip() for row in rows]

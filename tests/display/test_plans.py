@@ -1,0 +1,100 @@
+"""A plan's picture and text put each collective beside the line that caused it."""
+
+import attrs
+import pytest
+import torch
+import torch.nn.functional as F
+
+import shardlang as sl
+from shardlang.display.listing import merged
+from shardlang.display.units import byte_size
+from shardlang.examples import llama
+from tests.display.reading import Page
+
+MESH = sl.Mesh.simulated({"tp": 4})
+
+
+@sl.shard_fn
+def mlp(x: "<tp: I, ep: I>", w1: "<tp: S(0)>", w2: "<tp: S(1)>") -> "<tp: I>":
+    h = F.gelu(F.linear(x, w1))
+    return F.linear(h, w2)
+
+
+@torch.library.custom_op("display_tests::mystery", mutates_args=())
+def mystery(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+
+mystery.register_fake(torch.empty_like)
+
+
+@pytest.fixture(scope="module")
+def plan():
+    x, w1, w2 = (torch.zeros(shape, requires_grad=True) for shape in [(8, 16), (64, 16), (16, 64)])
+    return mlp.plan(x, sl.shard(w1, "<tp: S(0)>", MESH), sl.shard(w2, "<tp: S(1)>", MESH))
+
+
+def test_each_line_has_its_type_and_its_own_collectives(plan):
+    page = Page(plan)
+    first, second = page.row("h = F.gelu"), page.row("return F.linear")
+    assert "float32[8, 64] tp: S(1)" in first and "all_reduce768 Bgradient: input of linear" in first
+    assert "float32[8, 16] tp: I" in second and "all_reduce768 Bresult of mlp()" in second
+    assert 'def mlp(x: "<tp: I, ep: I>"' in page.text and "768 B forward, 768 B backward in 2 calls" in page.text
+
+
+def test_the_text_says_the_same(plan):
+    lines = [" ".join(line.split()) for line in str(plan).splitlines()]
+    at = lines.index(f"{plan.collectives[0].source} return F.linear(h, w2)")
+    assert lines[at + 1 : at + 3] == [
+        "= float32[8, 16] <tp: I>",
+        "forward all_reduce tp 768 B result of mlp(): <tp: P> to <tp: I>",
+    ]
+    assert "tp 2 768 B 768 B" in lines and str(plan).isascii()
+
+
+def test_fallbacks_and_dropped_axes_come_before_the_source(plan):
+    gathered = sl.shard_fn(lambda x: mystery(x)).plan(sl.shard(torch.zeros(8), "<tp: S(0)>", MESH))
+    for text in (str(gathered), Page(gathered).text):
+        assert text.index(f"Gathered for want of a rule: {gathered.fallbacks[0]}") < text.index("lambda x")
+    for text in (str(plan), Page(plan).text):
+        assert text.index("Dropped, because the mesh lacks them: ep") < text.index("F.gelu")
+
+
+def test_the_users_text_stays_text():
+    def hostile(weights: "<tp: I>"):
+        return weights["<img src=x>"] * 2  # </td><script>alert("&amp;")</script>
+
+    hostile.__name__ = "<u>"
+    page = Page(sl.shard_fn(hostile).plan({"<img src=x>": sl.shard(torch.zeros(8), "<tp: S(0)>", MESH)}))
+    assert {element["tag"] for element in page.elements} <= {"div", "span", "b", "table", "tr", "td"}
+    assert '</td><script>alert("&amp;")</script>' in page.text and "<u>()" in page.text
+    assert "argument weights['<img src=x>']" in page.text
+
+
+def test_a_function_with_no_source_lists_its_ops():
+    plan = sl.shard_fn(eval("lambda x: x.exp().sum()")).plan(sl.shard(torch.zeros(8), "<tp: S(0)>", MESH))
+    assert "# exp, sum" in str(plan) and "all_reduce" in Page(plan).row("# exp, sum")
+
+
+def llama_plan(layers):
+    mesh, config = sl.Mesh.abstract({"dp": 512, "tp": 8}), attrs.evolve(llama.LLAMA_70B, layers=layers)
+    params = sl.shard(llama.init(config, device="meta"), llama.storage_types(config), mesh)
+    tokens = sl.shard(torch.zeros(512, 8192, dtype=torch.long, device="meta"), llama.BATCH, mesh)
+    return llama.loss.plan(params, tokens, tokens, config)
+
+
+def test_80_layers_take_no_more_room_than_4_and_lose_no_collective():
+    small, large = llama_plan(4), llama_plan(80)
+    assert len(str(large).splitlines()) <= len(str(small).splitlines()) + 10 < 120
+    assert len(Page(large).html) < 1.2 * len(Page(small).html) < 120_000
+    assert "\N{MULTIPLICATION SIGN}80" in Page(large).row("x = x + mlp(")
+    traffic = [t for function in large._listing.functions for line in function.lines for t in line.traffic]
+    assert sum(t.count for t in traffic) == len(large.collectives)
+    assert sum(t.bytes for t in traffic) == sum(c.bytes for c in large.collectives)
+    assert byte_size(sum(c.bytes for c in large.collectives)) in Page(large).text
+
+
+def test_reasons_that_differ_in_a_layer_or_a_name_merge():
+    reasons = [f"argument w[{layer}].{name} of f(): x" for layer in range(3) for name in "qk"]
+    others = ["argument b[7] of g(): x", "operand 1 of add", "operand 2 of add"]
+    assert merged([*reasons, *others]) == ("argument w[*].q, w[*].k of f(): x", *others)

@@ -84,13 +84,12 @@ def users_frames(traceback: TracebackType | None) -> TracebackType | None:
     return kept
 
 
-def shortened(error: Exception) -> Exception:
-    """An error from a trace, with only the user's frames. One that shardlang did not mean to raise keeps them all."""
+def shorten_traceback(error: Exception) -> None:
+    """Leaves an error from a trace only the user's frames. One that shardlang did not mean to raise keeps them all."""
     files = (_file(entry) for entry in reversed(_entries(error.__traceback__)))
     raiser = next((file for file in files if is_users(file) or file.startswith(_PACKAGE)), "")
     if isinstance(error, ShardTypeError) or is_users(raiser) or raiser in _CALLERS_OF_TORCH:
-        return error.with_traceback(users_frames(error.__traceback__))
-    return error
+        error.__traceback__ = users_frames(error.__traceback__)
 
 
 def _entries(traceback: TracebackType | None) -> list[TracebackType]:

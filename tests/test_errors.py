@@ -1,0 +1,65 @@
+"""Each message that the manual lists is one that a program gets, at its own line."""
+
+import pathlib
+import re
+import warnings
+
+import pytest
+import torch
+
+import shardlang as sl
+
+PAGE = (pathlib.Path(__file__).parent.parent / "docs" / "errors.md").read_text()
+LISTED = re.findall(r"^\| `([^`]+)` \|", PAGE, re.MULTILINE)
+
+
+def rows(count=4):
+    return sl.shard(torch.ones(count, 2), "<dp: S(0)>")
+
+
+def on_pieces(function, *args, **options):
+    return sl.shard_fn(function, in_types=("<dp: V>", *[None] * (len(args) - 1)), **options)(*args)
+
+
+def retraced():
+    function = sl.shard_fn(lambda x: x + 1)
+    return [function(rows(count)) for count in range(1, 10)]
+
+
+PROGRAMS = {
+    "Expected a dimension after S": lambda: sl.Type("<dp: S>"),
+    "so it has no dimension": lambda: sl.shard(torch.ones(2, 2), "<dp: S(5)>"),
+    "nothing says how to cut it": lambda: sl.shard(torch.ones(2), "<dp: V>"),
+    "but the chunk rule gives": lambda: sl.from_local([torch.ones(1), torch.ones(3)], "<dp: S(0)>"),
+    "item() never communicates": lambda: rows().item(),
+    "would be stepped wrongly": lambda: sl.local_tensors(sl.shard(torch.ones(2, requires_grad=True), "<dp: R>")),
+    "RANK is not set": lambda: sl.Mesh.distributed({"dp": 2}),
+    "nothing says how to combine them": lambda: on_pieces(lambda x: x.mean(), rows(), out_types="<dp: I>"),
+    "mixes <dp: V> with": lambda: on_pieces(lambda x, y: x + y, rows(), rows(2)),
+    "takes a value that is <dp: V>": lambda: sl.all_reduce(rows(), "dp"),
+    "is a plain tensor, but its signature says": lambda: on_pieces(lambda x: x, torch.ones(2)),
+    "does not come out the same on ranks": lambda: on_pieces(
+        lambda x, w: x * (w / x.shape[0]), rows(5), torch.ones(2, requires_grad=True)
+    ),
+    "writes into the argument": lambda: sl.shard_fn(lambda x: x.add_(1))(rows()),
+    "needs a tensor's values": lambda: sl.shard_fn(lambda x: x[x > 0])(rows()),
+    "that it did not ask for": lambda: sl.shard_fn(lambda x: x.softmax(0), collectives="explicit")(rows()),
+    "which the signature never names": lambda: sl.shard_fn(lambda x: x, in_types=("<data: V>",))(rows()),
+    "keeps changing": retraced,
+}
+
+
+@pytest.mark.parametrize("text", LISTED)
+def test_a_listed_message_is_given_at_the_users_line(text):
+    with sl.Mesh.simulated({"dp": 2}), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            PROGRAMS[text]()
+            messages = [f"{warning.message} {warning.filename}:{warning.lineno}" for warning in caught]
+        except sl.ShardTypeError as error:
+            messages = [str(error)]
+    assert any(text in message and "test_errors.py:" in message for message in messages), messages
+
+
+def test_every_program_here_is_in_the_manual():
+    assert list(PROGRAMS) == LISTED

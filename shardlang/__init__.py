@@ -20,6 +20,8 @@ from shardlang.api.training import clip_grad_norm_, local_tensors, value_and_gra
 from shardlang.api.values import shard
 from shardlang.errors import ShardTypeError
 from shardlang.language.types import Type
+from shardlang.modules.sharded_module import ShardedModule, shard_module
+from shardlang.modules.tp_plan import types_from_tp_plan
 from shardlang.runtime.mesh import Mesh, current_mesh, set_mesh
 from shardlang.runtime.sharded import Sharded
 
@@ -28,6 +30,7 @@ __all__ = [
     "Plan",
     "ShardTypeError",
     "Sharded",
+    "ShardedModule",
     "Type",
     "all_gather",
     "all_reduce",
@@ -46,7 +49,9 @@ __all__ = [
     "set_mesh",
     "shard",
     "shard_fn",
+    "shard_module",
     "testing",
     "typeof",
+    "types_from_tp_plan",
     "value_and_grad",
 ]

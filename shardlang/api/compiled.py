@@ -11,6 +11,7 @@ import torch
 
 from shardlang import compat, trees
 from shardlang.api import guards
+from shardlang.api.announcing import announced_if_need_be
 from shardlang.api.entering import Body
 from shardlang.api.keys import leaf_key
 from shardlang.api.outermost import Slot, Traced, name_arguments, trace_rank
@@ -43,7 +44,8 @@ class Compiled:
                     and _shapes(traced.closed_over, index) == _shapes(traced.closed_over, self.traces.index(traced))
                 )
                 if (traced := next(fitting, None)) is None:
-                    known.append(traced := trace_rank(body, mesh, index, slots, arguments))
+                    traced = announced_if_need_be(functools.partial(trace_rank, body, mesh, index, slots, arguments))
+                    known.append(traced)
                 self.traces.append(traced)
         self.guards = guards.Guards(watched)
         self.closed_over = list({id(t): t for traced in set(self.traces) for t in traced.closed_over}.values())
@@ -56,6 +58,7 @@ class Compiled:
             for i, v in enumerate(first.graph.outputs)
         ]
         self.build = _builder(first.results)
+        self.written = first.written
         self.dropped = tuple(name for name in first.named_axes if name not in self.backend.shape.axes)
         self._warn_of_dropped_axes(body.signature.source)
 
@@ -88,11 +91,17 @@ class Compiled:
         inputs: Sequence[Any] = list(zip(*columns)) or [()] * len(self.traces)
         if self.closed_over:
             held = {id(t): t.shards if type(t) is Sharded else fan_out(t) for t in self.closed_over}
+            # Backward may need what a buffer held before this call overwrites it.
+            held |= {id(buffer): [shard.clone() for shard in buffer.shards] for buffer in self.written}
             inputs = [
                 (*inputs[i], *(held[id(t)][i] for t in traced.closed_over)) for i, traced in enumerate(self.traces)
             ]
         outputs = zip(*self.program.run(inputs, mesh.random))
-        return self.build([Sharded(mesh, spec, shards) for spec, shards in zip(self.specs, outputs)])
+        values = [Sharded(mesh, spec, shards) for spec, shards in zip(self.specs, outputs)]
+        for buffer in reversed(self.written):
+            for shard, new in zip(buffer.shards, values.pop().shards):
+                shard.copy_(new)
+        return self.build(values)
 
 
 def _shapes(tensors: Sequence[Any], index: int) -> tuple[Any, ...]:

@@ -23,7 +23,8 @@ def is_tensor(leaf: Any) -> bool:
     return isinstance(leaf, torch.Tensor | Sharded)
 
 
-def _verbatim(text: str) -> str:
+def verbatim(text: str) -> str:
+    """Text that `str.format` leaves as it is."""
     return text.replace("{", "{{").replace("}", "}}")
 
 
@@ -44,7 +45,7 @@ class Body:
             if not is_tensor(leaf):
                 return leaf
             trace.source, subject = call_site, f"argument {path} of {name}()"
-            mismatch = f"The {_verbatim(subject)} is {{}}, but its signature says {{}}."
+            mismatch = f"The {verbatim(subject)} is {{}}, but its signature says {{}}."
             return enforce(trace, lift(trace, leaf), wanted or Type(), subject, mismatch, parameter=True)
 
         def result(leaf: Any, wanted: Type | None, path: str) -> Any:
@@ -52,7 +53,7 @@ class Body:
                 return leaf
             tracer, which = lift(trace, leaf), path.removeprefix("result")
             trace.source = trace.origins.get(tracer.value, self.signature.source)
-            mismatch = f"{_verbatim(name + '()' + which)} returns {{}}, but its signature says {{}}."
+            mismatch = f"{verbatim(name + '()' + which)} returns {{}}, but its signature says {{}}."
             return enforce(trace, tracer, wanted or Type(), f"{path} of {name}()", mismatch)
 
         outer, trace.options = trace.options, self.options.within(trace.options)

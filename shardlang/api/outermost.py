@@ -55,6 +55,8 @@ class Traced:
     """The tensors that follow the arguments among the graph's inputs."""
     facts: Mapping[Extent, int]
     named_axes: Mapping[str, set[str]]
+    written: tuple[Sharded, ...] = ()
+    """The module buffers among `closed_over` that the function updates. Their new values are the last outputs."""
 
 
 def name_arguments(body: Body, args: Any, kwargs: Any) -> tuple[Any, list[Argument], list[tuple[str, Any]]]:
@@ -130,10 +132,24 @@ def trace_rank(body: Body, mesh: Mesh, index: int, slots: Any, arguments: list[A
     args, kwargs = trees.map_leaves(lambda leaf: tracers[leaf.index] if isinstance(leaf, Slot) else leaf, slots)
     with running(trace):
         results = trees.map_with_prefix(leave, body.enter(trace, args, kwargs), body.signature.result, "result")
+        written = [(buffer, tracer) for buffer, tracer in trace.closed_over.values() if tracer.memory.writes]
+        outputs += [_as_stored(trace, buffer, tracer) for buffer, tracer in written]
     graph = drop_dead(attrs.evolve(trace.graph(outputs), tuning=body.tuning))
     check_explicit(graph, name)
     closed_over = tuple(tensor for tensor, _ in trace.closed_over.values())
-    return Traced(graph, optimise(graph), results, closed_over, trace.facts, trace.named_axes)
+    buffers = tuple(buffer for buffer, _ in written)
+    return Traced(graph, optimise(graph), results, closed_over, trace.facts, trace.named_axes, buffers)
+
+
+def _as_stored(trace: Trace, buffer: Sharded, tracer: Tracer) -> Value:
+    """The last contents of a buffer, in the layout that it is kept in."""
+    trace.source = trace.origins[tracer.value]
+    if varying := tracer.sharding.axes("V"):
+        raise trace.error(
+            f"This updates a buffer, which all ranks share, with a value that is {tracer.sharding.type_on(varying)}.",
+            f'Type the input as "<{varying[0]}: S(0)>", so that the update is that of the whole batch.',
+        )
+    return convert(trace, tracer.detach().value, buffer.spec.layout, "the update of a buffer")
 
 
 def _check_static(leaf: Any, subject: str) -> None:

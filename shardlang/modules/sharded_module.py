@@ -1,0 +1,240 @@
+"""`shard_module` and `ShardedModule`: an `nn.Module`, as it is, under a `shard_fn`."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardlang import trees
+from shardlang.api.plan import Plan
+from shardlang.api.shard_fn import ShardFn, shard_fn
+from shardlang.api.training import local_tensors
+from shardlang.api.values import outside_a_trace
+from shardlang.errors import refuse
+from shardlang.language.types import Type
+from shardlang.modules import checkpoints, optimizers, state
+from shardlang.modules.forward import Forward
+from shardlang.modules.objects import Objects
+from shardlang.modules.patterns import match_inputs, match_types, positional_names
+from shardlang.modules.safetensors_files import load_safetensors
+from shardlang.modules.weights import named_tensors, place_weights
+from shardlang.runtime.mesh import Mesh, required_mesh
+from shardlang.runtime.sharded import Sharded
+from shardlang.tracing.builder import active
+from shardlang.tracing.tracer import Tracer
+
+Path = str | os.PathLike[str]
+
+
+def shard_module(
+    module: nn.Module | ShardedModule,
+    types: Mapping[str, Any] | None = None,
+    inputs: Mapping[str, Any] | None = None,
+    fsdp: str | Sequence[str] | None = None,
+    mesh: Mesh | None = None,
+    **options: Any,
+) -> ShardedModule:
+    """Puts a copy of a module's weights on a mesh, and runs its `forward` as a `shard_fn`.
+
+    Args:
+        module: Equal in every process, or on the meta device. A `ShardedModule` brings its present weights.
+        types: Maps globs of parameter and buffer names to types, and globs of submodule names to
+            "<in> -> <out>" for their first tensor in and out. The last match wins, and the rest stays whole.
+        inputs: Maps the names of `forward`'s arguments to types.
+        fsdp: The axis or axes over which parameters are also stored split, to be gathered where they are used.
+        options: Those of `shard_fn`, such as `reduce_dtype` and `rng`.
+    """
+    outside_a_trace("shard_module")
+    source = module if isinstance(module, ShardedModule) else None
+    module = module.module if isinstance(module, ShardedModule) else module
+    if not isinstance(module, nn.Module):
+        raise refuse(f"sl.shard_module takes an nn.Module, but got a {type(module).__name__}.", "Use sl.shard_fn.")
+    if odd := {"in_types", "out_types"} & options.keys():
+        raise refuse(f"sl.shard_module has no {min(odd)}.", 'Use inputs=, or {"": "<in> -> <out>"} in types.')
+    tensors = named_tensors(module) if source is None else state.on_meta(source._forward.weights)
+    placed, boundaries = match_types(module, tensors, {} if types is None else types)
+    typed = match_inputs(module, {} if inputs is None else inputs)
+    entries = [entry for wanted in trees.leaves(typed) if wanted for entry in wanted.entries]
+    batch_axes = list(dict.fromkeys(axis.casefold() for axis, p in entries if p.kind in "SV"))
+    mesh = required_mesh(mesh)
+    with torch.inference_mode(False):
+        weights = place_weights(module, tensors, placed, _axes(fsdp), batch_axes, mesh)
+    if source is not None:
+        state.load(weights, {w.names[0]: w.value for w in source._forward.weights if not w.is_blank}, strict=False)
+    return ShardedModule(Forward(module, weights, boundaries), typed, mesh, options)
+
+
+def _axes(fsdp: str | Sequence[str] | None) -> list[str]:
+    names = re.findall(r"[^\s,]+", fsdp) if isinstance(fsdp, str) else () if fsdp is None else fsdp
+    if not isinstance(names, tuple | list) or not all(isinstance(n, str) and n.strip().isidentifier() for n in names):
+        raise refuse(f"fsdp names mesh axes, but is {fsdp!r}.", 'It reads like fsdp="dp" or fsdp=("dp", "cp").')
+    return list(dict.fromkeys(name.strip().casefold() for name in names))
+
+
+def _writable(leaf: Any) -> Any:
+    return Tracer.of(leaf.builder, leaf.value) if isinstance(leaf, Tracer) else leaf
+
+
+def _as_shard_fn(forward: Forward, types: Mapping[str, Any], options: Mapping[str, Any]) -> ShardFn:
+    def call(inputs: dict[str, Any], by_position: Any, by_name: Any, module: nn.Module) -> Any:
+        # `module` is an argument so that the guards watch it.
+        assert active.trace is not None
+        objects = Objects()
+        inputs = objects.unpack(inputs, _writable)
+        before = objects.snapshot()
+        result = forward.run(active.trace, [inputs[n] for n in by_position], {n: inputs[n] for n in by_name})
+        return objects.changes(before), objects.pack(result), bool(objects.by_number)
+
+    call.__name__ = call.__qualname__ = type(forward.module).__name__
+    return shard_fn(call, in_types={"inputs": dict(types)}, **options)
+
+
+class ShardedModule:
+    """A module on a mesh, from `sl.shard_module`. Call it as the module; its tensor results are `Sharded`.
+
+    `module` is the original, which gives the code and the settings, and whose own weights are never read again.
+    `params` maps names to `Sharded` parameters, and `sharded_buffers` does the same for buffers.
+    """
+
+    def __init__(self, forward: Forward, inputs: Mapping[str, Any], mesh: Mesh, options: Mapping[str, Any]) -> None:
+        # The guards of a shard_fn that calls this one find the module through `__wrapped__`.
+        self.module = self.__wrapped__ = forward.module
+        self.mesh = mesh
+        self.params: dict[str, Sharded] = {w.names[0]: w.value for w in forward.weights if not w.is_buffer}
+        self.sharded_buffers: dict[str, Sharded] = {w.names[0]: w.value for w in forward.weights if w.is_buffer}
+        self._forward, self._function = forward, _as_shard_fn(forward, inputs, options)
+        self._typed, self._positions = dict.fromkeys(inputs), positional_names(forward.module)
+        self._maybe_blank = [weight for weight in forward.weights if weight.is_blank]
+
+    def _arguments(self, objects: Objects, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
+        names = self._positions[: len(args)] + tuple(f"args[{i}]" for i in range(len(self._positions), len(args)))
+        if twice := kwargs.keys() & names:
+            raise TypeError(f"{type(self.module).__name__}.forward() got multiple values for argument {min(twice)!r}")
+        inputs = objects.pack({**self._typed, **dict(zip(names, args)), **kwargs})
+        return inputs, names, tuple(kwargs), self.module
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._maybe_blank:
+            state.require_loaded(self._maybe_blank)
+            self._maybe_blank = []
+        objects = Objects()
+        with self.mesh:
+            changes, result, has_objects = self._function(*self._arguments(objects, args, kwargs))
+        return objects.unpack((changes, result))[1] if has_objects else result
+
+    forward = __call__
+
+    def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
+        """The `Plan` of this call, without running or communicating anything."""
+        with self.mesh:
+            return self._function.plan(*self._arguments(Objects(), args, kwargs))
+
+    @property
+    def training(self) -> bool:
+        """Whether the module is in training mode."""
+        return self.module.training
+
+    def train(self, mode: bool = True) -> ShardedModule:
+        """Sets the mode of the module, and returns this one."""
+        self.module.train(mode)
+        return self
+
+    def eval(self) -> ShardedModule:
+        """The same as `train(False)`."""
+        return self.train(False)
+
+    def parameters(self) -> Iterator[torch.Tensor]:
+        """This process's tensors of every parameter, for an elementwise optimiser of `torch.optim`."""
+        return iter(local_tensors(self.params))
+
+    def named_parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """`parameters()` with their names. On a simulated mesh a name comes once for each rank."""
+        return ((name, tensor) for name, value in self.params.items() for tensor in local_tensors(value))
+
+    def get_parameter(self, name: str) -> Sharded:
+        """A parameter by any of its names. `params` has a tied one under its first name only."""
+        return state.find([weight for weight in self._forward.weights if not weight.is_buffer], name).value
+
+    def requires_grad_(self, requires_grad: bool = True) -> ShardedModule:
+        """Freezes or thaws every parameter, and returns this module."""
+        for value in self.params.values():
+            value.requires_grad_(requires_grad)
+        return self
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clears the gradient of every parameter."""
+        for tensor in self.parameters():
+            tensor.grad = None if set_to_none or tensor.grad is None else tensor.grad.detach().zero_()
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        """Views of the shards, which `torch.distributed.checkpoint` saves from and loads into."""
+        return state.views(self._forward.weights)
+
+    def full_state_dict(self, device: str | torch.device = "cpu") -> dict[str, torch.Tensor]:
+        """Whole copies of the weights, which load into the original module. Every rank must call it."""
+        return state.whole(self._forward.weights, device)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> state.Mismatch:
+        """Copies in whole tensors, or sharded ones from any layout and mesh. Every rank must call it."""
+        return state.load(self._forward.weights, state_dict, strict)
+
+    def load_safetensors(self, path: Path, strict: bool = True) -> state.Mismatch:
+        """Reads this process's share from a safetensors file, or a folder of them.
+
+        With `strict`, a weight that the files lack is an error. What else they hold is only listed in the result.
+        """
+        prefix = getattr(self.module, "base_model_prefix", "")
+        return load_safetensors(self._forward.weights, path, prefix, strict)
+
+    def optimizer_state_dict(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+        """The optimiser's state by parameter name, in a form that `torch.distributed.checkpoint` can reshard."""
+        return optimizers.state_dict(self.params, optimizer)
+
+    def load_optimizer_state_dict(self, optimizer: torch.optim.Optimizer, state_dict: Mapping[str, Any]) -> None:
+        """Gives the optimiser the state of an `optimizer_state_dict` from any layout. Every rank must call it."""
+        optimizers.load_state_dict(self.params, optimizer, state_dict)
+
+    def random_state_dict(self) -> dict[str, Any]:
+        """The state of the mesh's random streams, which is the same in every process."""
+        return checkpoints.random_state(self.mesh)
+
+    def load_random_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Continues the random streams from a `random_state_dict`."""
+        checkpoints.load_random_state(self.mesh, state_dict)
+
+    def save_checkpoint(
+        self, folder: Path, optimizer: torch.optim.Optimizer | None = None, extra: Any = None, keep: int = 2
+    ) -> str:
+        """Saves weights, optimiser, random state and a picklable `extra` in a new subfolder, and returns its path.
+
+        Only once that is complete are all but the newest `keep` removed. Every rank must call it.
+        """
+        return checkpoints.save(self, folder, optimizer, extra, keep)
+
+    def load_checkpoint(self, folder: Path, optimizer: torch.optim.Optimizer | None = None) -> Any:
+        """Loads a distributed checkpoint, or the newest complete one in a folder, and returns its `extra`."""
+        return checkpoints.load(self, folder, optimizer)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "module" or not hasattr(self.module, name):
+            raise AttributeError(f"'ShardedModule' object has no attribute {name!r}")
+        found = getattr(self.module, name)
+        if callable(found) or isinstance(found, torch.Tensor | torch.device):
+            raise AttributeError(
+                f"A ShardedModule has no {name!r}. Its weights are in .params, on .mesh. "
+                f".module.{name} is the original's, and does not see them."
+            )
+        return found
+
+    def __repr__(self) -> str:
+        counts: dict[tuple[str, Type], int] = {}
+        for name, value in self.params.items():
+            key = (re.sub(r"\b\d+\b", "*", name), value.type)
+            counts[key] = counts.get(key, 0) + 1
+        lines = [f"  {name}: {placed}" + f" x {n}" * (n > 1) for (name, placed), n in counts.items()]
+        return "\n".join([f"ShardedModule({type(self.module).__name__} on {self.mesh})", *lines])

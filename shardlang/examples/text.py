@@ -1,8 +1,7 @@
 """Training text for the examples: reading it, and cutting it into batches."""
 
-import codecs
-import os
 from collections.abc import Iterator
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
@@ -10,36 +9,25 @@ from torch import Tensor
 
 MAX_BYTES = 256 * 2**20
 
-# UTF-32 comes first, since its little-endian mark begins with that of UTF-16.
-_MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-}
-
 
 def read_text(path: str | None = None) -> str:
     """The text of a file, or Python's own help topics. Raises `ValueError` with the cause if it has none."""
     if path is None:
         return "\n".join(topics.values())
+    file = Path(path).expanduser()
     try:
-        with open(os.path.expanduser(path), "rb") as file:
-            data = file.read(MAX_BYTES + 1)
+        if file.stat().st_size > MAX_BYTES:
+            raise ValueError(f"{path!r} is larger than the limit of {MAX_BYTES // 2**20} MiB")
+        text = file.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise ValueError(f"cannot read {path!r}: {error.strerror}") from None
-    if len(data) > MAX_BYTES:
-        raise ValueError(f"{path!r} is larger than the limit of {MAX_BYTES // 2**20} MiB")
-    encoding = next((name for name, marks in _MARKS.items() if data.startswith(marks)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in data:
-        raise ValueError(f"{path!r} is binary, or UTF-16 with no byte-order mark; give a UTF-8 text file")
-    try:
-        text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        raise ValueError(
-            f"{path!r} is binary, or in an unknown encoding (at byte {error.start}); give a UTF-8 text file"
-        ) from None
+        raise ValueError(f"{path!r} is binary, or not UTF-8 (at byte {error.start}); give a UTF-8 text file") from None
+    if "\0" in text:
+        raise ValueError(f"{path!r} is binary, or UTF-16; give a UTF-8 text file")
     if not text.strip():
         raise ValueError(f"{path!r} is empty")
-    return text.replace("\r\n", "\n")
+    return text
 
 
 def byte_tokens(text: str) -> Tensor:

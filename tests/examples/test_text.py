@@ -8,12 +8,19 @@ from shardlang.examples import text
 SAMPLE = "Naïve shards\nof 文字 🙂\n"
 
 
-@pytest.mark.parametrize("newline", ["\n", "\r\n"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
-def test_a_file_with_a_byte_order_mark_reads_as_the_same_text(tmp_path, encoding, newline):
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_line_ends_and_a_byte_order_mark_leave_the_same_text(tmp_path, encoding, newline):
     path = tmp_path / "my notes.txt"
-    path.write_bytes(("\ufeff" + SAMPLE.replace("\n", newline)).encode(encoding))
+    path.write_bytes(SAMPLE.replace("\n", newline).encode(encoding))
     assert text.read_text(str(path)) == SAMPLE
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-32", "cp1252"])
+def test_another_encoding_is_refused_by_name(tmp_path, encoding):
+    (tmp_path / "notes").write_bytes("Naïve shards".encode(encoding))
+    with pytest.raises(ValueError, match="give a UTF-8 text file"):
+        text.read_text(str(tmp_path / "notes"))
 
 
 def test_a_file_past_the_limit_is_refused(tmp_path, monkeypatch):

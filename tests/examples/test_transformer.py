@@ -112,8 +112,8 @@ def test_a_bad_option_is_refused_with_its_cause(capsys, option, value, message):
         (b"\xef\xbb\xbf \r\n", "is empty"),
         (b"hello", "it has 5 tokens, and needs 65"),
         (bytes(range(256)), "is binary"),
-        ("words".encode("utf-16-le"), "UTF-16 with no byte-order mark"),
-        ("café au lait".encode("latin-1"), "unknown encoding (at byte 3)"),
+        ("words".encode("utf-16-le"), "binary, or UTF-16"),
+        ("café au lait".encode("latin-1"), "not UTF-8 (at byte 3)"),
     ],
 )
 def test_a_file_without_usable_text_is_refused_with_its_cause(capsys, tmp_path, content, message):

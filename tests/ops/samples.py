@@ -1,0 +1,113 @@
+"""Turns the entries of PyTorch's `op_db` into functions of tensors, and finds what one device gives for them."""
+
+import contextlib
+import random
+import warnings
+from unittest import mock
+
+import attrs
+import torch
+from torch.testing._internal import common_methods_invocations as database
+from torch.utils import _pytree as pytree
+
+ENTRIES = {op.full_name: op for op in database.op_db}
+DTYPES = (torch.float64, torch.float32, torch.int64, torch.complex128)
+SEED = 7
+
+
+@contextlib.contextmanager
+def quietly():
+    """Silences deprecation warnings, and stops random entries from seeding the generator themselves."""
+    with (
+        warnings.catch_warnings(),
+        mock.patch.object(database, "wrapper_set_seed", lambda op, *args, **kwargs: op(*args, **kwargs)),
+    ):
+        warnings.simplefilter("ignore")
+        yield
+
+
+@attrs.frozen(eq=False)
+class Sample:
+    label: str
+    function: object
+    """Takes `tensors`, and returns the op's result followed by the operands that it writes into."""
+    tensors: list
+    for_gradient: object
+    """Takes from the op's result the part whose gradient is well defined."""
+    defined: bool
+    """False where the values are uninitialised memory."""
+
+    def frozen(self):
+        """The same call without gradients, for which some rules take another way."""
+        return attrs.evolve(self, label=f"{self.label} without gradients", tensors=[t.detach() for t in self.tensors])
+
+
+def identical(a, b):
+    """Equal in every element, NaNs too."""
+    a, b = (t.to(torch.complex64) if t.dtype == torch.complex32 else t for t in (a, b))
+    return a.equal(b) or bool(a.isclose(b, 0, 0, True).all())
+
+
+def _function(op, sample, written=()):
+    leaves, spec = pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
+    places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+    statics = tuple(None if i in places else leaf for i, leaf in enumerate(leaves))
+    call = op.op
+
+    def function(*tensors):
+        tensors = [t.clone() if i in written else t for i, t in enumerate(tensors)]
+        given = dict(zip(places, tensors))
+        first, args, kwargs = pytree.tree_unflatten([given.get(i, leaf) for i, leaf in enumerate(statics)], spec)
+        return call(first, *args, **kwargs), [tensors[i] for i in written]
+
+    return function, [leaves[i] for i in places]
+
+
+def _prepare(op, sample, label):
+    """None for a sample that is sparse, or that one device cannot run."""
+    function, tensors = _function(op, sample)
+    if any(t.layout != torch.strided for t in tensors):
+        return None
+    tensors = [t.detach().clone(memory_format=torch.contiguous_format).requires_grad_(t.requires_grad) for t in tensors]
+    copies = [t.detach().clone() for t in tensors]
+    try:
+        result, _ = function(*copies)
+    except Exception:
+        return None
+    if any(isinstance(t, torch.Tensor) and t.layout != torch.strided for t in pytree.tree_leaves(result)):
+        return None
+    # Batch norm writes its running statistics without counting a version.
+    written = [i for i, (a, b) in enumerate(zip(copies, tensors)) if a._version or not identical(a, b)]
+    function, _ = _function(op, sample, written)
+    defined = "empty" not in op.name and not op.name.startswith("resize")
+    return Sample(label, function, tensors, sample.output_process_fn_grad, defined)
+
+
+def _room(sample):
+    """How many ways there are to split a sample's first operand, and then all of them."""
+    leaves = pytree.tree_leaves((sample.input, sample.args, sample.kwargs))
+    counts = [sum(n > 1 for n in t.shape) if t.numel() else 0 for t in leaves if isinstance(t, torch.Tensor)]
+    return counts[:1], sum(counts)
+
+
+def samples(name, count, seed, dtypes=DTYPES):
+    """Up to `count` samples of an entry: the one with the most dimensions, and a seeded choice of the others.
+
+    They have the first of `dtypes` that the entry supports on a CPU.
+    """
+    op = ENTRIES[name]
+    dtype = next((dtype for dtype in dtypes if op.supports_dtype(dtype, "cpu")), None)
+    if dtype is None:
+        return []
+    inexact = dtype.is_floating_point or dtype.is_complex
+    gradient = op.supports_autograd and inexact and dtype in op.supported_backward_dtypes("cpu")
+    torch.manual_seed(seed)
+    found = list(enumerate(op.sample_inputs("cpu", dtype, requires_grad=gradient, set_seed=False)))
+    random.Random(f"{name} {seed}").shuffle(found)
+    if found:
+        found.insert(0, found.pop(max(range(len(found)), key=lambda i: _room(found[i][1]))))
+    chosen = []
+    for number, sample in found:
+        if len(chosen) < count and (prepared := _prepare(op, sample, f"sample {number}")):
+            chosen.append(prepared)
+    return chosen

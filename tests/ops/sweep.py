@@ -1,0 +1,151 @@
+"""Runs one entry of `op_db` in many layouts, and gives it a verdict."""
+
+import random
+import traceback
+
+import attrs
+import torch
+from torch.utils import _pytree as pytree
+
+import shardlang as sl
+from tests.ops.layouts import coordinates, layouts, mesh_of, place
+from tests.ops.samples import DTYPES, SEED, identical, quietly, samples
+
+RULE, FALLBACK, REFUSED, CRASHED, WRONG = VERDICTS = ("rule", "fallback", "refused", "crashed", "wrong")
+NO_SAMPLE, NOTHING_TO_SPLIT = "no sample", "nothing to split"
+SAMPLES = 6
+
+
+@attrs.frozen
+class Outcome:
+    name: str
+    verdict: str
+    detail: str = ""
+    runs: int = 0
+    splits: int = 0
+    """The runs in which only the first operand was split."""
+    kept: int = 0
+    """Those of them that gathered nothing in forward."""
+
+
+def _gradients_flow(result, sample):
+    """Runs backward with seeded cotangents."""
+    generator = torch.Generator().manual_seed(SEED)
+    outputs = [t for t in pytree.tree_leaves(sample.for_gradient(result)) if getattr(t, "requires_grad", False)]
+    cotangents = [torch.randn(t.shape, generator=generator, dtype=torch.float64).to(t.dtype) for t in outputs]
+    torch.autograd.backward(outputs, cotangents)
+
+
+def reference(sample):
+    """One device's results, and its gradients or None if it cannot find them."""
+    tensors = [t.detach().clone().requires_grad_(t.requires_grad) for t in sample.tensors]
+    torch.manual_seed(SEED)
+    results = sample.function(*tensors)
+    try:
+        _gradients_flow(results[0], sample)
+    except RuntimeError:
+        return results, None
+    return results, [t.grad for t in tensors]
+
+
+def _whole(value):
+    """The whole of a sharded value, whose replicas must agree."""
+    if not isinstance(value, sl.Sharded):
+        return value
+    differing = [axis for axis in value.mesh.shape if str(value.type[axis]) not in ("I", "R")]
+    seen = {}
+    for coords, shard in zip(coordinates(value.mesh), value.shards):
+        assert shard.dtype == value.dtype, f"a shard is {shard.dtype}, and its type says {value.dtype}"
+        # A real rank without a graph would skip the backward collectives that the others wait in.
+        assert shard.requires_grad == value.requires_grad, "only some shards have a gradient"
+        first = seen.setdefault(tuple(coords[axis] for axis in differing), shard)
+        assert identical(first, shard), "replicas differ"
+    whole = value.full()
+    assert whole.shape == value.shape, f"the shards make up {whole.shape}, and the type says {value.shape}"
+    return whole
+
+
+def _same(got, wanted, what, defined=True):
+    if isinstance(wanted, torch.Tensor):
+        assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype), f"{what} is {got.dtype} {got.shape}"
+        if defined and not identical(got, wanted):
+            torch.testing.assert_close(got, wanted, equal_nan=True, msg=lambda text: f"{what}: {text}")
+    else:
+        assert got == wanted, f"{what} is {got}, not {wanted}"
+
+
+def compare(sample, expected, mesh, types):
+    """Raises `AssertionError` unless values and gradients are one device's. Returns the plan."""
+    results, gradients = expected
+    function = sl.shard_fn(sample.function, rng="whole")
+    args = [place(tensor, mesh, text) for tensor, text in zip(sample.tensors, types)]
+    with mesh:
+        mesh.manual_seed(SEED)
+        got, plan = function(*args), function.plan(*args)
+    got = pytree.tree_map(_whole if sample.defined else sl.Sharded.full, got)
+    pairs = list(zip(pytree.tree_leaves(got), pytree.tree_leaves(results), strict=True))
+    for number, (a, b) in enumerate(pairs):
+        _same(a, b, f"result {number}", sample.defined)
+        flags = [getattr(t, "requires_grad", False) for t in (a, b)]
+        assert flags[0] == flags[1], f"result {number} has requires_grad={flags[0]}"
+    if gradients is not None and sample.defined:
+        _gradients_flow(got[0], sample)
+        for number, (arg, tensor, wanted) in enumerate(zip(args, sample.tensors, gradients)):
+            if tensor.requires_grad:
+                found = [torch.zeros_like(tensor) if g is None else _whole(g) for g in (arg.grad, wanted)]
+                _same(*found, f"gradient {number}")
+    return plan
+
+
+def _splits_first_operand(tensors, types):
+    """Whether the first operand with something to split is split along such a dimension, and all else is whole."""
+    at = next((i for i, tensor in enumerate(tensors) if tensor.numel() > 1), None)
+    if at is None or any(text != "<a: I>" for i, text in enumerate(types) if i != at):
+        return False
+    return any(n > 1 and types[at] == f"<a: S({d})>" for d, n in enumerate(tensors[at].shape))
+
+
+def _runs(chosen, rng, most):
+    """Each sample in each of its layouts, or in the `most` of them, and then in two of those without gradients."""
+    for sample in chosen:
+        found = layouts(sample.tensors, rng)
+        found = rng.sample(found, most) if most and most < len(found) else found
+        expected = reference(sample)
+        yield from ((sample, expected, *layout) for layout in found)
+        if any(t.requires_grad for t in sample.tensors):
+            frozen = sample.frozen()
+            expected = reference(frozen)
+            yield from ((frozen, expected, *layout) for layout in rng.sample(found, min(2, len(found) // 2)))
+
+
+def sweep(name, count=SAMPLES, seed=0, dtypes=DTYPES, most=None):
+    """An entry's verdict is the worst of its runs. A rule that kept no split counts as the fallback."""
+    runs = splits = kept = 0
+    problems = {}
+    with quietly():
+        chosen = samples(name, count, seed, dtypes)
+        for sample, expected, sizes, types in _runs(chosen, random.Random(f"{name} {seed}"), most):
+            runs += 1
+            where = f"{sample.label}, shapes {[list(t.shape) for t in sample.tensors]} as {types} on {list(sizes)}"
+            try:
+                plan = compare(sample, expected, mesh_of(*sizes), types)
+            except sl.ShardTypeError as error:
+                problems.setdefault(REFUSED, f"{str(error).splitlines()[0]}\n{where}")
+            except AssertionError as error:
+                problems.setdefault(WRONG, f"{error}\n{where}")
+            except Exception:
+                problems.setdefault(CRASHED, f"{traceback.format_exc(-3)}{where}")
+            else:
+                if _splits_first_operand(sample.tensors, types):
+                    splits += 1
+                    kept += not any(c.kind == "all_gather" and c.phase == "forward" for c in plan.collectives)
+                if plan.fallbacks:
+                    problems.setdefault(FALLBACK, f"No rule for {plan.fallbacks[0].split()[0]}.\n{where}")
+    if not chosen:
+        return Outcome(name, NO_SAMPLE)
+    if not problems and not any(t.numel() > 1 for sample in chosen for t in sample.tensors):
+        return Outcome(name, NOTHING_TO_SPLIT, runs=runs)
+    if not kept:
+        problems.setdefault(FALLBACK, "Every split was gathered.")
+    verdict = max(problems, key=VERDICTS.index, default=RULE)
+    return Outcome(name, verdict, problems.get(verdict, ""), runs, splits, kept)

@@ -88,8 +88,14 @@ def shorten_traceback(error: Exception) -> None:
     """Leaves an error from a trace only the user's frames. One that shardlang did not mean to raise keeps them all."""
     files = (_file(entry) for entry in reversed(_entries(error.__traceback__)))
     raiser = next((file for file in files if is_users(file) or file.startswith(_PACKAGE)), "")
-    if isinstance(error, ShardTypeError) or is_users(raiser) or raiser in _CALLERS_OF_TORCH:
-        error.__traceback__ = users_frames(error.__traceback__)
+    if not (isinstance(error, ShardTypeError) or is_users(raiser) or raiser in _CALLERS_OF_TORCH):
+        return
+    # A refusal explains itself, whatever shardlang caught on the way to it.
+    error.__suppress_context__ |= isinstance(error, ShardTypeError)
+    chain: list[BaseException] = [error]
+    for link in chain:
+        link.__traceback__ = users_frames(link.__traceback__)
+        chain += [cause for cause in (link.__cause__, link.__context__) if cause is not None and cause not in chain]
 
 
 def _entries(traceback: TracebackType | None) -> list[TracebackType]:

@@ -7,16 +7,15 @@ import re
 from collections.abc import Iterator, Sequence
 
 from shardlang.display import markup
-from shardlang.display.listing import CHANGE, Function, Line, Listing, Total, Traffic
+from shardlang.display.listing import MOST_SHOWN, Function, Line, Listing, Total, Traffic
 from shardlang.display.markup import FAINT, MONO, RULE, Html, joined, legible, side_by_side, tag
+from shardlang.display.reasons import Reason
 from shardlang.display.units import byte_size, counted
 
 _AXIS_COLOURS = ("#0e9aa7", "#d6489a", "#b98a00", "#6d6af0", "#4c9a2a", "#d1603d", "#3a86c8", "#8d6e63")
-_TOKEN = re.compile(r"""#.*|"[^"]*"|'[^']*'|\w+|.""")
+_TOKEN = re.compile(r"""#.*|"[^"]*"|'[^']*'|\w+|\s+|.""")
 _CELL = "padding:5px 14px 5px 0;vertical-align:top;"
 _HEADING = f"{FAINT}font-size:10.5px;letter-spacing:.08em;text-transform:uppercase;font-weight:600;"
-_MOST_REASONS = 3
-_MOST_RESULTS = 3
 
 
 def plan_html(plan: Listing) -> str:
@@ -78,7 +77,7 @@ def _note(colour: str, what: str, which: str) -> Html:
 
 
 def _folded(plan: Listing) -> Html:
-    names = ", ".join(f"{f.name}()" if f.name else f.place for f in plan.folded)
+    names = ", ".join(map(str, plan.folded))
     summary = tag("summary", FAINT + "cursor:pointer;display:list-item", f"No collectives in {names}")
     return tag("details", f"border-top:{RULE};padding-top:6px;font-size:12px", summary, _table(plan, plan.folded))
 
@@ -112,11 +111,12 @@ def _source(line: Line) -> Html:
             tag("span", MONO + FAINT, f"\u21b3 {name} "),
             markup.type_pills(type),
         )
-        for name, type in line.results[:_MOST_RESULTS]
+        for name, type in line.results[:MOST_SHOWN]
     ]
-    results += [tag("div", FAINT, f"and {more} more")] if (more := len(line.results[_MOST_RESULTS:])) else []
+    results += [tag("div", FAINT, f"and {more} more")] if (more := len(line.results[MOST_SHOWN:])) else []
     fallbacks = (tag("div", "margin-top:3px", markup.pill(markup.RED, f"no rule for {op}")) for op in line.fallbacks)
-    return tag("td", _CELL, tag("div", MONO + "overflow-wrap:anywhere", _code(line.text)), results, fallbacks)
+    code = tag("div", MONO + "white-space:pre-wrap;overflow-wrap:anywhere", _code(line.text))
+    return tag("td", _CELL + f"padding-left:{2 * line.depth}ch", code, results, fallbacks)
 
 
 def _traffic(plan: Listing, traffic: Traffic) -> Html:
@@ -124,23 +124,20 @@ def _traffic(plan: Listing, traffic: Traffic) -> Html:
     what = tag("span", "", _axis_pill(plan, traffic.axes), " ", tag("b", MONO, traffic.kind), times)
     size = tag("span", "font-weight:600", byte_size(traffic.bytes))
     head = tag("div", "display:flex;justify-content:space-between;gap:10px;white-space:nowrap", what, size)
-    reasons = [_reason(reason) for reason in traffic.reasons]
-    if more := reasons[_MOST_REASONS:]:
+    reasons = [_reason(reason, traffic.axes) for reason in traffic.reasons]
+    if more := reasons[MOST_SHOWN:]:
         summary = tag("summary", "cursor:pointer;display:list-item", f"{len(more)} more")
-        reasons[_MOST_REASONS:] = [tag("details", "", summary, more)]
+        reasons[MOST_SHOWN:] = [tag("details", "", summary, more)]
     why = tag("div", FAINT + "font-size:10.5px;line-height:1.35;overflow-wrap:anywhere", reasons)
     edge = f"border-left:2px solid {_axis_colour(plan, traffic.axes)};padding-left:7px;margin:0 0 5px"
     return tag("div", edge, head, why)
 
 
-def _reason(reason: str) -> Html:
-    """A line breaks before the change of type, and not inside it."""
-    change = CHANGE.search(reason)
-    if change is None:
-        return tag("div", "", reason)
-    return tag(
-        "div", "", reason[: change.start()], tag("span", "display:inline-block", " \u2192 ".join(change.groups()))
-    )
+def _reason(reason: Reason, axes: tuple[str, ...]) -> Html:
+    """The pill above it names the axis, so a change on that axis alone shows only its placements."""
+    ends = [str(type[axes[0]] if len(axes) == 1 and tuple(type) == axes else type) for type in reason.change or ()]
+    change = [": ", tag("span", MONO + "display:inline-block", " \u2192 ".join(ends))] if ends else []
+    return tag("div", "", "\N{NABLA} " * reason.gradient, reason.subject, change)
 
 
 def _code(text: str) -> Html:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from shardlang.display.listing import Listing, Traffic
+from collections.abc import Iterator, Sequence
+
+from shardlang.display.listing import MOST_SHOWN, Line, Listing, Traffic
 from shardlang.display.units import aligned, byte_size, counted
 
 
@@ -12,19 +14,31 @@ def plan_text(plan: Listing) -> str:
     out += [f"! Gathered for want of a rule: {fallback}" for fallback in plan.fallbacks]
     out += [f"! Dropped, because the mesh lacks them: {', '.join(plan.dropped)}"] if plan.dropped else []
     lines = [line for function in plan.functions for line in function.lines]
-    cells = [_cells(traffic) for line in lines for traffic in line.traffic]
-    rows = iter(aligned(cells, right=(3, 4)))
-    for line in lines:
-        out += ["", f"{line.source}  {line.text}"]
-        out += [f"    = {name} {type}" for name, type in line.results]
-        for traffic in line.traffic:
-            row = next(rows)
-            out += [f"    {' ' * len(row) if i else row}  {reason}" for i, reason in enumerate(traffic.reasons)]
-    if plan.folded:
-        out += ["", f"No collectives in {', '.join(f.name + '()' if f.name else f.place for f in plan.folded)}"]
+    rows = iter(aligned([_cells(traffic) for line in lines for traffic in line.traffic], right=(3, 4)))
+    for before, line in zip([None, *lines], lines):
+        heads_this_line = before is not None and not before.results and not before.eventful
+        out += [""] * (not heads_this_line) + list(_line(line, rows))
+    out += ["", f"No collectives in {', '.join(map(str, plan.folded))}"] if plan.folded else []
     totals = [(",".join(t.axes), f"{t.count:,}", byte_size(t.forward), byte_size(t.backward)) for t in plan.totals]
     out += ["", *aligned([("axis", "collectives", "forward", "backward"), *totals], right=(1, 2, 3))] if totals else []
     return "\n".join([*out, "", f"Peak memory of a rank: {byte_size(plan.peak_bytes)}"])
+
+
+def _line(line: Line, rows: Iterator[str]) -> Iterator[str]:
+    """`rows` gives the aligned columns of each of the line's collectives in turn."""
+    yield from _hanging(f"{line.source}{'    ' * line.depth}", line.text.splitlines())
+    yield from (f"    = {result}" for result in _cut([f"{name} {type}" for name, type in line.results]))
+    for traffic in line.traffic:
+        yield from _hanging(f"    {next(rows)}", _cut([str(reason) for reason in traffic.reasons]))
+
+
+def _hanging(head: str, lines: Sequence[str]) -> Iterator[str]:
+    return (f"{' ' * len(head) if index else head}  {line}" for index, line in enumerate(lines))
+
+
+def _cut(items: list[str]) -> list[str]:
+    more = len(items) - MOST_SHOWN
+    return items if more <= 1 else [*items[:MOST_SHOWN], f"and {more:,} more"]
 
 
 def _cells(traffic: Traffic) -> tuple[str, ...]:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 import torch
+
+_K, _T = TypeVar("_K"), TypeVar("_T")
 
 
 def byte_size(n: float) -> str:
@@ -33,6 +36,13 @@ def tensor_name(dtype: torch.dtype, shape: Sequence[int]) -> str:
 def some(n: int, most: int) -> list[int | None]:
     """The positions below `n`, or else the first few, None for those left out, and the last."""
     return list(range(n)) if n <= most else [*range(min(most - 2, 4)), None, n - 1]
+
+
+def grouped(items: Iterable[_T], key: Callable[[_T], _K]) -> dict[_K, list[_T]]:
+    groups: dict[_K, list[_T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
 
 
 def aligned(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> list[str]:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import shardlang as sl
-from shardlang.display.listing import merged
+from shardlang.display.reasons import merged
 from shardlang.display.units import byte_size
 from shardlang.examples import llama
 from tests.display.reading import Page
@@ -37,7 +37,7 @@ def plan():
 def test_each_line_has_its_type_and_its_own_collectives(plan):
     page = Page(plan)
     first, second = page.row("h = F.gelu"), page.row("return F.linear")
-    assert "float32[8, 64] tp: S(1)" in first and "all_reduce768 Bgradient: input of linear" in first
+    assert "float32[8, 64] tp: S(1)" in first and "all_reduce768 B\N{NABLA} input of linear: P \u2192 I" in first
     assert "float32[8, 16] tp: I" in second and "all_reduce768 Bresult of mlp()" in second
     assert 'def mlp(x: "<tp: I, ep: I>"' in page.text and "768 B forward, 768 B backward in 2 calls" in page.text
 
@@ -97,4 +97,33 @@ def test_80_layers_take_no_more_room_than_4_and_lose_no_collective():
 def test_reasons_that_differ_in_a_layer_or_a_name_merge():
     reasons = [f"argument w[{layer}].{name} of f(): x" for layer in range(3) for name in "qk"]
     others = ["argument b[7] of g(): x", "operand 1 of add", "operand 2 of add"]
-    assert merged([*reasons, *others]) == ("argument w[*].q, w[*].k of f(): x", *others)
+    assert merged([*reasons, *others]) == ["argument w[*].q, w[*].k of f(): x", *others]
+
+
+def test_backward_gives_the_types_of_the_gradient():
+    w = sl.shard(torch.zeros(8, requires_grad=True), "<tp: S(0)>", MESH)
+    text = str(sl.shard_fn(lambda w: sl.reshard(w, "<tp: R>")).plan(w))
+    assert "sl.reshard: <tp: S(0)> to <tp: R>" in text and "gradient of sl.reshard: <tp: P> to <tp: S(0)>" in text
+
+
+def test_a_statement_of_several_lines_stays_whole_under_its_loop():
+    @sl.shard_fn
+    def stack(x, w):
+        for _ in range(3):
+            x = F.linear(
+                x.relu(),
+                w,
+            )
+        return x
+
+    plan = stack.plan(torch.zeros(4, 8), sl.shard(torch.zeros(8, 8), "<tp: S(0)>", MESH))
+    page = Page(plan)
+    assert "x = F.linear(\n    x.relu(),\n    w,\n)" in page.row("all_gather \N{MULTIPLICATION SIGN}2")
+    for text in (page.text, str(plan)):
+        assert text.index("for _ in range(3):") < text.index("x.relu(),") < text.index("float32")
+
+
+def test_a_line_with_many_results_and_reasons_is_cut_short():
+    params = {f"w{n}": sl.shard(torch.zeros(4 * n), "<tp: S(0)>", MESH) for n in range(1, 200)}
+    plan = sl.shard_fn(lambda params: [sl.reshard(w, "<tp: I>") * 2 for w in params.values()]).plan(params)
+    assert len(str(plan).splitlines()) < 25 and "and 196 more" in str(plan) and "and 196 more" in Page(plan).text

@@ -1,0 +1,83 @@
+"""Where a line stands in the user's file: its statement, the blocks around that, and its function."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import linecache
+import textwrap
+from collections.abc import Iterator
+
+import attrs
+
+from shardlang.errors import Source
+
+_LONGEST_STATEMENT = 8
+"""A statement of more lines than this is shown line by line."""
+
+
+@attrs.frozen
+class Statement:
+    source: Source
+    """Its first line."""
+    text: str
+    blocks: tuple[Source, ...] = ()
+    """The `for`, `while` and `with` lines around it in its function, outermost first."""
+    function: Definition | None = None
+
+
+@attrs.frozen
+class Definition:
+    source: Source
+    name: str
+    header: str
+    """Its `def`, on one line."""
+
+
+def statement_at(source: Source) -> Statement:
+    """The statement that a line is part of."""
+    lines = linecache.getlines(source.file)
+    around = list(_around(_parsed("".join(lines)), source.line))
+    innermost, function, blocks = around.pop() if around else None, None, list[Source]()
+    for node in around:
+        start = Source(source.file, node.lineno)
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            function, blocks = Definition(start, node.name, _header(node)), []
+        elif function and isinstance(node, ast.For | ast.While | ast.With) and source.line <= _end(node.body[-1]):
+            blocks.append(start)
+    first, last = source.line, source.line
+    if isinstance(innermost, ast.FunctionDef):
+        function, blocks = Definition(Source(source.file, innermost.lineno), innermost.name, _header(innermost)), []
+    elif innermost and not hasattr(innermost, "body") and _end(innermost) - innermost.lineno < _LONGEST_STATEMENT:
+        first, last = innermost.lineno, _end(innermost)
+    text = textwrap.dedent("".join(lines[first - 1 : last])).strip()
+    return Statement(Source(source.file, first), text, tuple(b for b in blocks if b.line < first), function)
+
+
+def _end(node: ast.stmt) -> int:
+    return node.end_lineno or node.lineno
+
+
+def _around(tree: ast.AST, line: int) -> Iterator[ast.stmt]:
+    """The statements that span a line, outermost first."""
+    for child in ast.iter_child_nodes(tree):
+        if isinstance(child, ast.stmt) and child.lineno <= line <= _end(child):
+            yield child
+            yield from _around(child, line)
+            return
+        if isinstance(child, ast.excepthandler | ast.match_case):
+            yield from _around(child, line)
+
+
+@functools.lru_cache(maxsize=32)
+def _parsed(text: str) -> ast.Module:
+    try:
+        return ast.parse(text)
+    except SyntaxError:
+        # The file has been edited since it ran.
+        return ast.parse("")
+
+
+def _header(function: ast.FunctionDef | ast.AsyncFunctionDef) -> str:
+    returns = f" -> {ast.unparse(function.returns)}" if function.returns else ""
+    return f"def {function.name}({ast.unparse(function.args)}){returns}:".replace("'<", '"<').replace(">'", '>"')

@@ -1,0 +1,76 @@
+"""Says why a line's collectives run in as few words as it can, however many layers repeat them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+
+import attrs
+
+from shardlang.display.units import grouped
+from shardlang.graph.collective import Collective
+from shardlang.language.placement import DUAL
+from shardlang.language.types import Type
+
+_GRADIENT = "gradient: "
+_CHANGE = re.compile(r"(.*): (<\w+: [^<>]*>) to (<\w+: [^<>]*>)", re.DOTALL)
+_INDEX = re.compile(r"(?<=[\[.])\d+(?=[\].])")
+_NAME = re.compile(r"(.*?)(\S*[^\s\d]\S*)( of .*)", re.DOTALL)
+_MOST_NAMES = 5
+
+
+@attrs.frozen
+class Reason:
+    subject: str
+    """What moves, such as "argument q, k, v of attention()"."""
+    change: tuple[Type, Type] | None = None
+    """Its types before and after; in backward, those of the gradient."""
+    gradient: bool = False
+
+    def __str__(self) -> str:
+        return (
+            "gradient of " * self.gradient + self.subject + (": {} to {}".format(*self.change) if self.change else "")
+        )
+
+
+def reasons_of(records: Iterable[Collective]) -> tuple[Reason, ...]:
+    """Reasons without repeats. Those that differ in a layer's index, or in one name, become one."""
+    distinct = dict.fromkeys((record.reason, record.axes) for record in records)
+    alike = grouped((_read(*key) for key in distinct), lambda reason: attrs.evolve(reason, subject=""))
+    return tuple(
+        attrs.evolve(kind, subject=subject)
+        for kind, reasons in alike.items()
+        for subject in merged(reason.subject for reason in reasons)
+    )
+
+
+def _read(text: str, axes: Sequence[str]) -> Reason:
+    gradient, text = text.startswith(_GRADIENT), text.removeprefix(_GRADIENT)
+    found = _CHANGE.fullmatch(text)
+    if found is None:
+        return Reason(text, None, gradient)
+    before, after = Type(found[2]), Type(found[3])
+    if _on(before, axes) != _on(after, axes):
+        before, after = _on(before, axes), _on(after, axes)
+    return Reason(found[1], (_dual(after), _dual(before)) if gradient else (before, after), gradient)
+
+
+def _on(type: Type, axes: Sequence[str]) -> Type:
+    return Type(entry for entry in type.entries if entry[0] in axes)
+
+
+def _dual(type: Type) -> Type:
+    return Type((axis, attrs.evolve(placement, kind=DUAL[placement.kind])) for axis, placement in type.entries)
+
+
+def merged(subjects: Iterable[str]) -> list[str]:
+    names: dict[tuple[str, str], list[str]] = {}
+    for pattern, alike in grouped(dict.fromkeys(subjects), lambda subject: _INDEX.sub("*", subject)).items():
+        subject = pattern if len(alike) > 1 else alike[0]
+        before, name, after = found.groups() if (found := _NAME.fullmatch(subject)) else (subject, "", "")
+        names.setdefault((before, after), []).append(name)
+    return [f"{before}{_few(own)}{after}" for (before, after), own in names.items()]
+
+
+def _few(names: Sequence[str]) -> str:
+    return ", ".join(names) if len(names) <= _MOST_NAMES else f"{', '.join(names[:3])} and {len(names) - 3:,} more"

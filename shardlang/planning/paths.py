@@ -19,6 +19,30 @@ Step = tuple[tuple[str, ...], Layout]
 @functools.lru_cache(maxsize=65536)
 def path(source: Layout, target: Layout) -> tuple[Step, ...]:
     """The steps from `source` to `target`, which must be `V` on the same axes."""
+    direct = _direct(source, target)
+    idle = [axis for axis in source.mesh.axes if source.mesh.size(axis) == 1]
+    idle = [axis for axis in idle if "S" in (source.kind(axis), target.kind(axis))]
+    if not idle:
+        return direct
+    return min(direct, _without(idle, source, target), key=lambda steps: _calls(source, steps))
+
+
+def _without(idle: list[str], source: Layout, target: Layout) -> tuple[Step, ...]:
+    """A split over one rank cuts nothing, so it can leave a nest, and enter one, at any depth."""
+    leaving = [((a,), source.with_kind(idle[: i + 1], "I")) for i, a in enumerate(idle) if source.kind(a) != "I"]
+    entering = [((a,), target.with_kind(idle[i + 1 :], "I")) for i, a in enumerate(idle) if target.kind(a) != "I"]
+    return (*leaving, *_direct(source.with_kind(idle, "I"), target.with_kind(idle, "I")), *entering)
+
+
+def _calls(source: Layout, steps: tuple[Step, ...]) -> tuple[int, int]:
+    """How many of the steps communicate in forward, and how many in backward."""
+    befores = (source, *(after for _, after in steps))
+    real = [(before, after, axes[0]) for before, (axes, after) in zip(befores, steps) if source.mesh.real(axes)]
+    forward = sum(action(before, after, axis) in COLLECTIVES for before, after, axis in real)
+    return forward, sum(action(after.dual, before.dual, axis) in COLLECTIVES for before, after, axis in real)
+
+
+def _direct(source: Layout, target: Layout) -> tuple[Step, ...]:
     steps: list[Step] = []
     before = current = source
     while current != target:

@@ -54,7 +54,7 @@ def one_device(handler: Callable[..., Any]) -> Iterator[None]:
 def in_backward(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """The handler for what a reentrant checkpoint runs again, when the other pieces' threads are gone."""
     if function.__name__ == "__call__" and not any(map(has_varying, trees.leaves(args[0]._body.signature.parameters))):
-        return function(*args, **kwargs)
+        return args[0]._body.function(*args[1:], **kwargs)
     raise refuse("sl.testing.check cannot follow V pieces through a reentrant checkpoint.", "Use use_reentrant=False.")
 
 

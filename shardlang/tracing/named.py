@@ -20,7 +20,7 @@ from shardlang.tracing.tracer import Tracer
 def present(trace: Trace, names: Sequence[str]) -> list[str]:
     """Those of the named axes that the mesh has, in the order given."""
     for name in names:
-        trace.named_axes.setdefault(trace.mesh.find(name) or name, set())
+        trace.named_axes.setdefault(trace.mesh.find(name) or name, set()).add("collective")
     return [axis for name in names if (axis := trace.mesh.find(name))]
 
 

@@ -58,6 +58,20 @@ def test_an_axis_of_size_one_costs_nothing():
     assert " = " not in plan.code
 
 
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [
+        ("a: S(0), one: S(0)", "one: S(0), a: S(0)"),
+        ("one: S(0), a: S(0)", "one: I, a: S(0)"),
+        ("one: P, a: S(0)", "one: S(0), a: S(0)"),
+        ("one: S(0, blocks=2), a: S(0)", "one: S(0), a: S(0)"),
+    ],
+)
+def test_a_split_over_one_rank_enters_and_leaves_a_nest_without_moving_the_others(source, target):
+    _, plan = agrees(identity, sl.Mesh.simulated({"a": 3, "one": 1}), (randn(8, 4), source), out_types=target)
+    assert not plan.collectives
+
+
 @st.composite
 def reshards(draw):
     shape = {axis: draw(st.integers(1, 3)) for axis in "abc"[: draw(st.integers(1, 3))]}

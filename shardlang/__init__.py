@@ -2,6 +2,7 @@
 
 from shardlang import testing
 from shardlang.api import operators as _operators  # noqa: F401  (gives Sharded its arithmetic)
+from shardlang.api.broadcast import broadcast_
 from shardlang.api.collectives import (
     all_gather,
     all_reduce,
@@ -11,6 +12,7 @@ from shardlang.api.collectives import (
     ppermute,
     reduce_scatter,
 )
+from shardlang.api.dtensors import from_dtensor, to_dtensor, to_placements
 from shardlang.api.from_local import from_local
 from shardlang.api.plan import Plan
 from shardlang.api.register_rule import register_rule
@@ -37,8 +39,10 @@ __all__ = [
     "all_to_all",
     "axis_index",
     "axis_size",
+    "broadcast_",
     "clip_grad_norm_",
     "current_mesh",
+    "from_dtensor",
     "from_local",
     "local_tensors",
     "ppermute",
@@ -51,6 +55,8 @@ __all__ = [
     "shard_fn",
     "shard_module",
     "testing",
+    "to_dtensor",
+    "to_placements",
     "typeof",
     "types_from_tp_plan",
     "value_and_grad",

@@ -127,9 +127,10 @@ def sibling_ranks(device_mesh: DeviceMesh) -> list[list[int]]:
 
 
 def dtensor_key(dt: DTensor) -> tuple[Any, ...]:
-    """A DTensor's mesh, placements, order of splits (or None), shape and dtype."""
+    """A DTensor's mesh, placements, order of splits (or None), shape, dtype, device, and root mesh (or None)."""
     spec: Any = dt._spec
-    return spec.mesh, spec.placements, spec.shard_order, spec.tensor_meta.shape, dt._local_tensor.dtype
+    local, mesh = dt._local_tensor, spec.mesh
+    return mesh, spec.placements, spec.shard_order, spec.tensor_meta.shape, local.dtype, local.device, mesh._root_mesh
 
 
 def local_of(dt: DTensor) -> torch.Tensor:
@@ -163,3 +164,8 @@ def running_node() -> tuple[str, int]:
 def overload_of(op: Any) -> Any:
     """The op behind a function under `torch.library.custom_op`; anything else as it is."""
     return op._opoverload if isinstance(op, torch.library.CustomOpDef) else op
+
+
+def python_decomposition(op: OpOverload) -> Any:
+    """The function of other ops that PyTorch's compilers use for an op with a kernel of its own, or None."""
+    return torch._decomp.decomposition_table.get(op)

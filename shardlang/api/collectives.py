@@ -10,8 +10,11 @@ from typing import Any
 import attrs
 import torch
 
+from shardlang.api.crossing import reach
+from shardlang.api.dtensors import takes_dtensor
 from shardlang.api.entering import is_tensor
 from shardlang.api.interception import interceptable
+from shardlang.api.refusals import public
 from shardlang.api.shard_fn import builtin
 from shardlang.errors import refuse
 from shardlang.language.parser import AXIS_NAME
@@ -19,6 +22,7 @@ from shardlang.runtime.mesh import current_mesh
 from shardlang.tracing import named
 from shardlang.tracing.builder import active
 from shardlang.tracing.lifting import lift
+from shardlang.tracing.tracer import Tracer
 
 Axis = str | Sequence[str]
 _REDUCTIONS = ("sum", "mean", "max", "min")
@@ -30,7 +34,9 @@ def _names(axis: Axis) -> tuple[str, ...]:
         raise refuse(f"{axis!r} does not name mesh axes.", 'Pass a name such as "dp", or a tuple such as ("dp", "tp").')
     if len({name.strip().casefold() for name in names}) < len(names):
         raise refuse(f"{axis!r} names an axis twice.")
-    return tuple(name.strip() for name in names)
+    names = tuple(name.strip() for name in names)
+    reach(names)
+    return names
 
 
 def _dim(x: Any, dim: int) -> int:
@@ -43,7 +49,7 @@ def _dim(x: Any, dim: int) -> int:
 def _collective(function: Callable[..., Any], x: Any, names: tuple[str, ...], *options: Any) -> Any:
     trace = active.trace
     if trace is None:
-        return x
+        return x.clone()
     with trace:
         axes, x = named.present(trace, names), lift(trace, x)
         named.require_varying(trace, function.__name__, x, axes)
@@ -51,7 +57,7 @@ def _collective(function: Callable[..., Any], x: Any, names: tuple[str, ...], *o
         # The user asked for it, and so for every step in it.
         options_before, trace.options = trace.options, attrs.evolve(trace.options, explicit=False)
         try:
-            return function(trace, x, axes, *options) if axes else x
+            return function(trace, x, axes, *options) if axes else Tracer.of(trace, x.value)
         finally:
             trace.options = options_before
 
@@ -63,6 +69,8 @@ def _checked(x: Any) -> Any:
 
 
 @interceptable
+@public
+@takes_dtensor
 def all_reduce(x: Any, axis: Axis, op: str = "sum") -> Any:
     """Combines the pieces along `axis` by "sum", "mean", "max" or "min": `V` to `I`."""
     if not isinstance(op, str) or op.lower() not in _REDUCTIONS:
@@ -73,24 +81,32 @@ def all_reduce(x: Any, axis: Axis, op: str = "sum") -> Any:
 
 
 @interceptable
+@public
+@takes_dtensor
 def all_gather(x: Any, axis: Axis, dim: int = 0) -> Any:
     """Concatenates the pieces along `axis` in dimension `dim`: `V` to `R`."""
     return _collective(named.all_gather, _checked(x), _names(axis), _dim(x, dim))
 
 
 @interceptable
+@public
+@takes_dtensor
 def reduce_scatter(x: Any, axis: Axis, dim: int = 0) -> Any:
     """Sums the pieces along `axis`, and gives each rank its chunk of dimension `dim`: `V` to `V`."""
     return _collective(named.reduce_scatter, _checked(x), _names(axis), _dim(x, dim))
 
 
 @interceptable
+@public
+@takes_dtensor
 def all_to_all(x: Any, axis: Axis, split_dim: int, concat_dim: int) -> Any:
     """Sends chunk `i` of `split_dim` to rank `i`, which concatenates what it gets in `concat_dim`: `V` to `V`."""
     return _collective(named.all_to_all, _checked(x), _names(axis), _dim(x, split_dim), _dim(x, concat_dim))
 
 
 @interceptable
+@public
+@takes_dtensor
 def ppermute(x: Any, axis: Axis, pairs: Iterable[tuple[int, int]]) -> Any:
     """Sends pieces along `axis` by (from, to) pairs: `V` to `V`. A rank that is sent nothing gets zeros."""
     try:
@@ -122,12 +138,14 @@ def _axis_index(names: tuple[str, ...]) -> Any:
 
 
 @interceptable
+@public
 def axis_index(axis: Axis) -> Any:
     """Each rank's position along `axis`, as a `V` scalar."""
     return _axis_index(_names(axis))
 
 
 @interceptable
+@public
 def axis_size(axis: Axis) -> int:
     """The number of ranks along `axis`; 1 if the mesh lacks it."""
     mesh = current_mesh()

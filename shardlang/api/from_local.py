@@ -8,7 +8,9 @@ from typing import Any
 
 import attrs
 import torch
+from torch.distributed.tensor import DTensor
 
+from shardlang.api.refusals import public
 from shardlang.api.values import outside_a_trace
 from shardlang.errors import refuse
 from shardlang.language.layout import Layout, Shape, resolve
@@ -30,6 +32,7 @@ class _Piece:
     claimed: Shape | None
 
 
+@public
 def from_local(pieces: Any, type: str | Type, mesh: Mesh | None = None, shape: Sequence[int] | None = None) -> Sharded:
     """A `Sharded` made of local tensors, without a copy, so gradients flow back to them.
 
@@ -45,6 +48,8 @@ def from_local(pieces: Any, type: str | Type, mesh: Mesh | None = None, shape: S
         got = f"{len(shards)} entries" if isinstance(pieces, list | tuple) else f"one {pieces.__class__.__name__}"
         raise refuse(f"On {mesh}, sl.from_local takes {expected}, but got {got}.")
     first = shards[0]
+    if isinstance(first, DTensor):
+        raise refuse("sl.from_local takes local tensors, but got a DTensor.", "Use sl.from_dtensor.")
     # Blocks divide a size of 0, and are checked against the real sizes below.
     layout = resolve(wanted, Layout.whole(grid, first.ndim), (0,) * first.ndim, "The piece")
     claimed = None if shape is None else tuple(shape)

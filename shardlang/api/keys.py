@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy
 import torch
+from torch.distributed.tensor import DTensor
 
 from shardlang import compat, trees
+from shardlang.rules.registered import REGISTERED
 from shardlang.runtime.sharded import Sharded
 
 _BY_VALUE = {int, str, bool, bytes, type(None), torch.dtype, torch.device}
@@ -30,6 +32,8 @@ class Identity:
 def leaf_key(leaf: Any) -> Any:
     if isinstance(leaf, Sharded):
         return leaf.spec, leaf.shards[0].requires_grad
+    if isinstance(leaf, DTensor):
+        return compat.dtensor_key(leaf), leaf.requires_grad
     if isinstance(leaf, torch.Tensor):
         return type(leaf), leaf.shape, leaf.dtype, leaf.device, leaf.layout, leaf.requires_grad
     if isinstance(leaf, float | complex | slice):
@@ -45,8 +49,11 @@ def leaf_key(leaf: Any) -> Any:
     return type(leaf), leaf
 
 
-def flatten(node: Any, key: list[Any], tensors: list[Any]) -> None:
-    """Appends a tree's structure and static leaves to `key`, and its tensors to `tensors` in `trees` order."""
+def flatten(node: Any, key: list[Any], tensors: list[Any]) -> bool:
+    """Appends a tree's structure and static leaves to `key`, and its tensors to `tensors` in `trees` order.
+
+    Returns whether any is a DTensor.
+    """
     kind = type(node)
     if kind is dict:
         key.append(tuple(node))
@@ -61,19 +68,21 @@ def flatten(node: Any, key: list[Any], tensors: list[Any]) -> None:
         key.append(leaf_key(node))
         if isinstance(node, torch.Tensor | Sharded):
             tensors.append(node)
-        return
+        return isinstance(node, DTensor)
+    crosses = False
     for child in children:
         if type(child) is Sharded:
             key.append(child.spec)
             key.append(child.shards[0].requires_grad)
             tensors.append(child)
-        else:
-            flatten(child, key, tensors)
+        elif flatten(child, key, tensors):
+            crosses = True
+    return crosses
 
 
 def ambient() -> Hashable:
-    """The thread's state that changes what a function computes."""
+    """The state that changes what a function computes."""
     autocast = compat.any_autocast() and tuple(
         torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in ("cpu", "cuda")
     )
-    return torch.is_grad_enabled(), autocast, torch.get_default_dtype()
+    return torch.is_grad_enabled(), autocast, torch.get_default_dtype(), len(REGISTERED)

@@ -5,60 +5,144 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from shardlang import trees
+from torch.distributed.tensor import DTensor
+
+from shardlang import compat, trees
+from shardlang.api.crossing import reach
+from shardlang.api.dtensors import from_dtensor, to_dtensor
 from shardlang.api.entering import is_tensor
+from shardlang.api.interception import interceptable
+from shardlang.api.refusals import public
 from shardlang.api.shard_fn import ShardFn, builtin
 from shardlang.api.signature import parse_tree
-from shardlang.api.values import as_sharded, resharded
+from shardlang.api.values import as_sharded, resharded_layout
 from shardlang.errors import Source, refuse
+from shardlang.language.layout import Layout, resolve
 from shardlang.language.placement import Placement
 from shardlang.language.types import Type
-from shardlang.runtime.mesh import Mesh, current_mesh
+from shardlang.runtime.device_meshes import grid_of
+from shardlang.runtime.dtensors import importer_of, widened
+from shardlang.runtime.hosts import holds, is_part, mesh_for
+from shardlang.runtime.mesh import Mesh, current_mesh, required_mesh
+from shardlang.runtime.moving import check_movable, moved
+from shardlang.runtime.placements import exportable
 from shardlang.runtime.sharded import Sharded
 from shardlang.tracing import retyping
-from shardlang.tracing.builder import active
+from shardlang.tracing.builder import Trace, active
 from shardlang.tracing.lifting import lift
 
 
+@public
 def reshard(x: Any, type: Any, mesh: Mesh | None = None) -> Any:
     """The same value in another layout. An axis that `type` leaves out stays as it is.
 
-    `x` may be a pytree, with one type or a pytree prefix of types. It is differentiable.
+    `x` may be a pytree, with one type or a pytree prefix of types. A DTensor stays a DTensor. It is differentiable.
+
+    Outside a `shard_fn`, `mesh` moves it to another mesh over the same ranks, where an axis left out is `I`. Each
+    rank is sent only the elements that it lacks.
     """
-    trace = active.trace
-    if mesh is not None:
-        raise refuse("sl.reshard cannot move a value to another mesh yet.")
+    if active.trace is not None:
+        if mesh is not None:
+            raise refuse(
+                "sl.reshard cannot move a value to another mesh inside a shard_fn.", "Move it before the call."
+            )
+        return trees.map_with_prefix(functools.partial(_traced, active.trace), x, parse_tree(type), "x")
+    target = None if mesh is None else required_mesh(mesh)
+    changes: dict[tuple[int, Type | None], _Change] = {}
 
-    def change(leaf: Any, wanted: Type | None, path: str) -> Any:
-        if not is_tensor(leaf) or wanted is None:
+    def prepare(leaf: Any, wanted: Type | None, path: str) -> Any:
+        if not is_tensor(leaf) or (wanted is None and target is None):
             return leaf
-        if trace is not None:
-            trace.source = Source.here()
-            return retyping.enforce(trace, lift(trace, leaf), wanted, "sl.reshard", "sl.reshard cannot take {} to {}.")
-        if not isinstance(leaf, Sharded) and current_mesh() is None:
+        if not isinstance(leaf, Sharded | DTensor) and (target or current_mesh()) is None:
             return leaf
-        return resharded(as_sharded(leaf), wanted, path)
+        return changes.setdefault((id(leaf), wanted), _Change(leaf, wanted or Type(), target, path))
 
-    return trees.map_with_prefix(change, x, parse_tree(type), "x")
+    # Every leaf is checked before the first is sent.
+    prepared = trees.map_with_prefix(prepare, x, parse_tree(type), "x")
+    return trees.map_leaves(lambda leaf: leaf.result if isinstance(leaf, _Change) else leaf, prepared)
 
 
+def _traced(trace: Trace, leaf: Any, wanted: Type | None, path: str) -> Any:
+    if not is_tensor(leaf) or wanted is None:
+        return leaf
+    trace.source = Source.here()
+    return retyping.enforce(trace, lift(trace, leaf), wanted, "sl.reshard", "sl.reshard cannot take {} to {}.")
+
+
+class _Change:
+    """The reshard of one value outside a trace, checked but not yet run."""
+
+    def __init__(self, value: Any, wanted: Type, target: Mesh | None, path: str) -> None:
+        if isinstance(value, DTensor):
+            home = _home(value, wanted, target)
+            own, grid = grid_of(value.device_mesh), home.backend.shape
+            pieces = [
+                a for name, p in wanted.entries if p.kind == "V" and not own.find(name) and (a := grid.find(name))
+            ]
+            importer = importer_of(value, home, tuple((axis, "V") for axis in pieces), path)
+            x, self._import = importer.stand_in(value, home), functools.partial(importer, value, home)
+        else:
+            x = as_sharded(value, target)
+            x = widened(x, target, path) if target is not None and is_part(x.mesh, target) else x
+            self._import = lambda: x
+        self._mesh, self._exports = target or x.mesh, isinstance(value, DTensor)
+        if self._mesh == x.mesh:
+            self._layout = resharded_layout(x, wanted, path)
+        else:
+            self._layout = resolve(wanted, Layout.whole(self._mesh.backend.shape, x.ndim), x.spec.shapes[0], path)
+            check_movable(x, self._mesh, self._layout, path)
+        if self._exports:
+            _check_exportable(self._layout, value, path)
+
+    @functools.cached_property
+    def result(self) -> Any:
+        x = self._import()
+        x = x.in_layout(self._layout) if x.mesh == self._mesh else moved(x, self._mesh, self._layout)
+        x = Sharded(self._mesh, x.spec, x.shards)
+        return to_dtensor(x) if self._exports else x
+
+
+def _home(dt: DTensor, wanted: Type, target: Mesh | None) -> Mesh:
+    """The mesh to read a DTensor on. To leave a slice of a mesh, it is a replica on all the other slices."""
+    if target is None:
+        return mesh_for(dt.device_mesh, wanted)
+    if holds(target, [dt.device_mesh]):
+        return target
+    own = Mesh.from_device_mesh(dt.device_mesh)
+    return own if own.size >= target.size else Mesh.from_device_mesh(compat.root_mesh(dt.device_mesh))
+
+
+def _check_exportable(layout: Layout, dt: DTensor, path: str) -> None:
+    if exportable(layout, tuple(dt.shape), layout.axes("IRPS")).splits != layout.splits:
+        raise refuse(
+            f"{path} is a DTensor, which has no placements for {layout} at the shape {list(dt.shape)}.",
+            "Convert it with sl.from_dtensor first, and keep it as a Sharded.",
+        )
+
+
+@interceptable
+@public
 def typeof(x: Any) -> Type:
     """The type of a value; inside a `shard_fn`, the type that it has so far."""
     if not is_tensor(x):
         raise refuse(f"sl.typeof takes a tensor, but got a {type(x).__name__}.")
     if active.trace is not None:
         return lift(active.trace, x).sharding.type
+    if isinstance(x, DTensor):
+        return importer_of(x, mesh_for(x.device_mesh)).spec.layout.type
     return as_sharded(x).type if isinstance(x, Sharded) or current_mesh() else Type()
 
 
 def _reinterpret(x: Any, wanted: Type, size: int | None) -> Any:
     trace = active.trace
     if trace is None:
-        return x
+        return x.clone()
     trace.source = Source.here()
     return retyping.reinterpret(trace, lift(trace, x), wanted, size)
 
 
+@interceptable
+@public
 def reinterpret(x: Any, type: str | Type, size: int | None = None) -> Any:
     """The same local data with another meaning, without communication in forward.
 
@@ -66,8 +150,14 @@ def reinterpret(x: Any, type: str | Type, size: int | None = None) -> Any:
     It reads `S` chunks, and `R` or `I` copies, as `V` pieces.
     """
     wanted = Type.of(type)
+    combined = [axis for axis, placement in wanted.entries if placement.kind in "PS"]
     if active.trace is not None:
+        reach(combined)
         return _reinterpret(x, wanted, size)
+    if isinstance(x, DTensor):
+        own = grid_of(x.device_mesh)
+        lacking = Type((axis, Placement("V" if axis in combined else "I")) for axis in wanted if not own.find(axis))
+        return to_dtensor(reinterpret(from_dtensor(x, type=lacking), wanted, size))
     pending = x.spec.layout.axes("P") if isinstance(x, Sharded) else ()
     return _outside(wanted, pending)(x, wanted, size)
 

@@ -10,17 +10,20 @@ from collections.abc import Callable, Mapping
 from typing import Any, overload
 
 import torch
+import torch.distributed as dist
 
 from shardlang.api.compiled import Compiled
+from shardlang.api.crossing import Crossing
 from shardlang.api.entering import Body
+from shardlang.api.interception import interception
 from shardlang.api.keys import ambient, flatten
 from shardlang.api.plan import Plan
 from shardlang.api.rank_checks import check_call, share_failure
 from shardlang.api.signature import Signature
-from shardlang.errors import ShardTypeError, Source, refuse, users_frames
+from shardlang.errors import ShardTypeError, Source, refuse, shorten_traceback
 from shardlang.graph.tuning import Tuning
 from shardlang.language import limits
-from shardlang.runtime.mesh import Mesh, current_mesh, required_mesh
+from shardlang.runtime.mesh import current_mesh, required_mesh
 from shardlang.runtime.sharded import Sharded
 from shardlang.tracing.builder import Options, active
 
@@ -41,26 +44,43 @@ class ShardFn:
         self._lock = threading.Lock()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if interception.handler is not None:
+            return interception.handler(ShardFn.__call__, self, *args, **kwargs)
         if active.trace is not None:
             return self._body.enter(active.trace, args, kwargs)
-        mesh, key, tensors = _inspect(args, kwargs)
-        if mesh is None:
+        mesh, key, tensors, crosses = _inspect(args, kwargs)
+        if mesh is None and not crosses:
             return self._body.function(*args, **kwargs)
         try:
-            compiled = self._compiled(mesh, key, args, kwargs)
+            compiled = self._compiled(mesh, key, args, kwargs, crosses)
+            if crosses:
+                mesh, tensors = compiled.enter(mesh, tensors)
         except Exception as error:
-            if mesh.check_ranks:
+            if mesh is not None and mesh.check_ranks:
                 share_failure(mesh.backend, self._body.signature.name, error)
+            shorten_traceback(error)
             raise
-        if mesh.check_ranks:
-            check_call(compiled, tensors)
-        return compiled.run(mesh, tensors)
+        try:
+            if mesh.check_ranks:
+                check_call(compiled, tensors)
+            return compiled.run(mesh, tensors)
+        except ShardTypeError as error:
+            shorten_traceback(error)
+            raise
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """The `Plan` of this call, without running or communicating anything."""
-        mesh, key, _ = _inspect(args, kwargs)
-        compiled = self._compiled(required_mesh(mesh), key, args, kwargs)
-        return Plan(compiled.name, compiled.backend, [traced.graph for traced in compiled.traces], compiled.dropped)
+        mesh, key, _, crosses = _inspect(args, kwargs)
+        try:
+            compiled = self._compiled(mesh if crosses else required_mesh(mesh), key, args, kwargs, crosses)
+        except Exception as error:
+            shorten_traceback(error)
+            raise
+        graphs, checked = [t.graph for t in compiled.traces], [t.checked for t in compiled.traces]
+        plan = Plan(compiled.name, compiled.backend, graphs, compiled.dropped, checked)
+        if crosses:
+            plan.collectives = [*compiled.reductions, *plan.collectives]
+        return plan
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         if instance is None:
@@ -75,15 +95,12 @@ class ShardFn:
     def __repr__(self) -> str:
         return f"<shard_fn {self._body.signature.name}>"
 
-    def _compiled(self, mesh: Mesh, key: Any, args: Any, kwargs: Any) -> Compiled:
+    def _compiled(self, mesh: Any, key: Any, args: Any, kwargs: Any, crosses: bool) -> Any:
         changed = None
         for compiled in self._cache.get(key, ()):
             if (changed := compiled.stale()) is None:
                 return compiled
-        try:
-            compiled = Compiled(self._body, mesh, args, kwargs)
-        except ShardTypeError as error:
-            raise error.with_traceback(users_frames(error.__traceback__)) from None
+        compiled = Crossing(self._body, args, kwargs) if crosses else Compiled(self._body, mesh, args, kwargs)
         with self._lock:
             self._cache[key] = [compiled, *self._cache.pop(key, ())][:_VARIANTS]
             if len(self._cache) > limits.CACHED_TRACES:
@@ -95,20 +112,21 @@ class ShardFn:
         return compiled
 
 
-def _inspect(args: Any, kwargs: Any) -> tuple[Mesh | None, Any, list[Any]]:
-    """The mesh of a call, its cache key, and its tensors."""
+def _inspect(args: Any, kwargs: Any) -> tuple[Any, Any, list[Any], bool]:
+    """The mesh of a call or None, its cache key, its tensors, and whether any is a DTensor."""
     key: list[Any] = [ambient()]
     tensors: list[Any] = []
-    flatten(args, key, tensors)
+    crosses = flatten(args, key, tensors)
     if kwargs:
-        flatten(kwargs, key, tensors)
+        crosses |= flatten(kwargs, key, tensors)
     mesh = current_mesh()
     for tensor in tensors:
         if type(tensor) is Sharded:
             # An equal mesh in force brings its own seed and checks.
             mesh = mesh if mesh is not None and mesh.backend is tensor.mesh.backend else tensor.mesh
             break
-    return mesh, (mesh and mesh.backend, *key), tensors
+    # Equal DeviceMeshes outlive the process groups that they were made on.
+    return mesh, (mesh and mesh.backend, crosses and dist.group.WORLD, *key), tensors, crosses
 
 
 def _warn_of_retracing(before: Compiled, now: Compiled, changed: str | None) -> None:

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
+import attrs
 import torch
+from torch.distributed.tensor import DTensor
 
-from shardlang import trees
+from shardlang import compat, trees
 from shardlang.api.entering import is_tensor
+from shardlang.api.refusals import public
+from shardlang.api.values import as_sharded
 from shardlang.errors import refuse
 from shardlang.language.chunks import Split
 from shardlang.language.layout import Layout
@@ -31,6 +35,7 @@ def value_and_grad(fn: Callable[..., Any], argnums: int | Sequence[int] = 0, has
     """
     positions = [argnums] if isinstance(argnums, int) else list(argnums)
 
+    @public
     @functools.wraps(fn, updated=())
     def with_gradients(*args: Any, **kwargs: Any) -> Any:
         if active.trace is not None:
@@ -87,13 +92,20 @@ def _parameters(tree: Any, caller: str) -> list[Any]:
     return list(found.values())
 
 
+@public
 def local_tensors(tree: Any) -> list[torch.Tensor]:
-    """This process's tensors of every value in a pytree, for an elementwise optimiser of `torch.optim`."""
+    """This process's tensors of every value in a pytree, for an elementwise optimiser of `torch.optim`.
+
+    Plain tensors and DTensors, which an optimiser takes as they are, stay as they are.
+    """
     tensors: list[torch.Tensor] = []
     for leaf in _parameters(tree, "local_tensors"):
+        if not isinstance(leaf, Sharded):
+            tensors.append(leaf)
+            continue
         # Simulated replicas from sl.from_local may share memory, which each of them would step again.
         seen = set()
-        for shard in _shards(leaf):
+        for shard in leaf.shards:
             if shard.data_ptr() in seen and shard.is_leaf:
                 shard.data = shard.detach().clone()
             seen.add(shard.data_ptr())
@@ -101,6 +113,7 @@ def local_tensors(tree: Any) -> list[torch.Tensor]:
     return tensors
 
 
+@public
 @torch.no_grad()
 def clip_grad_norm_(tree: Any, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
     """Scales the gradients in a pytree so that their norm is at most `max_norm`, and returns the norm before.
@@ -111,15 +124,45 @@ def clip_grad_norm_(tree: Any, max_norm: float, norm_type: float = 2.0) -> torch
     if not norm_type > 0:
         raise refuse(f"norm_type must be positive, but is {norm_type}.")
     leaves = _parameters(tree, "clip_grad_norm_")
-    norms = [_norm([t.grad for t in leaves if isinstance(t, torch.Tensor)], norm_type)]
-    for mesh in dict.fromkeys(leaf.mesh for leaf in leaves if isinstance(leaf, Sharded)):
-        norms.append(_norm_on(mesh, [x for x in leaves if isinstance(x, Sharded) and x.mesh == mesh], norm_type))
+    plain = [t.grad for t in leaves if not isinstance(t, Sharded | DTensor)]
+    spread = [_gradient(x) for x in leaves if isinstance(x, Sharded) or (isinstance(x, DTensor) and x.grad is not None)]
+    norms = [_norm(plain, norm_type)]
+    for mesh in dict.fromkeys(gradient.mesh for gradient in spread):
+        norms.append(_norm_on(mesh, [gradient for gradient in spread if gradient.mesh == mesh], norm_type))
     total = _norm(norms, norm_type)
     if total is None:
         return torch.tensor(0.0)
-    gradients = [shard for leaf in leaves for shard in _shards(leaf) if shard.grad is not None]
-    torch.nn.utils.clip_grads_with_norm_(gradients, max_norm, total)
+    holders = [_holder(shard) for leaf in leaves for shard in _shards(leaf) if shard.grad is not None]
+    torch.nn.utils.clip_grads_with_norm_(holders, max_norm, total)
     return total
+
+
+@attrs.frozen
+class _Gradient:
+    """The local tensors of a gradient that is only `S`, `V` and `I`. A rank may have None."""
+
+    mesh: Mesh
+    spec: Spec
+    shards: Sequence[torch.Tensor | None]
+
+
+def _gradient(x: Any) -> _Gradient:
+    if isinstance(x, Sharded):
+        return _Gradient(x.mesh, x.spec, [shard.grad for shard in x.shards])
+    # DTensor's ops may leave a gradient as a pending sum.
+    given = as_sharded(x.grad)
+    summed = given.in_layout(given.spec.layout.with_kind(given.spec.layout.axes("P"), "I"))
+    return _Gradient(summed.mesh, summed.spec, summed.shards)
+
+
+def _holder(tensor: Any) -> torch.Tensor:
+    """A plain tensor whose `.grad` is this one's local gradient, since plain tensors and DTensors do not mix."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    local = compat.local_of(cast(DTensor, tensor.grad))
+    holder = local.detach()
+    holder.grad = local
+    return holder
 
 
 def _norm(tensors: Sequence[torch.Tensor | None], norm_type: float) -> torch.Tensor | None:
@@ -127,13 +170,13 @@ def _norm(tensors: Sequence[torch.Tensor | None], norm_type: float) -> torch.Ten
     return torch.nn.utils.get_total_norm(present, norm_type) if present else None
 
 
-def _norm_on(mesh: Mesh, values: Sequence[Sharded], norm_type: float) -> torch.Tensor:
+def _norm_on(mesh: Mesh, values: Sequence[_Gradient], norm_type: float) -> torch.Tensor:
     backend, grid = mesh.backend, mesh.backend.shape
-    dtype = functools.reduce(torch.promote_types, {x.dtype.to_real() for x in values}, torch.float32)
+    dtype = functools.reduce(torch.promote_types, {x.spec.dtype.to_real() for x in values}, torch.float32)
     replicated = [x.spec.layout.axes("I") for x in values]
     norms = []
     for index, coords in enumerate(backend.coords):
-        own = [x.shards[index].grad for x, axes in zip(values, replicated) if not any(coords[a] for a in axes)]
+        own = [x.shards[index] for x, axes in zip(values, replicated) if not any(coords[a] for a in axes)]
         norm = _norm(own, norm_type)
         norms.append(torch.zeros(1, dtype=dtype, device=mesh.device) if norm is None else norm.to(dtype).reshape(1))
     layout = Layout(grid, ("S",) * len(grid.axes), (tuple(map(Split, grid.axes, grid.sizes)),))

@@ -5,16 +5,20 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from shardlang import trees
 from shardlang.api.entering import is_tensor
+from shardlang.api.refusals import public
 from shardlang.api.signature import parse_tree
 from shardlang.errors import refuse
 from shardlang.language.layout import Layout, resolve
 from shardlang.language.types import Type
 from shardlang.language.varying import varying_advice
 from shardlang.runtime.cuts import chunk_of
-from shardlang.runtime.mesh import Mesh, required_mesh
+from shardlang.runtime.dtensors import imported, widened
+from shardlang.runtime.hosts import host_of, is_part, mesh_for
+from shardlang.runtime.mesh import Mesh, current_mesh, required_mesh
 from shardlang.runtime.sharded import Sharded
 from shardlang.runtime.spec import Spec
 from shardlang.tracing.builder import active
@@ -26,9 +30,11 @@ def outside_a_trace(name: str) -> None:
 
 
 def as_sharded(x: Sharded | torch.Tensor, mesh: Mesh | None = None) -> Sharded:
-    """A `Sharded` as it is, and a plain tensor as the whole value, without a copy."""
+    """A `Sharded` as it is, a DTensor imported, and a plain tensor as the whole value, without a copy."""
     if isinstance(x, Sharded):
         return x
+    if isinstance(x, DTensor):
+        return imported(x, mesh_for(x.device_mesh) if mesh is None else required_mesh(mesh))
     mesh = required_mesh(mesh)
     backend = mesh.backend
     spec = Spec.of(
@@ -37,25 +43,31 @@ def as_sharded(x: Sharded | torch.Tensor, mesh: Mesh | None = None) -> Sharded:
     return Sharded(mesh, spec, backend.fan_out(x))
 
 
-def resharded(x: Sharded, wanted: Type, subject: str) -> Sharded:
+def resharded_layout(x: Sharded, wanted: Type, subject: str) -> Layout:
     have = x.spec.layout
     layout, *_ = (resolve(wanted, have, shape, subject) for shape in dict.fromkeys(x.spec.shapes))
     for axis in have.mesh.axes:
         if (have.kind(axis) == "V") != (layout.kind(axis) == "V"):
             what = f"{subject} is {have.type_on([axis])}, and cannot be resharded to {layout.type_on([axis])}."
             raise refuse(what, varying_advice(axis, have, layout))
-    return x.in_layout(layout)
+    return layout
+
+
+def resharded(x: Sharded, wanted: Type, subject: str) -> Sharded:
+    return x.in_layout(resharded_layout(x, wanted, subject))
 
 
 def _leaf(local: torch.Tensor, device: torch.device, requires_grad: bool) -> torch.Tensor:
     return local.to(device, copy=True, memory_format=torch.contiguous_format).requires_grad_(requires_grad)
 
 
+@public
 def shard(x: Any, type: Any, mesh: Mesh | None = None) -> Any:
     """A new `Sharded` leaf that holds a copy of this process's chunks of `x`, and keeps its `requires_grad`.
 
-    `x` is a whole tensor, equal in every process, or a value that is sharded already and is split further. It
-    may be a pytree, with one type or a pytree prefix of types; a tensor that it holds twice stays one value.
+    `x` is a whole tensor, equal in every process, or a `Sharded` or a DTensor. Those keep the splits that `type` does
+    not change, and are split further without communication. `x` may be a pytree, with one type or a pytree prefix
+    of types; a tensor that it holds twice stays one value.
     """
     outside_a_trace("shard")
     if not is_tensor(x) and trees.branch(x) is None:
@@ -79,12 +91,28 @@ def shard(x: Any, type: Any, mesh: Mesh | None = None) -> Any:
     return trees.map_with_prefix(place, x, parse_tree(type), "x")
 
 
+def _already_sharded(x: Sharded | DTensor, wanted: Type, mesh: Mesh | None, path: str) -> Sharded:
+    """`x` without a gradient, on a mesh that may have more axes than its own."""
+    if isinstance(x, DTensor):
+        return imported(x, mesh_for(x.device_mesh, wanted) if mesh is None else required_mesh(mesh), (), path).detach()
+    if mesh is None:
+        on_ranks = x.mesh.backend.kind == "distributed"
+        lacks = on_ranks and not all(map(x.mesh.backend.shape.find, wanted))
+        mesh = host_of([x.mesh.device_mesh], wanted, _wider_in_force(x.mesh)) if lacks else x.mesh
+    if (mesh := required_mesh(mesh)) != x.mesh and not is_part(x.mesh, mesh):
+        raise refuse(f"{path} is on {x.mesh}, not on {mesh}.", "Move it with sl.reshard(..., mesh=).")
+    return widened(x.detach(), mesh, path)
+
+
+def _wider_in_force(mesh: Mesh) -> Mesh | None:
+    in_force = current_mesh()
+    return in_force if in_force is not None and is_part(mesh, in_force) else None
+
+
 def _shard(x: Sharded | torch.Tensor, wanted: Type, mesh: Mesh | None, path: str) -> Sharded:
-    if isinstance(x, Sharded):
-        if mesh is not None and mesh != x.mesh:
-            raise refuse(f"{path} is on {x.mesh}, not on {mesh}.", "Move it with sl.reshard(..., mesh=).")
-        moved = resharded(x.detach(), wanted, path)
-        return Sharded(x.mesh, moved.spec, [_leaf(s, s.device, x.requires_grad) for s in moved.shards])
+    if isinstance(x, Sharded | DTensor):
+        split = resharded(_already_sharded(x, wanted, mesh, path), wanted, path)
+        return Sharded(split.mesh, split.spec, [_leaf(s, s.device, x.requires_grad) for s in split.shards])
     mesh = required_mesh(mesh)
     backend = mesh.backend
     layout = resolve(wanted, Layout.whole(backend.shape, x.ndim), x.shape, path)

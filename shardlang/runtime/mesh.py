@@ -12,20 +12,25 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
+from shardlang import compat
+from shardlang.display.meshes import mesh_html
 from shardlang.errors import refuse
 from shardlang.language import limits
 from shardlang.language.mesh_shape import MeshShape
 from shardlang.runtime.backend import Backend
+from shardlang.runtime.device_meshes import grid_of, processes_of
 from shardlang.runtime.distributed import Distributed
-from shardlang.runtime.groups import make_groups
+from shardlang.runtime.groups import group_of_one, groups_of, make_groups
 from shardlang.runtime.random import RandomState
 from shardlang.runtime.simulator import Simulator
 
 # Equal meshes share a backend, and so their values, traces and process groups.
 _simulator = functools.cache(Simulator)
 _planner = functools.cache(Backend)
-_distributed: weakref.WeakKeyDictionary[Any, dict[Any, Distributed]] = weakref.WeakKeyDictionary()
+_made: weakref.WeakKeyDictionary[Any, dict[Any, Mesh]] = weakref.WeakKeyDictionary()
+"""For each default process group, the first mesh made for a grid of processes, and the one for each DeviceMesh."""
 
 
 class _InForce(threading.local):
@@ -43,10 +48,10 @@ class Mesh:
     force with `with mesh:`.
     """
 
-    def __init__(self, backend: Backend, check_ranks: bool = False) -> None:
+    def __init__(self, backend: Backend, check_ranks: bool = False, device_mesh: DeviceMesh | None = None) -> None:
         if not isinstance(backend, Backend):
             raise refuse("Say what kind of mesh this is.", "Use Mesh.simulated(...) or Mesh.distributed(...).")
-        self.backend, self.check_ranks = backend, check_ranks
+        self.backend, self.check_ranks, self._device_mesh = backend, check_ranks, device_mesh
         self.random = RandomState()
 
     @staticmethod
@@ -85,11 +90,45 @@ class Mesh:
         place = _local_device(device)
         if not dist.is_initialized():
             dist.init_process_group("cpu:gloo,cuda:nccl" if place.type == "cuda" else "gloo", timeout=limit)
-        backends = _distributed.setdefault(dist.group.WORLD, {})
-        if (grid, place, limit) not in backends:
-            groups = make_groups(grid, range(grid.ranks), limit)
-            backends[grid, place, limit] = Distributed(grid, place, range(grid.ranks), groups)
-        return Mesh(backends[grid, place, limit], check_ranks)
+        made, processes = _made.setdefault(dist.group.WORLD, {}), tuple(range(grid.ranks))
+        key = (grid, place, processes, limit)
+        if key not in made:
+            groups = make_groups(grid, processes, limit)
+            alone = group_of_one() if 1 in grid.sizes else None
+            lines: list[Any] = [groups[axis,][0] if (axis,) in groups else alone for axis in grid.axes]
+            ranks = torch.tensor(processes, device="cpu").view(grid.sizes)
+            device_mesh = DeviceMesh.from_group(lines, place.type, ranks, mesh_dim_names=grid.axes)
+            made[key] = Mesh(Distributed(grid, place, processes, groups), device_mesh=device_mesh)
+        return Mesh(made[key].backend, check_ranks, made[key].device_mesh)
+
+    @staticmethod
+    def from_device_mesh(device_mesh: DeviceMesh, check_ranks: bool = False) -> Mesh:
+        """The mesh with the axes and ranks of a named `DeviceMesh`, or of a slice of one, on its process groups.
+
+        Every rank of it must call this, since groups that span several axes may have to be made. Without
+        `check_ranks` it is the very mesh on which DTensors of that `DeviceMesh` run, so its seed is theirs.
+        """
+        grid = grid_of(device_mesh)
+        # Equal slices of different roots have different axes beside them.
+        made, name = _made.setdefault(dist.group.WORLD, {}), (device_mesh, compat.root_mesh(device_mesh))
+        if name not in made:
+            processes, place = processes_of(device_mesh), _device_of(device_mesh)
+            key = (grid, place, processes, None)
+            if key not in made:
+                backend = Distributed(grid, place, processes, groups_of(device_mesh, grid, processes))
+                made[key] = Mesh(backend, device_mesh=device_mesh)
+            made[name] = Mesh(made[key].backend, device_mesh=device_mesh)
+        return Mesh(made[name].backend, True, device_mesh) if check_ranks else made[name]
+
+    @property
+    def device_mesh(self) -> DeviceMesh:
+        """This mesh as PyTorch's `DeviceMesh`, on the same process groups. It makes none, so any rank may ask."""
+        if self._device_mesh is None:
+            raise refuse(
+                f"{self} has no DeviceMesh, and holds no DTensors: they need one process for each rank.",
+                "Use sl.Mesh.distributed(...) or sl.Mesh.from_device_mesh(...) under torchrun.",
+            )
+        return self._device_mesh
 
     @property
     def shape(self) -> dict[str, int]:
@@ -134,6 +173,13 @@ class Mesh:
     def __repr__(self) -> str:
         return f"Mesh.{self.backend.kind}({self.shape})"
 
+    def _repr_html_(self) -> str:
+        return mesh_html(self.backend.shape, self.backend.kind, self.rank)
+
+
+def _device_of(device_mesh: DeviceMesh) -> torch.device:
+    return torch.empty(0, device=device_mesh.device_type).device
+
 
 def _local_device(device: str | torch.device | None) -> torch.device:
     if device is None:
@@ -160,11 +206,13 @@ def set_mesh(mesh: Mesh | None) -> None:
     _in_force.stack[-1] = None if mesh is None else required_mesh(mesh)
 
 
-def required_mesh(mesh: Mesh | None) -> Mesh:
+def required_mesh(mesh: Mesh | DeviceMesh | None) -> Mesh:
     """The given mesh, or else the one in force."""
     mesh = current_mesh() if mesh is None else mesh
     if mesh is None:
         raise refuse("No mesh is in force.", "Pass mesh=, or use `with mesh:` or sl.set_mesh(mesh).")
+    if isinstance(mesh, DeviceMesh):
+        return Mesh.from_device_mesh(mesh)
     if not isinstance(mesh, Mesh):
         advice = "Make one with sl.Mesh.simulated, sl.Mesh.distributed or sl.Mesh.from_device_mesh."
         raise refuse(f"Expected a Mesh, but got a {type(mesh).__name__}.", advice)

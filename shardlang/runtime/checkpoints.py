@@ -64,6 +64,27 @@ class _Recompute(torch.autograd.Function):
         check_first_order()
         tensors = [t.detach().requires_grad_(flag) for t, flag in zip(ctx.saved_tensors, ctx.needs_input_grad[2:])]
         with torch.enable_grad(), compat.without_autocast():
-            pairs = [(out, g) for out, g in zip(ctx.run(tensors), gradients) if g is not None]
+            pairs = [(out, g) for out, g in zip(ctx.run(tensors), gradients) if g is not None and out.requires_grad]
         torch.autograd.backward([out for out, _ in pairs], [g for _, g in pairs])
         return None, None, *(tensor.grad for tensor in tensors)
+
+
+def anchored(outputs: Sequence[Sequence[torch.Tensor]]) -> list[Sequence[torch.Tensor]]:
+    """Each local rank's outputs, for a call that one of PyTorch's own checkpoints is wrapped around.
+
+    Each saves one more tensor, the last in forward and the first that backward needs. So every rank starts to
+    recompute at the same point, and none stops early before a collective.
+    """
+    return [[_Anchor.apply(out) if out.requires_grad else out for out in rank] for rank in outputs]
+
+
+class _Anchor(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(x.new_empty(0))
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
+        _ = ctx.saved_tensors
+        return gradient

@@ -9,6 +9,7 @@ from typing import Any
 import attrs
 import torch
 
+from shardlang import compat
 from shardlang.errors import ShardTypeError, Source, refuse
 from shardlang.graph.nodes import Graph, Node, Reshard, Value
 from shardlang.graph.per_rank import Extent
@@ -17,6 +18,7 @@ from shardlang.language import limits
 from shardlang.language.layout import Layout, Shape
 from shardlang.language.mesh_shape import Coords, MeshShape
 from shardlang.planning.paths import cost, path
+from shardlang.tracing.constants import Constants
 
 Describe = Callable[[Any], tuple[torch.Tensor, Shape, Layout]]
 """Gives the local tensor, global shape and layout of a plain or sharded value."""
@@ -46,6 +48,9 @@ class Trace:
         """Whether an input has a gradient that the caller's no_grad switches off."""
         self.autocast: dict[str, torch.dtype] = {}
         """The dtype for each device type that has autocast on."""
+        self.made_leaves = False
+        """Whether the function has called `requires_grad_()`."""
+        self.constants = Constants()
         self.inputs: list[Value] = []
         self.nodes: list[Node] = []
         self.closed_over: dict[int, tuple[Any, Any]] = {}
@@ -74,6 +79,12 @@ class Trace:
 
     def __exit__(self, *_: object) -> None:
         self.depth -= 1
+
+    def note_autocast(self) -> None:
+        """Reads autocast's state before one of the user's own ops. Within an op it seems to be off."""
+        if not self.depth:
+            on = ("cpu", "cuda") if compat.any_autocast() else ()
+            self.autocast = {d: torch.get_autocast_dtype(d) for d in on if torch.is_autocast_enabled(d)}
 
     def add(self, node: Node) -> None:
         if len(self.nodes) >= limits.TRACED_OPS:
@@ -104,6 +115,7 @@ class Trace:
         for axes, layout in path(value.layout, target):
             before, value = value, self.step(value, axes, layout, reason, fix)
             self._parents[value], self._regions[value] = before, self.region
+            self.constants.note_copy(value, before)
             ancestor = value
             while ancestor in self._parents:
                 ancestor = self._parents[ancestor]

@@ -22,7 +22,9 @@ def new_input(trace: Trace, tensor: torch.Tensor, shape: Shape, layout: Layout, 
     trace.inputs.append(value)
     trace.origins[value] = trace.source
     trace.frozen_gradients |= tensor.requires_grad and not trace.grad_enabled
-    return Tracer.of(trace, value, owner=owner)
+    tracer = Tracer.of(trace, value, owner=owner)
+    tracer.marked = tensor.requires_grad
+    return tracer
 
 
 def lift(trace: Trace, tensor: Any) -> Tracer:
@@ -40,9 +42,12 @@ def lift(trace: Trace, tensor: Any) -> Tracer:
 
 def literal(trace: Trace, tensor: torch.Tensor) -> Tracer:
     """A tensor that the function builds from Python data, as `torch.tensor([1, 2])` does."""
+    if tensor.layout != torch.strided or tensor.is_quantized:
+        raise refuse("Sparse and quantised tensors cannot be traced.")
     value = Value(tuple(tensor.shape), tensor.dtype, tensor.device, Layout.whole(trace.mesh, tensor.ndim), False)
     place: dict[str, Any] = {"source": trace.source, "region": trace.region}
     trace.add(
         Op(inputs=(), outputs=(value,), name="tensor", target=torch.clone, args=(tensor,), reaches=((),), **place)
     )
+    trace.constants.note_literal(value, tensor)
     return Tracer.of(trace, value)

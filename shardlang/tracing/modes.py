@@ -3,36 +3,45 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from shardlang import compat, trees
-from shardlang.errors import refuse
-from shardlang.rules.factoring import named
-from shardlang.rules.table import aten
+from shardlang.errors import ShardTypeError, refuse
+from shardlang.graph.nodes import map_args
+from shardlang.rules.table import REWRITES, RULES, aten
 from shardlang.tracing.apply import apply
 from shardlang.tracing.builder import Trace, active
+from shardlang.tracing.constants import tensors_in
+from shardlang.tracing.draws import draw_whole
+from shardlang.tracing.functions import apply_custom
 from shardlang.tracing.lifting import lift, literal
-from shardlang.tracing.mutation import mutate, written
+from shardlang.tracing.mutation import mutate, raw_data, written
 from shardlang.tracing.patches import patched
+from shardlang.tracing.reads import from_tensors, subscript, with_constant_masks
 from shardlang.tracing.tracer import Tracer, needs_data
 
 _Tensor: Any = torch.Tensor
-_READS_DATA = {_Tensor.tolist, _Tensor.numpy, _Tensor.__array__, _Tensor.__dlpack__, _Tensor.apply_, _Tensor.map_}
+_READS_DATA = {_Tensor.tolist, _Tensor.numpy, _Tensor.__array__}
+_SHARES_DATA = {_Tensor.__dlpack__, _Tensor.apply_, _Tensor.map_}
+_FROM_PYTHON = {torch.tensor, torch.as_tensor, torch.asarray, _Tensor.new_tensor}
 _OUTSIDE = "Differentiate outside the shard_fn, with backward() or sl.value_and_grad."
 _UNTRACEABLE = {
     _Tensor.register_hook: ("A tensor hook", "Use a custom autograd.Function."),
+    _Tensor.register_post_accumulate_grad_hook: ("A tensor hook", "Register it outside the shard_fn."),
     _Tensor.retain_grad: ("retain_grad", "Return the tensor, and call sl.value_and_grad."),
     _Tensor.backward: ("backward", _OUTSIDE),
     torch.autograd.backward: ("backward", _OUTSIDE),
     torch.autograd.grad: ("torch.autograd.grad", _OUTSIDE),
     _Tensor.data.__set__: ("Assigning to .data", "Compute a new tensor instead."),
     _Tensor.grad.__get__: ("Reading .grad", "Pass the gradient as an argument."),
+    _Tensor.grad.__set__: ("Assigning to .grad", "Return the gradient instead."),
 }
-_USES_STRIDES = {aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter}
+_SETS_FLAG = {_Tensor.requires_grad_, _Tensor.requires_grad.__set__}
+_USES_STRIDES = {aten.as_strided, aten.as_strided_, aten.as_strided_copy, aten.as_strided_scatter}
 
 
 class _Functions(TorchFunctionMode):
@@ -44,8 +53,6 @@ class _Functions(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         trace, kwargs = self.trace, kwargs or {}
-        if function in _READS_DATA:
-            raise needs_data(f"{function.__name__}()")
         if function in _UNTRACEABLE:
             what, advice = _UNTRACEABLE[function]
             raise refuse(f"{what} cannot be traced inside a shard_fn.", advice)
@@ -53,14 +60,32 @@ class _Functions(TorchFunctionMode):
             raise refuse("A torch.func transform cannot be traced inside a shard_fn.", "Use a batch dimension.")
         if any(kind is not Tracer and kind is not torch.Tensor for kind in types):
             args, kwargs = trees.map_leaves(self._lift_sharded, (args, kwargs))
-        if not trace.depth:
-            on = ("cpu", "cuda") if compat.any_autocast() else ()
-            trace.autocast = {d: torch.get_autocast_dtype(d) for d in on if torch.is_autocast_enabled(d)}
+        if function in _READS_DATA:
+            what = f"{function.__name__}()"
+            return lift(trace, args[0]).read(lambda tensor: _read_only(function(tensor, *args[1:], **kwargs)), what)
+        if function in _SHARES_DATA:
+            raise needs_data(f"{function.__name__}()")
+        if function in _SETS_FLAG:
+            return lift(trace, args[0]).requires_grad_(*args[1:], **kwargs)
+        if function == _Tensor.data.__get__:
+            return raw_data(lift(trace, args[0]))
+        trace.note_autocast()
+        if function in _FROM_PYTHON:
+            return from_tensors(function, args, kwargs)
+        if function is _Tensor.__getitem__ or function is _Tensor.__setitem__:
+            return subscript(trace, function, *args)
         return function(*args, **kwargs)
 
     def _lift_sharded(self, leaf: Any) -> Any:
         foreign = hasattr(type(leaf), "__torch_function__") and type(leaf) is not torch.Tensor
         return lift(self.trace, leaf) if foreign else leaf
+
+
+def _read_only(data: Any) -> Any:
+    """A NumPy array would share the tensor's memory on one device, and here is a copy."""
+    if hasattr(data, "setflags"):
+        data.setflags(write=False)
+    return data
 
 
 class _Ops(compat.DispatchMode):
@@ -82,28 +107,53 @@ class _Ops(compat.DispatchMode):
                 return literal(trace, args[0])
         if op.overloadpacket in _USES_STRIDES:
             raise refuse("as_strided depends on how a tensor lies in memory, which sharding changes.")
-        if "_norm" in compat.op_name(op) and _updates_statistics(named(op, args, kwargs)):
-            raise refuse(f"{compat.op_name(op)} writes into its running statistics.", "Call eval() on the module.")
+        if compat.op_name(op) == "_make_dual":
+            raise refuse("Forward-mode differentiation cannot be traced inside a shard_fn.", _OUTSIDE)
         # Expansions call ops of their own, so the mode is entered again.
         with self, trace:
-            return (mutate if written(op) else apply)(trace, op, args, kwargs)
+            return _trace_op(trace, op, args, kwargs)
 
 
-def _updates_statistics(a: Any) -> bool:
-    training = getattr(a, "training", False) or getattr(a, "use_input_stats", False)
-    return bool(training) and getattr(a, "running_mean", None) is not None
+def _trace_op(trace: Trace, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if trace.options.whole_rng and (drawn := draw_whole(trace, op, args, kwargs)) is not NotImplemented:
+        return drawn
+    if written(op) and op not in REWRITES:
+        return mutate(trace, op, args, kwargs)
+    if op.namespace != "aten":
+        if op in RULES or not compat.is_composite(op):
+            return apply_custom(trace, op, args, kwargs)
+        return compat.decompose(op, *args, **kwargs)
+    args = with_constant_masks(trace, op, args)
+    try:
+        returned = apply(trace, op, args, kwargs)
+    except ShardTypeError:
+        # An op whose result depends on values is computed now, if those are known.
+        tensors = tensors_in(args, kwargs)
+        if (
+            not tensors
+            or torch.Tag.nondeterministic_seeded in op.tags
+            or not all(t in trace.constants for t in tensors)
+        ):
+            raise
+        computed = trace.constants.call(op, args, kwargs)
+        return map_args(lambda out: literal(trace, out) if isinstance(out, torch.Tensor) else out, computed)
+    if op not in REWRITES:
+        trace.constants.note(op, args, kwargs, returned)
+    return returned
 
 
 @contextlib.contextmanager
 def running(trace: Trace) -> Iterator[None]:
     """Within this, the thread's tensor ops build `trace` instead of computing."""
-    # Autocast's cache would hand a tracer to code that runs after the trace.
+    # Autocast's cache would hand a tracer to code that runs after the trace, or the reverse.
     cached = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
+    torch.clear_autocast_cache()
     active.trace = trace
     try:
         with patched(), compat.below_autograd(), _Functions(trace), _Ops(trace):
             yield
     finally:
         active.trace = None
+        torch.clear_autocast_cache()
         torch.set_autocast_cache_enabled(cached)

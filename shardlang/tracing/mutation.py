@@ -6,15 +6,21 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import attrs
 import torch
 
 from shardlang import compat
+from shardlang.rules.factoring import named
+from shardlang.rules.reductions import with_gradient_of
 from shardlang.rules.table import aten
 from shardlang.tracing.builder import Trace
+from shardlang.tracing.constants import tensors_in
 from shardlang.tracing.lifting import lift
 from shardlang.tracing.tracer import Tracer, View
 
 _RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "alias", "view_as", "reshape_as"}
+_CUTS = {"narrow", "split", "split_with_sizes", "chunk", "tensor_split", "unbind"}
+_TURNS = {"t", "transpose", "swapaxes", "swapdims", "mT", "numpy_T"}
 
 
 @functools.cache
@@ -37,24 +43,57 @@ def _pure_form(op: compat.OpOverload) -> compat.OpOverload | None:
 
 
 def mutate(trace: Trace, op: compat.OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    name, names = compat.op_name(op), written(op)
-    if op is aten.detach_.default and not args[0].requires_grad:
+    name, names, pure = compat.op_name(op), written(op), _pure_form(op)
+    if op is aten.fill_diagonal_.default and args[0].ndim == 2 and not named(op, args, kwargs).wrap:
+        args[0].diagonal().fill_(args[1])
         return args[0]
-    pure = _pure_form(op)
-    targets = [kwargs[n] for n in names if n in kwargs] or [args[0]]
-    simple = len(targets) == len(names) and all(isinstance(target, torch.Tensor) for target in targets)
-    if pure is None or not simple or torch.Tag.inplace_view in op.tags:
+    outs = [kwargs[n] for n in names if n in kwargs]
+    if pure is None or len(outs or args[:1]) != len(names) or name.startswith(("resize", "set_")):
         raise trace.error(f"{name} changes a tensor in a way that cannot be traced.", "Use its out-of-place form.")
-    tracers = [lift(trace, target) for target in targets]
-    results = pure(*args, **{key: arg for key, arg in kwargs.items() if key not in names})
-    for tracer, result in zip(tracers, results if isinstance(results, tuple) else [results]):
-        if result.shape != tracer.shape:
-            raise trace.error(f"{name} writes shape {list(result.shape)} into shape {list(tracer.shape)}.")
-        compares = result.dtype == torch.bool
-        if not compares and not torch.can_cast(result.dtype, tracer.dtype):
-            raise trace.error(f"{name} writes {result.dtype} into a tensor of {tracer.dtype}.")
-        write(trace, tracer, result.to(tracer.dtype), name)
-    return tracers[0] if len(tracers) == 1 else tuple(tracers)
+    targets = [lift(trace, target) for target in tensors_in(outs or args[0])]
+    kwargs = {key: arg for key, arg in kwargs.items() if key not in names}
+    if len(outs) == 1 and _takes_dtype(pure) and kwargs.get("dtype") is None:
+        # A reduction accumulates in the dtype of `out`.
+        kwargs = {**kwargs, "dtype": targets[0].dtype}
+    for target, result in zip(targets, tensors_in(pure(*args, **kwargs)), strict=True):
+        if op is aten.detach_.default or torch.Tag.inplace_view in op.tags:
+            _rebind(trace, target, result, name)
+        elif outs and not target.numel() and not target.views:
+            _rebind(trace, target, _fitted(trace, target, result, name).clone(), name)
+        elif result.shape != target.shape:
+            raise trace.error(f"{name} writes shape {list(result.shape)} into shape {list(target.shape)}.")
+        elif result is not target:
+            write(trace, target, _fitted(trace, target, result, name), name)
+    if not compat.schema(op).returns:
+        return None
+    return targets[0] if len(targets) == 1 else tuple(targets)
+
+
+def _takes_dtype(op: compat.OpOverload) -> bool:
+    return any(p.name == "dtype" and p.kwarg_only for p in compat.schema(op).arguments)
+
+
+def _fitted(trace: Trace, target: Tracer, result: Any, name: str) -> Any:
+    if not torch.can_cast(result.dtype, target.dtype):
+        raise trace.error(f"{name} writes {result.dtype} into a tensor of {target.dtype}.")
+    return result.to(target.dtype)
+
+
+def _rebind(trace: Trace, target: Tracer, new: Any, name: str) -> None:
+    """Makes `target` another tensor, and leaves the views that were taken from it as they are."""
+    if name == "detach_" and not target.value.requires_grad:
+        return
+    # After a change of layout it is still the caller's own tensor on one device.
+    if target.views[-1].op is None if target.views else target.memory.owner:
+        raise trace.error(f"{name} changes {target.memory.owner or 'an argument'}.", "Use its out-of-place form.")
+    target.become(new)
+
+
+def raw_data(x: Tracer) -> Any:
+    """`x.data`, which is `x.detach()` but for what writing into it does."""
+    data: Any = x.detach()
+    data.views = (*data.views[:-1], attrs.evolve(data.views[-1], unseen=True))
+    return data
 
 
 def write(trace: Trace, target: Tracer, new: Any, name: str) -> None:
@@ -65,31 +104,57 @@ def write(trace: Trace, target: Tracer, new: Any, name: str) -> None:
         raise trace.error(f"{name} writes into {memory.owner}.", advice)
     if any(stride == 0 and n > 1 for stride, n in zip(target.strides, target.shape)):
         raise trace.error(f"{name} writes into an expanded tensor, whose elements share memory.", "clone() it first.")
-    if memory.value.requires_grad and not (torch.is_grad_enabled() and target.requires_grad):
-        advice = "Compute a new tensor instead."
-        raise trace.error(f"{name} writes, without a gradient, into a tensor that has one.", advice)
-    if target.views:
-        for view, base in reversed(list(zip(target.views, target.ancestry()))):
-            new = _put_back(trace, view, base, new)
+    if memory.value.requires_grad and any(view.unseen for view in target.views):
+        what = f"{name} writes into the .data of a tensor with a gradient, which changes what autograd has saved."
+        raise trace.error(what, "Write under torch.no_grad(), or compute a new tensor.")
+    detached = any(_name(view) == "detach" or (trace.grad_enabled and not view.grad_enabled) for view in target.views)
+    if detached and lift(trace, new).value.requires_grad:
+        what = f"{name} writes a value with a gradient into a tensor that was detached, or viewed under no_grad."
+        raise trace.error(what, "clone() it first: it still shares its memory.")
+    chain = target.ancestry()
+    for view, base in reversed(list(zip(target.views, chain))):
+        new = _put_back(trace, view, base, new)
+    if memory.value.requires_grad and (detached or not torch.is_grad_enabled()):
+        # Autograd does not see this write, so the gradient goes where it went before.
+        with torch.enable_grad():
+            new = with_gradient_of(new.detach(), chain[0])
     memory.value = lift(trace, new).value
     memory.writes += 1
 
 
+def _name(view: View) -> str:
+    return compat.op_name(view.op) if isinstance(view.op, compat.OpOverload) else ""
+
+
 def _put_back(trace: Trace, view: View, base: Any, new: Any) -> Any:
     """`base` with `new` in the place of its view."""
-    if view.op is None:
+    name = _name(view)
+    if view.op is None or name == "detach":
         return new
-    name = compat.op_name(view.op) if isinstance(view.op, compat.OpOverload) else ""
-    if not name or new.dtype != base.dtype or name in ("conj", "_conj", "_neg_view", "as_strided"):
+    if view.put is not None:
+        return view.put(base, new)
+    if not name or new.dtype != base.dtype or (base.is_complex() and name in ("conj", "_conj", "mH", "adjoint")):
         raise trace.error("Writing through this kind of view cannot be traced.", "clone() the view first.")
-    if name == "detach":
-        return new.detach()
     if name in _RESHAPES:
         return new.reshape(base.shape)
-    if name in ("slice", "select"):
+    if name in ("slice", "select", "diagonal"):
         return getattr(aten, f"{name}_scatter").default(base, new, *view.args)
-    if name in ("t", "transpose"):
+    if name in _TURNS:
         return view.take(new)
+    if name == "permute":
+        return new.permute(sorted(range(new.ndim), key=lambda dim: view.args[0][dim] % new.ndim))
+    if name in _CUTS and base.numel() and not tensors_in(view.args):
+        return _put_cut(view, base, new)
     # Any other view is undone by taking the same view of the elements' numbers.
     numbers = view.take(torch.arange(base.numel(), device=base.device).reshape(base.shape))
     return base.reshape(-1).index_put((numbers.reshape(-1),), new.reshape(-1)).reshape(base.shape)
+
+
+def _put_cut(view: View, base: Any, new: Any) -> Any:
+    """The same for a view that is a range of one dimension, which keeps the splits of the others."""
+    dim = named(view.op, (base, *view.args), {}).dim % base.ndim
+    with compat.plain_eager():
+        whole = torch.empty(base.shape, device="meta")
+        start = tensors_in(view.op(whole, *view.args))[view.index].storage_offset() // whole.stride(dim)
+    new = new.unsqueeze(dim) if new.ndim < base.ndim else new
+    return base.slice_scatter(new, dim, start, start + new.shape[dim])

@@ -1,4 +1,4 @@
-"""Catches what no mode sees: custom autograd functions and activation checkpoints.
+"""Catches what no mode sees: custom autograd functions, activation checkpoints, and changes to global state.
 
 The patches are process-wide while any thread traces, and do nothing on the other threads.
 """
@@ -6,21 +6,34 @@ The patches are process-wide while any thread traces, and do nothing on the othe
 from __future__ import annotations
 
 import contextlib
+import functools
+import random
+import sys
 import threading
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy.random
 import torch.utils.checkpoint
 
 from shardlang import compat
-from shardlang.errors import refuse
-from shardlang.tracing.apply import apply
+from shardlang.errors import is_users, refuse
 from shardlang.tracing.builder import Trace, active
+from shardlang.tracing.constants import tensors_in
+from shardlang.tracing.functions import apply_custom
 
 _checkpoint: Any = torch.utils.checkpoint
 _real_generator = getattr(_checkpoint, compat.CHECKPOINT_GENERATOR)
 _lock = threading.Lock()
+_installed = contextlib.ExitStack()
 _tracing_threads = 0
+
+
+def _traced() -> Trace | None:
+    """This thread's trace, unless the tracer itself is running plain PyTorch for the moment."""
+    trace = active.trace
+    return None if trace is None or (trace.depth and compat.in_plain_eager()) else trace
 
 
 @contextlib.contextmanager
@@ -34,41 +47,109 @@ def _region(trace: Trace) -> Iterator[None]:
         trace.region = outer
 
 
-def _generator(function: Any, preserve_rng_state: Any, context_fn: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
-    if active.trace is None:
-        yield from _real_generator(function, preserve_rng_state, context_fn, *args, **kwargs)
+def _generator(function: Any, preserve: Any, context_fn: Any, /, *args: Any, **kwargs: Any) -> Iterator[None]:
+    if (trace := _traced()) is None:
+        yield from _real_generator(function, preserve, context_fn, *args, **kwargs)
         return
     if context_fn is not _checkpoint.noop_context_fn:
-        raise refuse("A checkpoint with a context_fn cannot be traced inside a shard_fn.")
-    with _region(active.trace):
+        advice = "Checkpoint the parts that should be recomputed, each by itself."
+        raise refuse("A selective checkpoint, with a context_fn, cannot be traced inside a shard_fn.", advice)
+    with _region(trace):
         yield
 
 
-def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-    trace = active.trace
-    if trace is None or compat.in_plain_eager():
+def _reentrant(trace: Trace, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    """As on one device, autograd sees only the tensors that are arguments or results themselves."""
+    if not (trace.made_leaves or any(getattr(arg, "requires_grad", False) for arg in args)):
+        warnings.warn("None of the inputs have requires_grad=True. Gradients will be None", stacklevel=5)
+        with torch.no_grad():
+            return function(*args)
+    with _region(trace):
+        returned = function(*args)
+    nested = [out for out in (returned if isinstance(returned, tuple) else [returned]) if not torch.is_tensor(out)]
+    if any(tensor.requires_grad for tensor in tensors_in(*nested)):
+        what = "A reentrant checkpoint gives no gradient to the tensors inside a list or a dict that it returns."
+        raise refuse(what, "Return a flat tuple, or pass use_reentrant=False.")
+    return returned
+
+
+def _apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if (trace := _traced()) is None:
         return super(compat.FunctionBase, cls).apply(*args, **kwargs)
     if cls is _checkpoint.CheckpointFunction:
-        with _region(trace):
-            return args[0](*args[2:])
-    if trace.depth == 0 and compat.any_autocast():
-        raise refuse(f"The autograd.Function {cls.__name__} cannot be traced under autocast.")
+        return _reentrant(trace, args[0], args[2:])
+    if cls.__name__ == "BackwardHookFunction":
+        raise refuse("A module's backward hook cannot be traced inside a shard_fn.", "Use a custom autograd.Function.")
+    trace.note_autocast()
     with trace:
-        return apply(trace, cls, args, kwargs)
+        return apply_custom(trace, cls, args, kwargs)
+
+
+def _refusing(real: Callable[..., Any], what: str, advice: str) -> Callable[..., Any]:
+    @functools.wraps(real)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if _traced() is not None:
+            raise refuse(f"{what} cannot be traced inside a shard_fn.", advice)
+        return real(*args, **kwargs)
+
+    return call
+
+
+def _drawing(real: Callable[..., Any], name: str) -> Callable[..., Any]:
+    @functools.wraps(real)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if active.trace is not None and is_users(sys._getframe(1).f_code.co_filename):
+            what = f"{name}() would be drawn once, when the shard_fn is traced, and differently in each process."
+            raise refuse(what, "Use PyTorch's random ops, or draw it outside and pass it in.")
+        return real(*args, **kwargs)
+
+    return call
+
+
+_SEEDING = "Call mesh.manual_seed(n) outside the shard_fn."
+_GLOBAL_STATE = [
+    (torch, "set_default_dtype", "Pass dtype= instead, or set it around the call."),
+    *((owner, name, _SEEDING) for owner in (torch, torch.random) for name in ("manual_seed", "seed", "set_rng_state")),
+    *((torch.cuda, name, _SEEDING) for name in ("manual_seed", "manual_seed_all", "set_rng_state")),
+]
+_PYTHON_DRAWS = [
+    (module, name)
+    for module in (random, numpy.random)
+    for name, member in vars(module).items()
+    if isinstance(getattr(member, "__self__", None), random.Random | numpy.random.RandomState) and "state" not in name
+]
+
+
+def _patch(owner: Any, name: str, replacement: Any) -> None:
+    if name in vars(owner):
+        _installed.callback(setattr, owner, name, vars(owner)[name])
+    else:
+        _installed.callback(delattr, owner, name)
+    setattr(owner, name, replacement)
+
+
+def _install() -> None:
+    _patch(compat.FunctionBase, "apply", classmethod(_apply))
+    _patch(_checkpoint, compat.CHECKPOINT_GENERATOR, _generator)
+    hooks, advice = torch.autograd.graph.saved_tensors_hooks, "Put it around the call."
+    _patch(hooks, "__enter__", _refusing(hooks.__enter__, "saved_tensors_hooks or save_on_cpu", advice))
+    for owner, name, advice in _GLOBAL_STATE:
+        _patch(owner, name, _refusing(getattr(owner, name), f"{owner.__name__}.{name}", advice))
+    for module, name in _PYTHON_DRAWS:
+        _patch(module, name, _drawing(getattr(module, name), f"{module.__name__}.{name}"))
 
 
 @contextlib.contextmanager
 def patched() -> Iterator[None]:
     global _tracing_threads
     with _lock:
+        if not _tracing_threads:
+            _install()
         _tracing_threads += 1
-        compat.FunctionBase.apply = classmethod(_apply)
-        setattr(_checkpoint, compat.CHECKPOINT_GENERATOR, _generator)
     try:
         yield
     finally:
         with _lock:
             _tracing_threads -= 1
             if not _tracing_threads:
-                del compat.FunctionBase.apply
-                setattr(_checkpoint, compat.CHECKPOINT_GENERATOR, _real_generator)
+                _installed.close()

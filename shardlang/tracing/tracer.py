@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -12,7 +13,7 @@ from shardlang import compat
 from shardlang.errors import ShardTypeError, refuse
 from shardlang.graph.nodes import Value
 from shardlang.language.layout import Layout
-from shardlang.tracing.builder import Trace
+from shardlang.tracing.builder import Trace, active
 
 
 @attrs.define(eq=False)
@@ -36,6 +37,12 @@ class View:
     args: tuple[Any, ...] = ()
     index: int = 0
     """Which of the op's results the view is."""
+    put: Callable[[Any, Any], Any] | None = None
+    """Gives the base with a new value in the view's place, where `op` and `args` do not say how."""
+    unseen: bool = False
+    """Whether it is `.data`, through which autograd would not notice a write."""
+    grad_enabled: bool = attrs.field(factory=torch.is_grad_enabled)
+    """Whether gradients were on when it was taken, which decides, whenever it is next read."""
 
 
 def needs_data(what: str) -> ShardTypeError:
@@ -58,6 +65,8 @@ class Tracer(torch.Tensor):
     memory: Memory
     views: tuple[View, ...]
     strides: tuple[int, ...]
+    marked: bool = False
+    """Whether it says that it requires a gradient, though none that flows to it could be read by the caller."""
     _value: Value
     _writes: int
 
@@ -82,9 +91,7 @@ class Tracer(torch.Tensor):
     def value(self) -> Value:
         """The graph's value for this tensor, after every in-place write so far."""
         if self._writes != self.memory.writes:
-            # A view keeps its base's gradient even if it is next read under no_grad.
-            with torch.set_grad_enabled(self.builder.grad_enabled):
-                self._value = self.ancestry()[-1]._value
+            self._value = self.ancestry()[-1]._value
             self._writes = self.memory.writes
         return self._value
 
@@ -92,8 +99,17 @@ class Tracer(torch.Tensor):
         """The present contents of the base, and of each view on the way from it to this tensor."""
         chain = [Tracer.of(self.builder, self.memory.value, self.memory.stride)]
         for view in self.views:
-            chain.append(view.take(chain[-1]))
+            with torch.set_grad_enabled(view.grad_enabled), self.builder:
+                chain.append(view.take(chain[-1]))
+            if isinstance(view.op, compat.OpOverload) and view.put is None:
+                self.builder.constants.note(view.op, (chain[-2], *view.args), {}, chain[-1], view.index)
         return chain
+
+    def become(self, other: Tracer) -> None:
+        """Takes another tracer's shape, memory and value, as `unsqueeze_` and its kin make a tensor do."""
+        with compat.plain_eager():
+            torch.Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
+        vars(self).update(vars(other), marked=False)
 
     @property
     def sharding(self) -> Layout:
@@ -101,31 +117,76 @@ class Tracer(torch.Tensor):
 
     @property  # type: ignore[override]
     def requires_grad(self) -> bool:
-        return self.value.requires_grad
+        return self.marked or self.value.requires_grad
 
     @requires_grad.setter
     def requires_grad(self, wanted: bool) -> None:
         self.requires_grad_(wanted)
 
     def requires_grad_(self, requires_grad: bool = True) -> Tracer:  # type: ignore[override]
-        # A new leaf's gradient could not be read from outside, so there is nothing to record.
-        if self.requires_grad and not requires_grad:
+        if requires_grad == self.requires_grad:
+            return self
+        if self.value.requires_grad:
             raise refuse("requires_grad cannot be switched off inside a shard_fn.", "Use detach().")
+        if self.memory.owner and not any(view.op for view in self.views):
+            advice = "Set it before the call, or on a detach() of the tensor."
+            raise refuse(f"requires_grad_() changes {self.memory.owner}.", advice)
+        # A new leaf's gradient could not be read from outside, so the graph records nothing.
+        self.marked = requires_grad
+        self.builder.made_leaves = True
         return self
 
-    def item(self) -> NoReturn:
-        raise needs_data("item(), float() or int()")
+    @property
+    def grad_fn(self) -> None:  # type: ignore[override]
+        if self.value.requires_grad:
+            advice = "Test requires_grad instead; for a backward hook, use a custom autograd.Function."
+            raise refuse("grad_fn, which a backward hook needs, does not exist inside a shard_fn.", advice)
 
-    __float__ = __int__ = __index__ = __complex__ = item
+    @property
+    def is_leaf(self) -> bool:  # type: ignore[override]
+        if self.value.requires_grad:
+            raise refuse("is_leaf is not known inside a shard_fn.", "Test requires_grad instead.")
+        return True
 
-    def __bool__(self) -> NoReturn:
-        raise needs_data("Branching on a tensor")
+    def read(self, how: Callable[[torch.Tensor], Any], what: str) -> Any:
+        """What `how` makes of the real tensor, if that follows from constants alone."""
+        if active.trace is not self.builder:
+            raise escaped()
+        if self not in self.builder.constants:
+            raise needs_data(what)
+        return self.builder.constants.call(how, (self,), {})
+
+    def item(self) -> Any:
+        return self.read(torch.Tensor.item, "item()")
+
+    def tolist(self) -> Any:
+        return self.read(torch.Tensor.tolist, "tolist()")
+
+    def __float__(self) -> float:
+        return self.read(float, "float()")
+
+    def __int__(self) -> int:
+        return self.read(int, "int()")
+
+    def __complex__(self) -> complex:
+        return self.read(complex, "complex()")
+
+    def __index__(self) -> int:
+        return self.read(operator.index, "Using a tensor as an integer")
+
+    def __bool__(self) -> bool:
+        return self.read(bool, "Branching on a tensor")
+
+    def _in_memory(self, *_: Any) -> NoReturn:
+        raise refuse("A tensor has no address or storage while a shard_fn is traced.", "Pass the tensor itself.")
+
+    data_ptr = untyped_storage = storage = storage_offset = is_set_to = _in_memory
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"traced({self._value.dtype}, {list(self._value.shape)}, {self._value.layout})"
 
     def __format__(self, spec: str) -> str:
-        return repr(self)
+        return self.read(lambda t: format(t, spec), "format()") if self in self.builder.constants else repr(self)
 
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
         return self.detach().clone()

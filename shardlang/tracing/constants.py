@@ -1,0 +1,112 @@
+"""Computes the values that follow from constants alone, so that the function may read them while it is traced.
+
+Nothing is computed until it is read. The graph keeps the ops either way.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from shardlang import compat
+from shardlang.graph.nodes import Value, map_args
+from shardlang.rules.table import ops_named
+
+_READ_NOTHING = frozenset(ops_named("zeros_like ones_like full_like new_zeros new_ones new_full fill zero"))
+
+
+def tensors_in(*trees: Any) -> list[Any]:
+    """The tensors among an op's arguments or results."""
+    leaves: list[Any] = []
+    map_args(leaves.append, [list(tree.values()) if isinstance(tree, dict) else tree for tree in trees])
+    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+
+
+def with_leaves(change: Callable[[Any], Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    return map_args(change, tuple(args)), {name: map_args(change, arg) for name, arg in kwargs.items()}
+
+
+@attrs.frozen(eq=False)
+class _Recipe:
+    """A call on one device, with a `Value` for each tensor."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    first: int = 0
+    """Which of the call's results is the first of `outputs`."""
+
+
+def _value(arg: Any) -> Any:
+    return arg.value if isinstance(arg, torch.Tensor) else arg  # type: ignore[attr-defined]
+
+
+def _on_blank(op: Any, shape: Sequence[int], dtype: Any, device: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return op(torch.empty(shape, dtype=dtype, device=device), *args, **kwargs)
+
+
+class Constants:
+    """The values of one trace that depend on no input, no random op and no rank."""
+
+    def __init__(self) -> None:
+        self._recipes: dict[Value, _Recipe] = {}
+
+    def __contains__(self, tensor: Any) -> bool:
+        return getattr(tensor, "value", None) in self._recipes
+
+    def note_literal(self, value: Value, tensor: torch.Tensor) -> None:
+        self._recipes[value] = _Recipe(tensor.clone, (), {}, (), (value,))
+
+    def note_copy(self, value: Value, source: Value) -> None:
+        if source in self._recipes:
+            self._recipes[value] = _Recipe(lambda tensor: tensor, (source,), {}, (source,), (value,))
+
+    def note(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], returned: Any, index: int = 0) -> None:
+        """Remembers an aten op that writes nothing, if it is on constants. `returned` starts at result `index`."""
+        function = op
+        if op.overloadpacket in _READ_NOTHING:
+            like, args = args[0], args[1:]
+            function = functools.partial(_on_blank, op, tuple(like.shape), like.dtype, like.device)
+        elif args and isinstance(args[0], torch.Tensor) and args[0] not in self:
+            return
+        tensors = tensors_in(args, kwargs)
+        undefined = torch.Tag.nondeterministic_seeded in op.tags or "empty" in compat.op_name(op)
+        if undefined or not all(tensor in self for tensor in tensors):
+            return
+        inputs, outputs = (tuple(tensor.value for tensor in group) for group in (tensors, tensors_in(returned)))
+        args, kwargs = with_leaves(_value, args, kwargs)
+        recipe = _Recipe(function, tuple(args), kwargs, inputs, outputs, index)
+        for value in outputs:
+            self._recipes.setdefault(value, recipe)
+
+    def compute(self, value: Value) -> torch.Tensor:
+        """The whole of a constant. The caller switches tracing off."""
+        known: dict[Value, torch.Tensor] = {}
+
+        def fill(arg: Any) -> Any:
+            return known[arg] if isinstance(arg, Value) else arg
+
+        todo = [value]
+        while todo:
+            recipe = self._recipes[todo[-1]]
+            if missing := [needed for needed in recipe.inputs if needed not in known]:
+                todo += missing
+            elif todo.pop() not in known:
+                args, kwargs = with_leaves(fill, recipe.args, recipe.kwargs)
+                results = zip(recipe.outputs, tensors_in(recipe.function(*args, **kwargs))[recipe.first :])
+                # Under autocast, the traced op may have had another dtype.
+                known.update({output: tensor.to(output.dtype) for output, tensor in results})
+        return known[value]
+
+    def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Calls a function on the real values of its tensor arguments, which are all constants."""
+        args, kwargs = with_leaves(_value, args, kwargs)
+        with compat.plain_eager():
+            args, kwargs = with_leaves(lambda arg: self.compute(arg) if isinstance(arg, Value) else arg, args, kwargs)
+            return function(*args, **kwargs)

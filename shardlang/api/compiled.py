@@ -31,6 +31,10 @@ class Compiled:
         self.keys = {a.path: leaf_key(a.value) for a in arguments} | {path: leaf_key(s) for path, s in statics}
         """What the cache key says of each argument."""
         watched = guards.snapshot(body.function, statics)
+
+        def trace(index: int) -> Traced:
+            return announced_if_need_be(functools.partial(trace_rank, body, mesh, index, slots, arguments))
+
         self.traces: list[Traced] = []
         """For each local rank. Ranks whose pieces have the same shapes share one."""
         grad_enabled, by_shapes = torch.is_grad_enabled(), dict[Any, list[Traced]]()
@@ -44,8 +48,9 @@ class Compiled:
                     and _shapes(traced.closed_over, index) == _shapes(traced.closed_over, self.traces.index(traced))
                 )
                 if (traced := next(fitting, None)) is None:
-                    traced = announced_if_need_be(functools.partial(trace_rank, body, mesh, index, slots, arguments))
-                    known.append(traced)
+                    known.append(traced := trace(index))
+                    if index == 0:
+                        guards.check_stateless(self.name, watched, functools.partial(trace, 0))
                 self.traces.append(traced)
         self.guards = guards.Guards(watched)
         self.closed_over = list({id(t): t for traced in set(self.traces) for t in traced.closed_over}.values())

@@ -1,28 +1,33 @@
 """Watches the Python state that a trace may have read, so that a change to it causes a new trace.
 
 That is each variable that the function closes over and each global that it names, the same for the user's
-functions that it can reach, and the contents of the containers, objects and modules among them.
+functions that it can reach, and the contents of the containers, objects and modules among them. A library's code
+is not read, so every setting of its `nn.Module`s is watched.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 import sysconfig
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import attrs
 import torch
 
-from shardlang.errors import is_users
+from shardlang import trees
+from shardlang.errors import ShardTypeError, is_users, refuse
+from shardlang.tracing.tracer import Tracer
 
 _MISSING = object()
 _PLAIN = (int, float, complex, str, bytes, bool, type(None), torch.dtype, torch.device)
 _INSTALLED = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
 _MOST_ITEMS = 4096
 _MODULE_STATE = ("training", "_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
+_MODULE_PLUMBING = vars(torch.nn.Module()).keys() - set(_MODULE_STATE)
 
 
 @attrs.frozen(eq=False)
@@ -30,12 +35,14 @@ class Guard:
     name: str
     read: Callable[[], Any]
     value: Any
-    contents: bool = False
-    """Whether `value` is a snapshot of a container."""
+    write: Callable[[Any], None]
+    """Puts back what `read` gave."""
+    container: Any = None
+    """The container of which `value` is a snapshot, if it is one."""
 
     def holds(self) -> bool:
         now = self.read()
-        if self.contents:
+        if self.container is not None:
             return len(now) == len(self.value) and all(map(_same, now, self.value))
         return _same(now, self.value)
 
@@ -51,8 +58,23 @@ def _cell(cell: types.CellType) -> Any:
         return _MISSING
 
 
+def _assign(holder: Any, attribute: str, value: Any) -> None:
+    if value is _MISSING:
+        delattr(holder, attribute)
+    else:
+        setattr(holder, attribute, value)
+
+
 def _items(container: Any) -> tuple[Any, ...]:
     return (*container, *container.values()) if isinstance(container, dict) else tuple(container)
+
+
+def _refill(container: Any, items: tuple[Any, ...]) -> None:
+    container.clear()
+    if isinstance(container, list):
+        container.extend(items)
+    else:
+        container.update(zip(items, items[len(items) // 2 :]) if isinstance(container, dict) else items)
 
 
 def _names(code: types.CodeType) -> set[str]:
@@ -64,6 +86,11 @@ def _is_own(filename: str | None) -> bool:
     return bool(filename) and is_users(str(filename)) and not str(filename).startswith(_INSTALLED)
 
 
+def _is_own_class(kind: type) -> bool:
+    methods = [m for m in vars(kind).values() if isinstance(m, types.FunctionType)]
+    return kind.__module__ == "__main__" or any(_is_own(method.__code__.co_filename) for method in methods)
+
+
 class _Walk:
     def __init__(self) -> None:
         self.guards: list[Guard] = []
@@ -72,6 +99,7 @@ class _Walk:
         """Every attribute and global that the code met so far names."""
         self.objects: list[tuple[str, Any, set[str]]] = []
         self.todo: list[tuple[str, Any]] = []
+        self.watched: set[tuple[int, str]] = set()
 
     def run(self, function: Any, statics: Iterable[tuple[str, Any]]) -> None:
         self.todo += [("the function", function), *statics]
@@ -84,13 +112,29 @@ class _Walk:
                     self.attribute(name, holder, attribute)
                 done |= self.names
 
-    def watch(self, name: str, read: Callable[[], Any]) -> None:
-        self.guards.append(Guard(name, read, read()))
+    def watch(self, name: str, read: Callable[[], Any], write: Callable[[Any], None]) -> None:
+        self.guards.append(Guard(name, read, read(), write))
         self.todo.append((name, self.guards[-1].value))
 
     def attribute(self, name: str, holder: Any, attribute: str) -> None:
-        if attribute in vars(holder):
-            self.watch(f"{name}.{attribute}", functools.partial(vars(holder).get, attribute, _MISSING))
+        # An instance may come to override a default that its class has.
+        known = attribute in vars(holder) or isinstance(vars(type(holder)).get(attribute, _MISSING), _PLAIN)
+        if known and (id(holder), attribute) not in self.watched:
+            self.watched.add((id(holder), attribute))
+            read = functools.partial(vars(holder).get, attribute, _MISSING)
+            self.watch(f"{name}.{attribute}", read, functools.partial(_assign, holder, attribute))
+
+    def settings(self, name: str, holder: Any, depth: int = 2) -> None:
+        """Watches all that an object holds, and the same in the objects among that, such as a model's config."""
+        if (id(holder), "__dict__") in self.watched:
+            return
+        self.watched.add((id(holder), "__dict__"))
+        self.guards.append(Guard(f"an attribute of {name}", vars(holder).__len__, len(vars(holder)), lambda _: None))
+        for attribute, value in vars(holder).items():
+            if attribute not in _MODULE_PLUMBING:
+                self.attribute(name, holder, attribute)
+                if depth and hasattr(value, "__dict__") and not callable(value) and not torch.is_tensor(value):
+                    self.settings(f"{name}.{attribute}", value, depth - 1)
 
     def visit(self, name: str, value: Any) -> None:
         if isinstance(value, (*_PLAIN, torch.Tensor)) or id(value) in self.seen:
@@ -111,15 +155,17 @@ class _Walk:
         names = _names(function.__code__)
         self.names |= names
         for variable, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-            self.watch(variable, functools.partial(_cell, cell))
+            self.watch(variable, functools.partial(_cell, cell), functools.partial(_assign, cell, "cell_contents"))
         for variable in names & function.__globals__.keys():
-            self.watch(variable, functools.partial(function.__globals__.get, variable, _MISSING))
+            read = functools.partial(function.__globals__.get, variable, _MISSING)
+            self.watch(variable, read, functools.partial(function.__globals__.__setitem__, variable))
         self.todo += [(name, function.__defaults__), (name, function.__kwdefaults__)]
 
     def container(self, name: str, container: Any) -> None:
         if len(container) <= _MOST_ITEMS:
             if not isinstance(container, tuple):
-                self.guards.append(Guard(name, functools.partial(_items, container), _items(container), contents=True))
+                read, write = functools.partial(_items, container), functools.partial(_refill, container)
+                self.guards.append(Guard(name, read, read(), write, container))
             self.todo += [(name, item) for item in _items(container)]
 
     def parts(self, name: str, value: Any) -> Iterator[Any]:
@@ -135,14 +181,16 @@ class _Walk:
             if _is_own(getattr(value, "__file__", None)):
                 self.objects.append((name, value, set()))
         elif isinstance(value, type):
-            methods = [m for m in vars(value).values() if isinstance(m, types.FunctionType)]
-            if value.__module__ == "__main__" or any(_is_own(method.__code__.co_filename) for method in methods):
+            if _is_own_class(value):
                 self.objects.append((name, value, set()))
                 yield from value.__bases__
         elif hasattr(value, "__dict__") and not type(value).__module__.startswith("shardlang.runtime"):
             self.names |= {"__call__", "__wrapped__"}
             if isinstance(value, torch.nn.Module):
                 self.names |= {"forward", *_MODULE_STATE, *(k for k, v in vars(value).items() if isinstance(v, _PLAIN))}
+                forward = getattr(type(value).forward, "__code__", None)
+                if forward is None or not _is_own(forward.co_filename):
+                    self.settings(name, value)
             self.objects.append((name, value, set()))
             yield type(value)
 
@@ -154,18 +202,49 @@ def snapshot(function: Any, statics: Iterable[tuple[str, Any]]) -> list[Guard]:
     return walk.guards
 
 
+def check_stateless(name: str, guards: Sequence[Guard], trace_again: Callable[[], Any]) -> None:
+    """Refuses a function that has just stored a traced tensor, if its next call would read that."""
+    changed = [guard for guard in guards if not guard.holds()]
+    stores = [guard for guard in changed if any(isinstance(leaf, Tracer) for leaf in trees.leaves(guard.read()))]
+    if not stores:
+        return
+    try:
+        trace_again()
+    except ShardTypeError:
+        for guard in changed:
+            guard.write(guard.value)
+        raise refuse(
+            f"{name}() stores a tensor in {stores[0].name}, which its next call would read.",
+            "A shard_fn is pure: take it as an argument, and return the new value. "
+            "Under shard_module, keep it in a buffer.",
+        ) from None
+
+
 class Guards:
     """Checks many guards at once. Those that the traced function changed itself, such as a counter, are dropped."""
 
     def __init__(self, guards: Iterable[Guard]) -> None:
         self.guards = [guard for guard in guards if guard.holds()]
-        self._reads = [guard.read for guard in self.guards if not guard.contents]
-        self._values = [guard.value for guard in self.guards if not guard.contents]
-        self._containers = [guard for guard in self.guards if guard.contents]
+        self._reads = [guard.read for guard in self.guards if guard.container is None]
+        self._containers = [guard.container for guard in self.guards if guard.container is not None]
+        self._filled = [container for container in self._containers if container]
+        self._filled += [container.values() for container in self._filled if isinstance(container, dict)]
+        self._sizes, self._objects = self._now()
+
+    def _now(self) -> tuple[list[int], list[Any]]:
+        objects = [read() for read in self._reads]
+        objects += itertools.chain.from_iterable(self._filled)
+        return list(map(len, self._containers)), objects
 
     def broken(self) -> str | None:
         """The name of something that has changed."""
-        unchanged = all(map(operator.is_, [read() for read in self._reads], self._values))
-        return next(
-            (guard.name for guard in (self._containers if unchanged else self.guards) if not guard.holds()), None
-        )
+        if not self.guards:
+            return None
+        sizes, objects = self._now()
+        if sizes == self._sizes and all(map(operator.is_, objects, self._objects)):
+            return None
+        name = next((guard.name for guard in self.guards if not guard.holds()), None)
+        if name is None:
+            # Equal numbers or strings have taken the place of the old ones.
+            self._objects = objects
+        return name

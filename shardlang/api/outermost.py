@@ -149,7 +149,10 @@ def _as_stored(trace: Trace, buffer: Sharded, tracer: Tracer) -> Value:
             f"This updates a buffer, which all ranks share, with a value that is {tracer.sharding.type_on(varying)}.",
             f'Type the input as "<{varying[0]}: S(0)>", so that the update is that of the whole batch.',
         )
-    return convert(trace, tracer.detach().value, buffer.spec.layout, "the update of a buffer")
+    if tracer.requires_grad:
+        advice = "A gradient cannot flow from one call into another. Use detach() or torch.no_grad() for the update."
+        raise trace.error("This updates a buffer with a value that has a gradient.", advice)
+    return convert(trace, tracer.value, buffer.spec.layout, "the update of a buffer")
 
 
 def _check_static(leaf: Any, subject: str) -> None:

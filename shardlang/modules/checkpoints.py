@@ -20,6 +20,7 @@ import torch
 from shardlang.errors import refuse
 from shardlang.modules.patterns import near
 from shardlang.modules.state import listed
+from shardlang.runtime.distributed import Distributed
 from shardlang.runtime.mesh import Mesh
 
 if TYPE_CHECKING:
@@ -59,7 +60,11 @@ def _on(mesh: Mesh) -> Iterator[dict[str, Any]]:
         raise refuse("An abstract mesh holds no data to save or load.")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
-        yield {"no_dist": mesh.backend.kind == "simulated"}
+        backend = mesh.backend
+        if isinstance(backend, Distributed) and mesh.size > 1:
+            yield {"process_group": backend.groups[backend.shape.real(backend.shape.axes)].process_group}
+        else:
+            yield {"no_dist": True}
 
 
 def save(

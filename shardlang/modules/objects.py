@@ -84,14 +84,15 @@ class Objects:
         found = []
         for number, old in before.items():
             thing = self.by_number[number]
-            changed = {name: v for name, v in vars(thing).items() if name not in old or _differs(v, old[name])}
+            changed = {name: v for name, v in vars(thing).items() if name not in old or differs(v, old[name])}
             deleted = tuple(name for name in old if name not in vars(thing))
             if changed or deleted:
                 found.append(Packed(type(thing), number, self.pack(changed), deleted))
         return found
 
 
-def _differs(value: Any, before: list[Any]) -> bool:
+def differs(value: Any, before: list[Any]) -> bool:
+    """Whether a tree's leaves are no longer those of `before`, or have been written in place."""
     now = list(trees.leaves(value))
     written = any(isinstance(leaf, Tracer) and leaf.memory.writes for leaf in now)
     return written or len(now) != len(before) or any(a is not b for a, b in zip(now, before))

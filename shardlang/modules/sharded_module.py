@@ -19,7 +19,7 @@ from shardlang.errors import refuse
 from shardlang.language.types import Type
 from shardlang.modules import checkpoints, optimizers, state
 from shardlang.modules.forward import Forward
-from shardlang.modules.objects import Objects
+from shardlang.modules.objects import Objects, differs
 from shardlang.modules.patterns import match_inputs, match_types, positional_names
 from shardlang.modules.safetensors_files import load_safetensors
 from shardlang.modules.weights import named_tensors, place_weights
@@ -60,7 +60,7 @@ def shard_module(
     placed, boundaries = match_types(module, tensors, {} if types is None else types)
     typed = match_inputs(module, {} if inputs is None else inputs)
     entries = [entry for wanted in trees.leaves(typed) if wanted for entry in wanted.entries]
-    batch_axes = list(dict.fromkeys(axis.casefold() for axis, p in entries if p.kind in "SV"))
+    batch_axes = {axis.casefold(): p.kind for axis, p in entries if p.kind in "SV"}
     mesh = required_mesh(mesh)
     with torch.inference_mode(False):
         weights = place_weights(module, tensors, placed, _axes(fsdp), batch_axes, mesh)
@@ -86,8 +86,12 @@ def _as_shard_fn(forward: Forward, types: Mapping[str, Any], options: Mapping[st
         assert active.trace is not None
         objects = Objects()
         inputs = objects.unpack(inputs, _writable)
-        before = objects.snapshot()
+        before, contents = objects.snapshot(), {name: list(trees.leaves(value)) for name, value in inputs.items()}
         result = forward.run(active.trace, [inputs[n] for n in by_position], {n: inputs[n] for n in by_name})
+        for name, value in inputs.items():
+            if value is not result and differs(value, contents[name]):
+                advice = "It works on a copy. Return the new value, or keep it in an attribute of an object."
+                raise refuse(f"forward changes the {type(value).__name__} that it is given as {name}.", advice)
         return objects.changes(before), objects.pack(result), bool(objects.by_number)
 
     call.__name__ = call.__qualname__ = type(forward.module).__name__
@@ -125,6 +129,9 @@ class ShardedModule:
         objects = Objects()
         with self.mesh:
             changes, result, has_objects = self._function(*self._arguments(objects, args, kwargs))
+        if changes and active.trace is not None:
+            what = f"The module changes a {changes[0].kind.__name__}, which it cannot do inside another shard_fn."
+            raise refuse(what, "Call the sharded module directly, and pass its result to the shard_fn.")
         return objects.unpack((changes, result))[1] if has_objects else result
 
     forward = __call__

@@ -56,10 +56,10 @@ def place_weights(
     tensors: Mapping[str, torch.Tensor],
     types: Mapping[str, Type],
     fsdp: Sequence[str],
-    batch_axes: Sequence[str],
+    batch_axes: Mapping[str, str],
     mesh: Mesh,
 ) -> list[Weight]:
-    """`batch_axes` are those along which each rank has data of its own."""
+    """`batch_axes` are those along which each rank has data of its own, each with its kind: `S` or `V`."""
     tied: dict[int, list[str]] = {}
     for name, tensor in tensors.items():
         tied.setdefault(id(tensor), []).append(name)
@@ -73,7 +73,7 @@ def place_weights(
     for names in tied.values():
         tensor, is_buffer = computed.get(names[0], tensors[names[0]]), names[0] in buffers
         extra = () if is_buffer or not tensor.ndim else fsdp
-        stored, uses = _stored_and_used(_one_type(names, types), extra, batch_axes, names[0])
+        stored, uses = _stored_and_used(_one_type(names, types), extra, {} if is_buffer else batch_axes, names[0])
         layout = resolve(stored, Layout.whole(mesh.backend.shape, tensor.ndim), tensor.shape, names[0])
         blank = tensor.is_meta and mesh.backend.kind != "abstract"
         value = allocate(tensor, layout, mesh) if blank else shard(tensor, stored, mesh)
@@ -99,7 +99,7 @@ def _one_type(names: Sequence[str], types: Mapping[str, Type]) -> Type:
 
 
 def _stored_and_used(
-    wanted: Type, fsdp: Iterable[str], batch_axes: Iterable[str], name: str
+    wanted: Type, fsdp: Iterable[str], batch_axes: Mapping[str, str], name: str
 ) -> tuple[Type, tuple[Type, ...]]:
     for axis, placement in wanted.entries:
         if placement.kind in "PV":
@@ -109,9 +109,9 @@ def _stored_and_used(
     taken = Type(splits)
     gathered = [axis for axis in fsdp if axis not in taken]
     cast = [axis for axis, placement in wanted.entries if placement.kind == "R"]
-    if gathered:
-        # Casting before the gather means that replicas reduce a shard of the gradient, not all of it.
-        cast += [axis for axis in batch_axes if axis not in wanted]
+    # Casting before the gather means that replicas reduce a shard of the gradient, not all of it. Casting first
+    # along V means that they reduce the weight's own gradient, whose shape is the same for ragged pieces.
+    cast += [axis for axis, kind in batch_axes.items() if axis not in wanted and (gathered or kind == "V")]
     last = Type((axis, Placement("R")) for axis in gathered)
     first = Type((axis, Placement("R")) for axis in cast if axis not in last)
     return Type([*splits, *((axis, Placement("S", 0)) for axis in gathered)]), tuple(filter(None, (first, last)))

@@ -1,9 +1,11 @@
 """Tiny random Hugging Face models, their types and batches, and a comparison with one device."""
 
 import copy
+import warnings
 
 import torch
 import transformers
+from torch import nn
 
 import shardlang as sl
 
@@ -31,6 +33,10 @@ def phi3(**changes):
 def bert(**changes):
     settings = {**SIZES, "vocab_size": 37, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
     return transformers.BertForMaskedLM(transformers.BertConfig(**settings | changes))
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(6, 9), nn.Tanh(), nn.Linear(9, 6))
 
 
 TENSOR_PARALLEL = {
@@ -75,6 +81,15 @@ def build(make, dtype=torch.float64, **changes):
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter), alpha=0.2)
+    return model
+
+
+def checkpointed(model, reentrant=False):
+    """Turns gradient checkpointing on, by the name that every supported release of transformers has."""
+    model.config.use_cache = False
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     return model
 
 

@@ -169,3 +169,19 @@ def overload_of(op: Any) -> Any:
 def python_decomposition(op: OpOverload) -> Any:
     """The function of other ops that PyTorch's compilers use for an op with a kernel of its own, or None."""
     return torch._decomp.decomposition_table.get(op)
+
+
+TO_COPY = torch.ops.aten._to_copy.default
+graph_task_id = _C._current_graph_task_id
+backward_keeps_graph = _C._autograd._get_current_graph_task_keep_graph
+at_end_of_backward = torch.autograd.Variable._execution_engine.queue_callback
+
+
+def saved_tensors_hooks_in_force() -> Any:
+    """The innermost pair of pack and unpack hooks, or None."""
+    return _C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def apply_directly(function: type[torch.autograd.Function]) -> Any:
+    """An autograd function's `apply`, without the Python wrapper that serves `torch.func`."""
+    return super(FunctionBase, function).apply

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import attrs
 import torch
 
 from shardlang import trees
@@ -21,17 +19,9 @@ from shardlang.language.types import Type
 from shardlang.runtime.mesh import Mesh, required_mesh
 from shardlang.runtime.sharded import Sharded
 from shardlang.testing.comparing import TOLERANCES, Comparison
-from shardlang.testing.pieces import Everywhere, Pieces, place, scatter
-from shardlang.testing.reference import Reference, in_backward, one_device
-
-
-@attrs.frozen(eq=False)
-class _Pair:
-    """An argument or a result, on the mesh and in the reference."""
-
-    path: str
-    sharded: Sharded
-    pieces: Pieces
+from shardlang.testing.gradients import check_gradients
+from shardlang.testing.pieces import Everywhere, Pair, Pieces, place, scatter
+from shardlang.testing.reference import Reference
 
 
 def check(
@@ -67,16 +57,17 @@ def check(
     if mesh.backend.kind == "abstract":
         raise refuse("An abstract mesh only plans, so there is nothing to check.", "Use sl.Mesh.simulated(...).")
     mesh.manual_seed(seed)
-    inputs: list[_Pair] = []
+    inputs: list[Pair] = []
     bound = body.signature.bind(args, dict(kwargs or {}), functools.partial(_argument, mesh, inputs))
-    with mesh:
-        results = fn(*bound.args, **bound.kwargs)
-    outputs = _outputs(Reference(body, mesh, bound.args, bound.kwargs, _by_id(inputs)), inputs, results, seed)
+    with torch.random.fork_rng([mesh.device] * (mesh.device.type == "cuda")):
+        with mesh:
+            results = fn(*bound.args, **bound.kwargs)
+        outputs = _outputs(Reference(body, mesh, bound.args, bound.kwargs, _by_id(inputs)), inputs, results, seed)
     dtypes = [pair.sharded.dtype for pair in (*inputs, *outputs)]
     comparison = Comparison(_title(body, mesh), _tolerance(body, mesh, dtypes) if rtol is None else rtol, atol)
     for output in outputs:
         comparison.hold(f"the {output.path}", Everywhere.of(output.sharded), output.pieces)
-    _check_gradients(comparison, inputs, outputs, seed)
+    check_gradients(comparison, mesh, inputs, outputs, seed)
     return trees.map_leaves(lambda leaf: leaf.detach() if is_tensor(leaf) else leaf, results)
 
 
@@ -84,7 +75,7 @@ def _title(body: Body, mesh: Mesh) -> str:
     return f"{body.signature.name}() on {mesh.backend.shape}"
 
 
-def _by_id(inputs: Sequence[_Pair]) -> dict[int, Pieces]:
+def _by_id(inputs: Sequence[Pair]) -> dict[int, Pieces]:
     return {id(pair.sharded): pair.pieces for pair in inputs}
 
 
@@ -95,7 +86,7 @@ def _tolerance(body: Body, mesh: Mesh, dtypes: list[torch.dtype]) -> float:
     return max(TOLERANCES.get(dtype.to_real(), 0) for dtype in dtypes)
 
 
-def _argument(mesh: Mesh, inputs: list[_Pair], leaf: Any, wanted: Type | None, path: str) -> Any:
+def _argument(mesh: Mesh, inputs: list[Pair], leaf: Any, wanted: Type | None, path: str) -> Any:
     """A new leaf on the mesh in place of a tensor, noted in `inputs` with its twin for the reference."""
     if not is_tensor(leaf):
         return leaf
@@ -108,7 +99,7 @@ def _argument(mesh: Mesh, inputs: list[_Pair], leaf: Any, wanted: Type | None, p
         pieces = {(): leaf.detach()}
         sharded = scatter(pieces, _layout(leaf, wanted or Type(), mesh, path), mesh, leaf.requires_grad)
     twins = {at: piece.to(mesh.device, copy=True).requires_grad_(leaf.requires_grad) for at, piece in pieces.items()}
-    inputs.append(_Pair(path, sharded, twins))
+    inputs.append(Pair(path, sharded, twins))
     return sharded
 
 
@@ -131,12 +122,11 @@ def _by_path(tree: Any) -> dict[str, Any]:
     return found
 
 
-def _outputs(reference: Reference, inputs: Sequence[_Pair], results: Any, seed: int) -> list[_Pair]:
+def _outputs(reference: Reference, inputs: Sequence[Pair], results: Any, seed: int) -> list[Pair]:
     """Runs the reference, and pairs its results with those on the mesh."""
     got, mesh = _by_path(results), reference.mesh
     values = [*(pair.sharded for pair in inputs), *(leaf for leaf in got.values() if isinstance(leaf, Sharded))]
-    with _seeded(reference.body, mesh, seed):
-        results_at = reference.run({axis for value in values for axis in value.spec.layout.axes("V")})
+    results_at = reference.run({axis for value in values for axis in value.spec.layout.axes("V")}, seed)
     grid, title = mesh.backend.shape, _title(reference.body, mesh)
     origin, outputs = dict.fromkeys(grid.axes, 0), []
     if list(got) != list(paths := _by_path(results_at(origin))):
@@ -145,81 +135,7 @@ def _outputs(reference: Reference, inputs: Sequence[_Pair], results: Any, seed: 
         if isinstance(leaf, Sharded):
             layout = leaf.spec.layout
             places = grid.members(origin, layout.axes("V"))
-            outputs.append(_Pair(path, leaf, {place(layout, c): _by_path(results_at(c))[path] for c in places}))
+            outputs.append(Pair(path, leaf, {place(layout, c): _by_path(results_at(c))[path] for c in places}))
         elif leaf != (want := _by_path(results_at(mesh.backend.coords[0]))[path]):
             raise AssertionError(f"{title}: the {path} is {leaf!r}, but on one device {want!r}.")
     return outputs
-
-
-@contextlib.contextmanager
-def _seeded(body: Body, mesh: Mesh, seed: int) -> Iterator[None]:
-    on_gpu = mesh.device.type == "cuda"
-    generator = torch.cuda.default_generators[mesh.device.index] if on_gpu else torch.default_generator
-    before, start = generator.get_state(), generator.manual_seed(seed).get_state()
-    try:
-        yield
-        if not body.options.whole_rng and not torch.equal(start, generator.get_state()):
-            what = f"{body.signature.name}() draws random numbers, and each shard draws others than one device."
-            raise refuse(what, 'Check it with rng="whole", or with its random ops switched off.')
-    finally:
-        generator.set_state(before)
-
-
-def _leaves(roots: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """The tensors in which backward from `roots` leaves a gradient."""
-    todo = [root.grad_fn for root in roots]
-    found, seen = [root for root in roots if root.is_leaf], set()
-    while todo:
-        node: Any = todo.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            found += [node.variable] if hasattr(node, "variable") else []
-            todo += [before for before, _ in node.next_functions]
-    return found
-
-
-def _backward(roots: Sequence[tuple[torch.Tensor, torch.Tensor]], outside: Sequence[torch.Tensor]) -> list[Any]:
-    """Runs backward, and returns the gradients of `outside`, whose `.grad` stay as they were."""
-    before = [tensor.grad for tensor in outside]
-    try:
-        for tensor in outside:
-            tensor.grad = None
-        torch.autograd.backward([root for root, _ in roots], [seed for _, seed in roots], retain_graph=True)
-        return [torch.zeros_like(tensor) if tensor.grad is None else tensor.grad.to_dense() for tensor in outside]
-    finally:
-        for tensor, gradient in zip(outside, before):
-            tensor.grad = gradient
-
-
-def _check_gradients(comparison: Comparison, inputs: Sequence[_Pair], outputs: Sequence[_Pair], seed: int) -> None:
-    generator, ours, theirs = torch.Generator().manual_seed(seed), [], []
-    for output in outputs:
-        value, layout = output.sharded, output.sharded.spec.layout
-        if any(piece.requires_grad for piece in output.pieces.values()) != value.requires_grad:
-            what = f"has requires_grad={value.requires_grad}, but on one device it is {not value.requires_grad}."
-            raise comparison.fail(f"the {output.path}", layout, what)
-        if value.requires_grad:
-            draw = functools.partial(torch.randn, generator=generator, dtype=value.dtype, device="cpu")
-            seeds = {at: draw(piece.shape).to(piece.device) for at, piece in output.pieces.items()}
-            theirs += [(piece, seeds[at]) for at, piece in output.pieces.items() if piece.requires_grad]
-            ours += zip(value.shards, scatter(seeds, layout.dual, value.mesh).shards)
-    if not ours:
-        return
-    own = {id(tensor) for pair in inputs for tensor in (*pair.sharded.shards, *pair.pieces.values())}
-    outside = list({id(t): t for t in _leaves([root for root, _ in (*theirs, *ours)]) if id(t) not in own}.values())
-    with one_device(in_backward):
-        expected = _backward(theirs, outside)
-    got, mesh = _backward(ours, outside), outputs[0].sharded.mesh
-    for pair in inputs:
-        if pair.sharded.requires_grad:
-            gradient = pair.sharded.cotangent([_gradient(shard) for shard in pair.sharded.shards])
-            wanted = {at: _gradient(piece) for at, piece in pair.pieces.items()}
-            comparison.hold(f"the gradient of {pair.path}", Everywhere.of(gradient), wanted)
-    for have, want in zip(got, expected):
-        gradient = scatter({(): have}, Layout.whole(mesh.backend.shape, have.ndim), mesh)
-        subject = f"the gradient of a tensor of shape {list(have.shape)} from outside the function"
-        comparison.hold(subject, Everywhere.of(gradient), {(): want})
-
-
-def _gradient(leaf: torch.Tensor) -> torch.Tensor:
-    return torch.zeros_like(leaf) if leaf.grad is None else leaf.grad.to_dense()

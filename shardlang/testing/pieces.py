@@ -20,6 +20,15 @@ Pieces = Mapping[Place, torch.Tensor]
 """The whole tensor at each position along a layout's `V` axes. Without such axes its one key is `()`."""
 
 
+@attrs.frozen(eq=False)
+class Pair:
+    """An argument or a result, on the mesh and in the reference."""
+
+    path: str
+    sharded: Sharded
+    pieces: Pieces
+
+
 def place(layout: Layout, coords: Coords) -> Place:
     return tuple(coords[axis] for axis in layout.axes("V"))
 

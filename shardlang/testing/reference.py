@@ -22,6 +22,7 @@ from shardlang.language.layout import Layout
 from shardlang.language.mesh_shape import Coords
 from shardlang.language.types import Type
 from shardlang.runtime.mesh import Mesh, current_mesh, set_mesh
+from shardlang.runtime.random import default_generator
 from shardlang.runtime.sharded import Sharded
 from shardlang.testing.meanings import Piece, Varies, has_varying
 from shardlang.testing.pieces import Pieces, place
@@ -114,11 +115,13 @@ class Reference:
             ShardFn(self.body).plan(*self.args, **self.kwargs)
         return next(iter(seen.values()))
 
-    def run(self, varying: set[str]) -> Callable[[Coords], Any]:
+    def run(self, varying: set[str], seed: int) -> Callable[[Coords], Any]:
         """Runs the function, and gives its results by position. `varying` are the axes known to be `V` somewhere."""
         layouts: list[Layout] | None = None
+        generator = default_generator(self.mesh.device)
+        start = generator.manual_seed(seed).get_state()
         while True:
-            axes, turns = frozenset(varying), Turns()
+            axes, turns = frozenset(varying), Turns(generator, start)
             ranks = [self.grid.rank(c) for c in self.grid.members(dict.fromkeys(self.grid.axes, 0), sorted(axes))]
             try:
                 results = dict(zip(ranks, turns.run(functools.partial(self._piece, axes, turns, layouts), ranks)))
@@ -128,6 +131,9 @@ class Reference:
                 layouts = self._layouts
             else:
                 break
+        if not self.body.options.whole_rng and not torch.equal(start, generator.get_state()):
+            what = f"{self.body.signature.name}() draws random numbers, and each shard draws others than one device."
+            raise refuse(what, 'Check it with rng="whole", or with its random ops switched off.')
         return lambda coords: results[self.grid.rank({axis: at * (axis in axes) for axis, at in coords.items()})]
 
     def _piece(self, varying: frozenset[str], turns: Turns, layouts: list[Layout] | None, rank: int) -> Any:
@@ -156,7 +162,9 @@ class Reference:
 
         def others(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             own: dict[str, Any] = {"reinterpret": reinterpret, "typeof": lambda x: layout().type}
-            return (own.get(function.__name__) or getattr(piece, function.__name__))(*args, **kwargs)
+            result = (own.get(function.__name__) or getattr(piece, function.__name__))(*args, **kwargs)
+            # On the mesh these calls give a new tensor in row-major order.
+            return result.clone(memory_format=torch.contiguous_format) if is_tensor(result) else result
 
         with (
             one_device(_dispatch(enter, others)),

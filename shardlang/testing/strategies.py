@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from shardlang.errors import refuse
 from shardlang.language.chunks import Split, local_sizes
-from shardlang.language.layout import Layout, resolve
+from shardlang.language.layout import Layout, Shape, resolve
 from shardlang.language.placement import ONE_BLOCK, Placement
 from shardlang.language.types import Type
 from shardlang.runtime.mesh import Mesh
@@ -58,29 +58,29 @@ def types(mesh: Mesh, ndim: int | Sequence[int], *, kinds: str = "IRPS") -> Sear
     `kinds` has the letters of the placements to draw. Given a shape in place of `ndim`, it also draws `blocks`
     that fit the shape.
     """
-    st = _hypothesis()
-    shape = None if isinstance(ndim, int) else tuple(ndim)
-    count = ndim if isinstance(ndim, int) else len(ndim)
+    st, count = _hypothesis(), ndim if isinstance(ndim, int) else len(ndim)
     if not set(kinds) <= set("IRPSV"):
         raise refuse(f'kinds takes letters of "IRPSV", but is {kinds!r}.')
-    choices = [kind for kind in "ISRSPVS" if kind in kinds and (count or kind != "S")]
-    if not choices:
+    if not kinds or (set(kinds) == {"S"} and not count):
         raise refuse(f"No placement of kinds={kinds!r} fits a tensor of {count} dimensions.")
+    sizes = [None] * ndim if isinstance(ndim, int) else list(ndim)
+    return st.composite(lambda draw: chosen_type(lambda xs: draw(st.sampled_from(xs)), mesh, sizes, kinds))()
 
-    def type_(draw: Any) -> Type:
-        entries, nests = [], dict[int, tuple[Split, ...]]()
-        for axis in draw(st.permutations(list(mesh.shape))):
-            placement = Placement(draw(st.sampled_from(choices)))
-            if placement.kind == "S":
-                dim, blocks = draw(st.integers(0, count - 1)), ONE_BLOCK
-                nest, split = nests.get(dim, ()), functools.partial(Split, axis, mesh.shape[axis])
-                if fitting := [b for b in _BLOCKS if shape and local_sizes(shape[dim], (*nest, split(b)))]:
-                    blocks = draw(st.sampled_from([ONE_BLOCK] * (2 * len(fitting)) + fitting))
-                placement, nests[dim] = Placement("S", dim, blocks), (*nest, split(blocks))
-            entries.append((axis, placement))
-        return Type(entries)
 
-    return st.composite(type_)()
+def chosen_type(choose: Callable[[list[Any]], Any], mesh: Mesh, sizes: Sequence[int | None], kinds: str) -> Type:
+    """One value of `types`. A dimension whose size is None gets no `blocks`."""
+    entries, nests, axes = [], dict[int, tuple[Split, ...]](), list(mesh.shape)
+    while axes:
+        axes.remove(axis := choose(axes.copy()))
+        placement = Placement(choose([kind for kind in "ISRSPVS" if kind in kinds and (sizes or kind != "S")]))
+        if placement.kind == "S":
+            dim, split = choose(list(range(len(sizes)))), functools.partial(Split, axis, mesh.shape[axis])
+            nest, size = nests.get(dim, ()), sizes[dim]
+            fitting = [b for b in _BLOCKS if size is not None and local_sizes(size, (*nest, split(b)))]
+            blocks = choose([ONE_BLOCK] * (2 * len(fitting) or 1) + fitting)
+            placement, nests[dim] = Placement("S", dim, blocks), (*nest, split(blocks))
+        entries.append((axis, placement))
+    return Type(entries)
 
 
 def sharded(
@@ -96,15 +96,18 @@ def sharded(
     The terms of a `P` value differ, and along a `V` axis each rank has a piece of `shape`. Floats are standard
     normal and require a gradient unless told otherwise; integers run from 0 to 9.
     """
-    st, grid, shape = _hypothesis(), mesh.backend.shape, tuple(shape)
-    inexact = dtype.is_floating_point or dtype.is_complex
-
-    def value(wanted: Type, seed: int) -> Sharded:
-        layout = resolve(wanted, Layout.whole(grid, len(shape)), shape, "The value")
-        options: dict[str, Any] = {"generator": torch.Generator().manual_seed(seed), "dtype": dtype, "device": "cpu"}
-        draw: Any = torch.randn if inexact else functools.partial(torch.randint, 2 if dtype == torch.bool else 10)
-        places = itertools.product(*(range(grid.size(axis)) for axis in layout.axes("V")))
-        pieces = {at: draw(shape, **options) for at in places}
-        return scatter(pieces, layout, mesh, inexact if requires_grad is None else requires_grad)
-
+    st, value = _hypothesis(), functools.partial(random_value, mesh, tuple(shape), dtype, requires_grad)
     return st.builds(value, types(mesh, shape) if type is None else st.just(Type.of(type)), st.integers(0, 2**16))
+
+
+def random_value(
+    mesh: Mesh, shape: Shape, dtype: torch.dtype, requires_grad: bool | None, wanted: Type, seed: int
+) -> Sharded:
+    """One value of `sharded`. A seed gives the same one in every process, and on a simulated mesh."""
+    grid, inexact = mesh.backend.shape, dtype.is_floating_point or dtype.is_complex
+    layout = resolve(wanted, Layout.whole(grid, len(shape)), shape, "The value")
+    options: dict[str, Any] = {"generator": torch.Generator().manual_seed(seed), "dtype": dtype, "device": "cpu"}
+    draw: Any = torch.randn if inexact else functools.partial(torch.randint, 2 if dtype == torch.bool else 10)
+    places = itertools.product(*(range(grid.size(axis)) for axis in layout.axes("V")))
+    pieces = {at: draw(shape, **options) for at in places}
+    return scatter(pieces, layout, mesh, inexact if requires_grad is None else requires_grad)

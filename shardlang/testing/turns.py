@@ -8,13 +8,18 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import torch
+
 
 class _Abandoned(Exception):
     """Another thread failed, and its error is the one to report."""
 
 
 class Turns:
-    def __init__(self) -> None:
+    """Each thread finds `generator` in the state `start`, and then as it left it, as a process would find its own."""
+
+    def __init__(self, generator: torch.Generator, start: torch.Tensor) -> None:
+        self._generator, self._start = generator, start
         self._turn = threading.Condition()
         self._posted: dict[Any, dict[int, Any]] = collections.defaultdict(dict)
         self._counts: collections.Counter[Any] = collections.Counter()
@@ -28,6 +33,7 @@ class Turns:
         def turn(rank: int) -> Any:
             with self._turn:
                 try:
+                    self._generator.set_state(self._start)
                     return function(rank)
                 except BaseException as error:
                     self._error = self._error or error
@@ -49,7 +55,7 @@ class Turns:
         """What each rank of `group` brings to its matching call."""
         self._counts[rank, group] += 1
         posted = self._posted[group, self._counts[rank, group]]
-        posted[rank] = value
+        posted[rank], state = value, self._generator.get_state()
         self._waiting[rank] = lambda: len(posted) == len(group)
         self._turn.notify_all()
         while len(posted) < len(group):
@@ -59,4 +65,5 @@ class Turns:
                 raise AssertionError(f"Ranks {sorted(self._waiting)} wait for a collective that others skip.")
             self._turn.wait()
         del self._waiting[rank]
+        self._generator.set_state(state)
         return [posted[member] for member in group]

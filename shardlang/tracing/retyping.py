@@ -130,4 +130,4 @@ def reinterpret(trace: Trace, x: Tracer, wanted: Type, size: int | None) -> Trac
     for depth, split in reversed(list(enumerate(splits))):
         outer = trace.size_here(Extent(size or 0, tuple(splits[:depth])))
         value = to_split(trace, value, min(dims), split, outer, "reinterpret")
-    return Tracer.of(trace, value, owner=x.memory.owner)
+    return Tracer.of(trace, value)

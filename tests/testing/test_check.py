@@ -53,7 +53,9 @@ def test_a_wrong_value_names_the_output_the_rank_the_layout_and_the_element():
 
 
 def test_a_wrong_gradient_names_the_argument_and_the_ranks_whose_terms_were_summed():
-    with pytest.raises(AssertionError, match=r"gradient of w, laid out as <dp: P, tp: I>.*summed over ranks \[0, 3\]"):
+    with pytest.raises(
+        AssertionError, match=r"gradient of w from the result, laid out as <dp: P, tp: I>.*summed over ranks \[0, 3\]"
+    ):
         check(wrong_gradient, randn(5), randn(5), mesh=MESH)
 
 
@@ -90,7 +92,7 @@ def test_the_gradient_of_a_closed_over_tensor_is_checked_and_no_grad_is_touched(
     w.grad = before = torch.ones_like(w)
     check(sl.shard_fn(lambda x: x * w, in_types="<tp: S(0)>"), x, mesh=MESH)
     assert w.grad is before and before.tolist() == [1] * 4 and x.grad is None
-    with pytest.raises(AssertionError, match=r"tensor of shape \[4\] from outside"):
+    with pytest.raises(AssertionError, match=r"an outside tensor of shape \[4\]"):
         check(sl.shard_fn(lambda x: x * (w + (w - w.detach()) * traced())), x, mesh=MESH)
 
 

@@ -13,7 +13,7 @@ import torch
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _LIBRARIES = (_PACKAGE, os.path.dirname(torch.__file__) + os.sep, "<shardlang", "<frozen", "<attrs")
 _PLUMBING = ("contextlib.py", "functools.py")
-_CALLERS_OF_TORCH = tuple(os.path.join(_PACKAGE, "tracing", name) for name in ("inference.py", "modes.py"))
+_CALLERS_OF_TORCH = tuple(os.path.join(_PACKAGE, "tracing", name) for name in ("inference.py", "modes.py", "reads.py"))
 """Where the user's own ops are handed to PyTorch, so that what they raise is about the user's code."""
 
 

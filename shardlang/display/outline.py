@@ -12,6 +12,7 @@ import attrs
 
 from shardlang.errors import Source
 
+_BLOCKS = (ast.For, ast.While, ast.With)
 _LONGEST_STATEMENT = 8
 """A statement of more lines than this is shown line by line."""
 
@@ -38,20 +39,24 @@ def statement_at(source: Source) -> Statement:
     """The statement that a line is part of."""
     lines = linecache.getlines(source.file)
     around = list(_around(_parsed("".join(lines)), source.line))
-    innermost, function, blocks = around.pop() if around else None, None, list[Source]()
+    function, blocks = None, list[Source]()
     for node in around:
         start = Source(source.file, node.lineno)
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
             function, blocks = Definition(start, node.name, _header(node)), []
-        elif function and isinstance(node, ast.For | ast.While | ast.With) and source.line <= _end(node.body[-1]):
-            blocks.append(start)
+            if source.line < node.body[0].lineno:
+                return Statement(start, function.header, (), function)
+        elif function and isinstance(node, _BLOCKS) and node.body[0].lineno <= source.line <= _end(node.body[-1]):
+            blocks += [start] * (node.lineno < source.line)
     first, last = source.line, source.line
-    if isinstance(innermost, ast.FunctionDef):
-        function, blocks = Definition(Source(source.file, innermost.lineno), innermost.name, _header(innermost)), []
-    elif innermost and not hasattr(innermost, "body") and _end(innermost) - innermost.lineno < _LONGEST_STATEMENT:
-        first, last = innermost.lineno, _end(innermost)
+    if around and not hasattr(around[-1], "body") and _end(around[-1]) - around[-1].lineno < _LONGEST_STATEMENT:
+        first, last = around[-1].lineno, _end(around[-1])
     text = textwrap.dedent("".join(lines[first - 1 : last])).strip()
-    return Statement(Source(source.file, first), text, tuple(b for b in blocks if b.line < first), function)
+    return Statement(Source(source.file, first), text, tuple(blocks), function)
+
+
+def _start(node: ast.stmt) -> int:
+    return min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
 
 
 def _end(node: ast.stmt) -> int:
@@ -61,7 +66,7 @@ def _end(node: ast.stmt) -> int:
 def _around(tree: ast.AST, line: int) -> Iterator[ast.stmt]:
     """The statements that span a line, outermost first."""
     for child in ast.iter_child_nodes(tree):
-        if isinstance(child, ast.stmt) and child.lineno <= line <= _end(child):
+        if isinstance(child, ast.stmt) and _start(child) <= line <= _end(child):
             yield child
             yield from _around(child, line)
             return

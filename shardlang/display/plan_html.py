@@ -6,6 +6,8 @@ import keyword
 import re
 from collections.abc import Iterator, Sequence
 
+import attrs
+
 from shardlang.display import markup
 from shardlang.display.listing import MOST_SHOWN, Function, Line, Listing, Total, Traffic
 from shardlang.display.markup import FAINT, MONO, RULE, Html, joined, legible, side_by_side, tag
@@ -99,8 +101,9 @@ def _rows(plan: Listing, function: Function) -> Iterator[Html]:
             tag("td", _CELL + "width:28%", (_traffic(plan, t) for t in line.traffic if t.phase == phase))
             for phase in ("forward", "backward")
         )
+        source = _source(attrs.evolve(line, text="# its arguments") if line.text == function.header else line)
         tint = f"background-color:{markup.RED}14;" * bool(line.fallbacks)
-        yield tag("tr", f"{tint}border-top:1px solid rgba(128,128,128,.12)", number, _source(line), phases)
+        yield tag("tr", f"{tint}border-top:1px solid rgba(128,128,128,.12)", number, source, phases)
 
 
 def _source(line: Line) -> Html:

@@ -101,8 +101,10 @@ def _tile(tiling: Tiling, panel: Panel, row: Run | None, column: Run | None) -> 
     if row is None or column is None:
         return tag("td", centred + FAINT, "\u22ef" if row else "\u22ee" if column else "\u22f1")
     ranks = tiling.holders(panel, row, column)
-    name = f"rank{'s' * (len(ranks) > 1)} {rank_list(ranks)}"
-    style = f"{centred}border-radius:7px;padding:3px 8px;font-size:11px;white-space:nowrap;"
+    # A long list of copies goes under its noun, to keep a row of tiles narrow.
+    gap = "\n" if len(ranks) > 2 and len(panel.columns) > 2 else " "
+    name = f"rank{'s' * (len(ranks) > 1)}{gap}{rank_list(ranks)}"
+    style = f"{centred}border-radius:7px;padding:3px 8px;font-size:11px;white-space:pre;"
     index = tiling.index(panel, row, column)
     if not all(run.size for run in (row, column, *panel.fixed.values())):
         return tag("td", style + FAINT + "border:1.5px dashed rgba(128,128,128,.8)", name, title=index)

@@ -5,12 +5,15 @@ from __future__ import annotations
 import collections
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 import attrs
 import torch
 
 from shardlang import compat
+
+States = dict[torch.device, torch.Tensor]
+"""The state that each of one device's generators would be in. One that is missing has just been seeded."""
 
 _REMEMBERED_CALLS = 4096
 _default_generators = threading.RLock()
@@ -36,29 +39,55 @@ def _borrowed(device: torch.device) -> Iterator[torch.Generator]:
 class Streams:
     """The randomness of one call."""
 
-    mesh: RandomState
     seed: int
-    _before: dict[int, torch.Tensor] = attrs.field(factory=dict)
+    call: int
+    whole: States
+    _before: dict[Hashable, torch.Tensor] = attrs.field(factory=dict)
 
     @contextlib.contextmanager
-    def draw(self, op: int, shard: int, device: torch.device) -> Iterator[None]:
-        """Runs one op on one shard with a stream of their own."""
+    def draw(self, op: Hashable, shard: int, device: torch.device) -> Iterator[None]:
+        """Runs one op on one shard with a stream of their own. `op` is made of integers, whose hash is fixed."""
         with _borrowed(device) as generator:
-            generator.manual_seed(hash((self.seed, op, shard)) % 2**63)
+            generator.manual_seed(hash((self.seed, self.call, op, shard)) % 2**63)
             yield
 
     @contextlib.contextmanager
-    def draw_whole(self, op: int, device: torch.device) -> Iterator[None]:
+    def draw_whole(self, op: Hashable, device: torch.device) -> Iterator[None]:
         """Runs one op on the stream that one device would use. Only its first run advances that stream."""
         with _borrowed(device) as generator:
-            first, whole = op not in self._before, self.mesh.whole
-            if device not in whole:
-                whole[device] = generator.manual_seed(self.mesh.seed).get_state()
-            self._before.setdefault(op, whole[device])
-            generator.set_state(self._before[op])
+            first = op not in self._before
+            if device not in self.whole:
+                self.whole[device] = generator.manual_seed(self.seed).get_state()
+            generator.set_state(self._before.setdefault(op, self.whole[device]))
             yield
             if first:
-                whole[device] = generator.get_state()
+                self.whole[device] = generator.get_state()
+
+
+@attrs.frozen
+class _Call:
+    """What it takes to repeat a call's draws, for a checkpoint around it."""
+
+    token: int
+    clock: int
+    seed: int
+    number: int
+    whole: States
+
+
+_recent: collections.deque[_Call] = collections.deque(maxlen=_REMEMBERED_CALLS)
+
+
+def _repeated(token: int) -> _Call | None:
+    """The call that backward is recomputing. Calls share a token if PyTorch was seeded again between them."""
+    calls = [call for call in _recent if call.token == token]
+    name, clock = compat.running_node()
+    # A reentrant checkpoint's node is made before its calls. In the other kind, a later node asks for them.
+    if name == "CheckpointFunctionBackward":
+        nearest = [call for call in calls if call.clock > clock][:1]
+    else:
+        nearest = [call for call in calls if call.clock <= clock][-1:]
+    return next(iter(nearest or reversed(calls)), None)
 
 
 class RandomState:
@@ -66,19 +95,15 @@ class RandomState:
 
     def __init__(self, seed: int = 0) -> None:
         self.seed, self.calls = seed, 0
-        self.whole: dict[torch.device, torch.Tensor] = {}
-        """The generator state that one device would have by now."""
-        self._recent: collections.OrderedDict[int, Streams] = collections.OrderedDict()
+        self.whole: States = {}
 
     def next_call(self) -> Streams:
         with _default_generators:
             # A checkpoint around the call restores PyTorch's generator before it recomputes, so this draw
             # recognises the call that is being repeated.
             token = int(torch.empty((), dtype=torch.int64, device="cpu").random_())
-            if not (compat.in_backward() and token in self._recent):
-                self.calls += 1
-                self._recent[token] = Streams(self, hash((self.seed, self.calls)))
-                self._recent.move_to_end(token)
-                if len(self._recent) > _REMEMBERED_CALLS:
-                    self._recent.popitem(last=False)
-            return self._recent[token]
+            if compat.in_backward() and (call := _repeated(token)):
+                return Streams(call.seed, call.number, dict(call.whole))
+            self.calls += 1
+            _recent.append(_Call(token, compat.autograd_clock(), self.seed, self.calls, dict(self.whole)))
+            return Streams(self.seed, self.calls, self.whole)

@@ -1,28 +1,24 @@
-"""Traces a call whose inside is not traced, such as an `autograd.Function`, after watching it run on stand-ins."""
+"""A call of an `autograd.Function` or of a custom op, as the graph holds it and each rank runs it."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
 import torch
 
 from shardlang import compat
-from shardlang.errors import ShardTypeError, refuse
-from shardlang.rules.factoring import named
-from shardlang.rules.table import RULES, look_up
-from shardlang.tracing.apply import apply
-from shardlang.tracing.builder import Trace, active
-from shardlang.tracing.constants import tensors_in, with_leaves
-from shardlang.tracing.lifting import lift
-from shardlang.tracing.mutation import write, written
-from shardlang.tracing.tracer import Tracer
+from shardlang.errors import refuse
+from shardlang.tracing.builder import active
+from shardlang.tracing.constants import tensors_in
 
 
 @attrs.frozen
-class _Output:
+class Output:
+    """A tensor that a function was seen to return."""
+
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     dtype: torch.dtype
@@ -39,12 +35,14 @@ class Custom:
     name: str
     autocast: Mapping[str, torch.dtype]
     returned: Any = None
-    """What it returns, with an `_Output` for each tensor."""
+    """What it returns, with an `Output` for each tensor."""
     random: bool = False
     dirty: Mapping[int, int] = attrs.field(factory=dict)
     """For each argument that it writes into, the result that is that argument."""
     shapes: Sequence[tuple[int, ...]] | None = None
     """The shapes of its results, where it was able to choose them from the stand-ins' values."""
+
+    _ran: list[bool] = attrs.field(factory=list, init=False)
 
     @property
     def __name__(self) -> str:
@@ -56,10 +54,30 @@ class Custom:
     def apply(self, *args: Any, **kwargs: Any) -> Any:
         if active.trace is not None and any(tensor.is_meta for tensor in tensors_in(args, kwargs)):
             return _described(self, [*args, *kwargs.values()])
-        returned = self.call([arg.clone() if i in self.dirty else arg for i, arg in enumerate(args)], kwargs)
+        returned = self._run(args, kwargs) if self._ran or self.random else self._first_run(args, kwargs)
         if self.shapes is not None and (shapes := [tuple(t.shape) for t in tensors_in(returned)]) != self.shapes:
             what = f"{self.name} returns shapes {shapes}, but returned {self.shapes} when it was traced."
             raise refuse(what, "The shapes of its results must not depend on values. Pad them to a fixed size.")
+        return returned
+
+    def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return self.call([arg.clone() if i in self.dirty else arg for i, arg in enumerate(args)], kwargs)
+
+    def _first_run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """No trial sees inside a custom op's kernel, where each process would draw from its own seed."""
+        gpus = {tensor.device for tensor in tensors_in(args, kwargs) if tensor.is_cuda}
+        generators = [torch.default_generator, *(torch.cuda.default_generators[gpu.index] for gpu in gpus)]
+        before = [generator.get_state() for generator in generators]
+        returned = self._run(args, kwargs)
+        if not all(torch.equal(state, generator.get_state()) for state, generator in zip(before, generators)):
+            # Another thread may have drawn, so only different results prove it.
+            with torch.no_grad():
+                pairs = zip(tensors_in(returned), tensors_in(self._run(args, kwargs)))
+                same = all(a.shape == b.shape and torch.allclose(a, b, 1e-2, equal_nan=True) for a, b in pairs)
+            if not same:
+                advice = "Define the custom op with tags=(torch.Tag.nondeterministic_seeded,)."
+                raise refuse(f"{self.name} draws random numbers, but does not say so.", advice)
+        self._ran.append(True)
         return returned
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -86,7 +104,7 @@ class _Described(torch.autograd.Function):
         constant = []
 
         def make(out: Any) -> Any:
-            if not isinstance(out, _Output):
+            if not isinstance(out, Output):
                 return out
             memory = torch.empty_strided(out.shape, out.stride, dtype=out.dtype, device="meta")
             made = memory if out.view_of is None else tensors[out.view_of].as_strided(out.shape, out.stride, 0)
@@ -96,158 +114,3 @@ class _Described(torch.autograd.Function):
         outputs = tuple(map(make, returned)) if isinstance(returned, tuple | list) else make(returned)
         ctx.mark_non_differentiable(*constant)
         return outputs
-
-
-class _Watch(compat.DispatchMode):
-    """Notes random ops, and stops what would reach beyond the function's own arguments."""
-
-    def __init__(self, name: str, tensors: Sequence[torch.Tensor]) -> None:
-        super().__init__()
-        self.name, self.random = name, False
-        self.own = {id(storage): storage for storage in map(_storage, tensors)}
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given, tensors = named(op, args, kwargs or {}), tensors_in(args, kwargs)
-        if op.namespace in ("c10d", "_c10d_functional"):
-            advice = "Leave its collectives out, and let the signature or sl.reshard ask for them."
-            raise refuse(f"{self.name} calls torch.distributed, which no plan could list.", advice)
-        if any(isinstance(tensor, Tracer) for tensor in tensors):
-            advice = "Pass that tensor as an argument of its own."
-            raise refuse(f"{self.name} reads a traced tensor that is not one of its arguments.", advice)
-        if any(id(_storage(t)) not in self.own for t in tensors_in([getattr(given, name) for name in written(op)])):
-            advice = "A shard_fn is pure: return the new value instead."
-            raise refuse(f"{self.name} writes into a tensor from outside the function.", advice)
-        if torch.Tag.nondeterministic_seeded in op.tags and getattr(given, "dropout_p", None) != 0:
-            if getattr(given, "generator", None) is not None:
-                raise refuse(f"{self.name} cannot use a generator inside a shard_fn.", "Use mesh.manual_seed(n).")
-            self.random = True
-        returned = op(*args, **(kwargs or {}))
-        read = set() if op is torch.ops.aten.lift_fresh.default else {id(_storage(tensor)) for tensor in tensors}
-        self.own |= {id(s): s for s in map(_storage, tensors_in(returned)) if id(s) not in read}
-        return returned
-
-
-def _storage(tensor: torch.Tensor) -> Any:
-    return tensor.untyped_storage() if tensor.layout == torch.strided else tensor
-
-
-@contextlib.contextmanager
-def _isolated(trace: Trace, name: str, devices: set[torch.device]) -> Iterator[None]:
-    """Plain PyTorch, in which a trial leaves no mark on generators or on an enclosing checkpoint."""
-    inputs, gpus = len(trace.inputs), [device for device in devices if device.type == "cuda"]
-    try:
-        with (
-            compat.plain_eager(),
-            torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor),
-            torch.random.fork_rng(gpus),
-        ):
-            yield
-    finally:
-        if len(trace.inputs) > inputs:
-            advice = "Call it before or after the function; each collective brings its own backward."
-            raise trace.error(f"{name} calls a shard_fn or a collective, which cannot be traced there.", advice)
-
-
-def _trial(trace: Trace, custom: Custom, given: Any, operands: Sequence[Tracer], meta: bool) -> Custom:
-    """Runs the forward and the backward once, on meta tensors or on real ones, and records what they did."""
-    flags = [torch.is_grad_enabled() and operand.value.requires_grad for operand in operands]
-    with _isolated(trace, custom.name, {operand.device for operand in operands}):
-        stand_ins = [_stand_in(operand, flag, meta) for operand, flag in zip(operands, flags)]
-        versions, rest = [compat.version(tensor) for tensor in stand_ins], iter(stand_ins)
-        args, kwargs = with_leaves(lambda arg: next(rest) if isinstance(arg, torch.Tensor) else arg, *given)
-        with _Watch(custom.name, stand_ins) as watch:
-            returned = custom.call(args, kwargs)
-        flat = list(returned) if isinstance(returned, tuple | list) else [returned]
-        changed = [tensor for tensor, version in zip(stand_ins, versions) if compat.version(tensor) != version]
-        dirty = {
-            i: j for i, a in enumerate(args) for j, o in enumerate(flat) if a is o and any(a is c for c in changed)
-        }
-        if len(dirty) != len(changed):
-            raise refuse(f"{custom.name} writes into an argument.", "Call ctx.mark_dirty on it, and return it.")
-        if any(tensors_in(out) for out in flat if not isinstance(out, torch.Tensor)):
-            raise refuse(f"{custom.name} returns tensors inside a container.", "Return a flat tuple.")
-        sources = [None if any(tensor is c for c in changed) else tensor for tensor in stand_ins]
-        outputs = [_describe(out, sources) if isinstance(out, torch.Tensor) else out for out in flat]
-        _watch_backward(custom.name, tensors_in(flat), stand_ins)
-    described = tuple(outputs) if isinstance(returned, tuple | list) else outputs[0]
-    return attrs.evolve(custom, returned=described, random=watch.random, dirty=dirty)
-
-
-def _stand_in(operand: Tracer, requires_grad: bool, meta: bool) -> torch.Tensor:
-    device = "meta" if meta else operand.device
-    tensor = torch.empty_strided(operand.shape, operand.strides, dtype=operand.dtype, device=device)
-    if not meta:
-        # Zero is a valid index, and one is a valid divisor.
-        tensor.fill_(int(tensor.is_floating_point()))
-    # A leaf could not be written in place.
-    return tensor.requires_grad_().clone() if requires_grad else tensor
-
-
-def _describe(out: torch.Tensor, sources: Sequence[torch.Tensor | None]) -> _Output:
-    shared = (
-        i for i, t in enumerate(sources) if t is not None and t.dtype == out.dtype and compat.same_storage(t, out)
-    )
-    return _Output(tuple(out.shape), out.stride(), out.dtype, out.requires_grad, next(shared, None))
-
-
-def _watch_backward(name: str, outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> None:
-    roots = [out for out in outputs if out.requires_grad]
-    if not roots:
-        return
-    seeds = [torch.ones_like(root) for root in roots]
-    watch = _Watch(f"The backward of {name}", [*inputs, *outputs, *seeds])
-    try:
-        with watch:
-            torch.autograd.grad(roots, [t for t in inputs if t.requires_grad], seeds, allow_unused=True)
-    except ShardTypeError:
-        raise
-    except Exception:
-        # A backward may need real values, or never be meant to run. Its faults show when it does.
-        return
-    finally:
-        if watch.random:
-            advice = "Replicas would draw different ones. Draw them in forward, and save them for backward."
-            raise refuse(f"The backward of {name} draws random numbers.", advice)
-
-
-def _observe(trace: Trace, custom: Custom, given: Any, operands: Sequence[Tracer]) -> Custom:
-    try:
-        on_meta = _trial(trace, custom, given, operands, meta=True)
-    except ShardTypeError:
-        raise
-    except Exception:
-        on_meta = None
-    # Autocast does not act on meta tensors.
-    if on_meta and not custom.autocast:
-        return on_meta
-    try:
-        custom = _trial(trace, custom, given, operands, meta=False)
-    except ShardTypeError:
-        raise
-    except Exception as error:
-        raise trace.error(
-            f"{custom.name} fails on meta tensors, and on stand-ins full of ones (zeros for integers): {error}",
-            "If it needs real values, make it a torch.library.custom_op and give its shapes with register_fake.",
-        ) from error
-    if on_meta:
-        return custom
-    flat = custom.returned if isinstance(custom.returned, tuple) else [custom.returned]
-    if any(out is not None and not isinstance(out, _Output) for out in flat):
-        what = f"{custom.name} reads values and returns a Python object, which a trace would hold fixed."
-        raise trace.error(what, "Return tensors only.")
-    shapes = [out.shape for out in flat if out is not None]
-    return custom if look_up(RULES, custom.function) else attrs.evolve(custom, shapes=shapes)
-
-
-def apply_custom(trace: Trace, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """The results of an `autograd.Function` or of a custom op."""
-    autocast = dict(trace.autocast) if trace.depth == 1 else {}
-    name = compat.op_name(function) if isinstance(function, compat.OpOverload) else function.__name__
-    operands = [lift(trace, tensor) for tensor in tensors_in(args, kwargs)]
-    custom = _observe(trace, Custom(function, name, autocast), (args, kwargs), operands)
-    returned = apply(trace, custom, args, kwargs)
-    results = list(returned) if isinstance(returned, tuple) else [returned]
-    for argument, result in custom.dirty.items():
-        write(trace, lift(trace, args[argument]), results[result], name)
-        results[result] = args[argument]
-    return tuple(results) if isinstance(returned, tuple) else results[0]

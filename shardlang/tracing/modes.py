@@ -12,17 +12,17 @@ from torch.overrides import TorchFunctionMode
 from shardlang import compat, trees
 from shardlang.errors import ShardTypeError, refuse
 from shardlang.graph.nodes import map_args
-from shardlang.rules.table import REWRITES, RULES, aten
+from shardlang.rules.table import REWRITES, RULES, STAND_INS, aten
 from shardlang.tracing.apply import apply
 from shardlang.tracing.builder import Trace, active
 from shardlang.tracing.constants import tensors_in
 from shardlang.tracing.draws import draw_whole
-from shardlang.tracing.functions import apply_custom
 from shardlang.tracing.lifting import lift, literal
 from shardlang.tracing.mutation import mutate, raw_data, written
 from shardlang.tracing.patches import patched
 from shardlang.tracing.reads import from_tensors, subscript, with_constant_masks
 from shardlang.tracing.tracer import Tracer, needs_data
+from shardlang.tracing.trials import apply_custom
 
 _Tensor: Any = torch.Tensor
 _READS_DATA = {_Tensor.tolist, _Tensor.numpy, _Tensor.__array__}
@@ -74,6 +74,8 @@ class _Functions(TorchFunctionMode):
             return from_tensors(function, args, kwargs)
         if function is _Tensor.__getitem__ or function is _Tensor.__setitem__:
             return subscript(trace, function, *args)
+        if function in STAND_INS and (returned := STAND_INS[function](*args, **kwargs)) is not NotImplemented:
+            return returned
         return function(*args, **kwargs)
 
     def _lift_sharded(self, leaf: Any) -> Any:
@@ -119,7 +121,7 @@ def _trace_op(trace: Trace, op: Any, args: Sequence[Any], kwargs: Mapping[str, A
         return drawn
     if written(op) and op not in REWRITES:
         return mutate(trace, op, args, kwargs)
-    if op.namespace != "aten":
+    if op.namespace not in ("aten", "shardlang"):
         if op in RULES or not compat.is_composite(op):
             return apply_custom(trace, op, args, kwargs)
         return compat.decompose(op, *args, **kwargs)

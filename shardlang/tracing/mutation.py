@@ -102,8 +102,9 @@ def write(trace: Trace, target: Tracer, new: Any, name: str) -> None:
     if memory.owner:
         advice = "A shard_fn is pure: clone() the tensor first, and return the new value."
         raise trace.error(f"{name} writes into {memory.owner}.", advice)
-    if any(stride == 0 and n > 1 for stride, n in zip(target.strides, target.shape)):
-        raise trace.error(f"{name} writes into an expanded tensor, whose elements share memory.", "clone() it first.")
+    if _overlaps(target):
+        what = f"{name} writes into an expanded or unfolded tensor, whose elements share memory."
+        raise trace.error(what, "clone() it first.")
     if memory.value.requires_grad and any(view.unseen for view in target.views):
         what = f"{name} writes into the .data of a tensor with a gradient, which changes what autograd has saved."
         raise trace.error(what, "Write under torch.no_grad(), or compute a new tensor.")
@@ -112,7 +113,11 @@ def write(trace: Trace, target: Tracer, new: Any, name: str) -> None:
         what = f"{name} writes a value with a gradient into a tensor that was detached, or viewed under no_grad."
         raise trace.error(what, "clone() it first: it still shares its memory.")
     chain = target.ancestry()
-    for view, base in reversed(list(zip(target.views, chain))):
+    # A view whose elements share memory cannot be undone by itself, only with the views that pick from it.
+    at = next((i for i, tracer in enumerate(chain[1:]) if _overlaps(tracer)), len(target.views))
+    if target.views[at:]:
+        new = _put_by_numbers(trace, target.views[at:], chain[at], new)
+    for view, base in reversed(list(zip(target.views[:at], chain))):
         new = _put_back(trace, view, base, new)
     if memory.value.requires_grad and (detached or not torch.is_grad_enabled()):
         # Autograd does not see this write, so the gradient goes where it went before.
@@ -120,6 +125,15 @@ def write(trace: Trace, target: Tracer, new: Any, name: str) -> None:
             new = with_gradient_of(new.detach(), chain[0])
     memory.value = lift(trace, new).value
     memory.writes += 1
+
+
+def _overlaps(x: Tracer) -> bool:
+    extent = 1
+    for stride, n in sorted((stride, n) for stride, n in zip(x.strides, x.shape) if n > 1):
+        if stride < extent:
+            return bool(x.numel())
+        extent += stride * (n - 1)
+    return False
 
 
 def _name(view: View) -> str:
@@ -133,8 +147,8 @@ def _put_back(trace: Trace, view: View, base: Any, new: Any) -> Any:
         return new
     if view.put is not None:
         return view.put(base, new)
-    if not name or new.dtype != base.dtype or (base.is_complex() and name in ("conj", "_conj", "mH", "adjoint")):
-        raise trace.error("Writing through this kind of view cannot be traced.", "clone() the view first.")
+    if new.dtype != base.dtype:
+        return _put_by_numbers(trace, [view], base, new)
     if name in _RESHAPES:
         return new.reshape(base.shape)
     if name in ("slice", "select", "diagonal"):
@@ -145,8 +159,17 @@ def _put_back(trace: Trace, view: View, base: Any, new: Any) -> Any:
         return new.permute(sorted(range(new.ndim), key=lambda dim: view.args[0][dim] % new.ndim))
     if name in _CUTS and base.numel() and not tensors_in(view.args):
         return _put_cut(view, base, new)
-    # Any other view is undone by taking the same view of the elements' numbers.
-    numbers = view.take(torch.arange(base.numel(), device=base.device).reshape(base.shape))
+    return _put_by_numbers(trace, [view], base, new)
+
+
+def _put_by_numbers(trace: Trace, views: Sequence[View], base: Any, new: Any) -> Any:
+    """Undoes views that only pick elements, by taking the same views of the elements' numbers."""
+    numbers = torch.arange(base.numel(), device=base.device).reshape(base.shape)
+    for view in (view for view in views if view.op is not None):
+        conjugates = base.is_complex() and _name(view) in ("conj", "_conj", "mH", "matrix_H", "adjoint")
+        if _name(view) in ("", "_neg_view") or new.dtype != base.dtype or conjugates:
+            raise trace.error("Writing through this kind of view cannot be traced.", "clone() the view first.")
+        numbers = view.take(numbers)
     return base.reshape(-1).index_put((numbers.reshape(-1),), new.reshape(-1)).reshape(base.shape)
 
 

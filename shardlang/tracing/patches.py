@@ -21,7 +21,7 @@ from shardlang import compat
 from shardlang.errors import is_users, refuse
 from shardlang.tracing.builder import Trace, active
 from shardlang.tracing.constants import tensors_in
-from shardlang.tracing.functions import apply_custom
+from shardlang.tracing.trials import apply_custom
 
 _checkpoint: Any = torch.utils.checkpoint
 _real_generator = getattr(_checkpoint, compat.CHECKPOINT_GENERATOR)

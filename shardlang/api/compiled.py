@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from shardlang import compat, trees
 from shardlang.api import guards
@@ -17,6 +18,7 @@ from shardlang.api.keys import leaf_key
 from shardlang.api.outermost import Slot, Traced, name_arguments, trace_rank
 from shardlang.api.rank_checks import check_traces
 from shardlang.errors import Source, refuse
+from shardlang.runtime.dtensors import imported
 from shardlang.runtime.mesh import Mesh
 from shardlang.runtime.program import Program
 from shardlang.runtime.sharded import Sharded
@@ -95,7 +97,7 @@ class Compiled:
         columns = [t.shards if type(t) is Sharded else fan_out(t) for t in tensors]
         inputs: Sequence[Any] = list(zip(*columns)) or [()] * len(self.traces)
         if self.closed_over:
-            held = {id(t): t.shards if type(t) is Sharded else fan_out(t) for t in self.closed_over}
+            held = {id(t): t.shards if type(t) is Sharded else _shards_of(t, mesh) for t in self.closed_over}
             # Backward may need what a buffer held before this call overwrites it.
             held |= {id(buffer): [shard.clone() for shard in buffer.shards] for buffer in self.written}
             inputs = [
@@ -107,6 +109,10 @@ class Compiled:
             for shard, new in zip(buffer.shards, values.pop().shards):
                 shard.copy_(new)
         return self.build(values)
+
+
+def _shards_of(tensor: torch.Tensor, mesh: Mesh) -> Sequence[torch.Tensor]:
+    return imported(tensor, mesh).shards if isinstance(tensor, DTensor) else mesh.backend.fan_out(tensor)
 
 
 def _shapes(tensors: Sequence[Any], index: int) -> tuple[Any, ...]:

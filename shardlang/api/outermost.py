@@ -12,13 +12,14 @@ from torch.distributed.tensor import DTensor
 
 from shardlang import trees
 from shardlang.api.entering import Body, is_tensor
-from shardlang.errors import refuse
+from shardlang.errors import Source, is_users, refuse
 from shardlang.graph.nodes import Graph, Value
 from shardlang.graph.per_rank import Extent
 from shardlang.language.layout import Layout, Shape
 from shardlang.language.types import Type
 from shardlang.planning.explicit import check_explicit
 from shardlang.planning.passes import drop_dead, optimise
+from shardlang.runtime import dtensors
 from shardlang.runtime.mesh import Mesh
 from shardlang.runtime.sharded import Sharded
 from shardlang.tracing.builder import Trace
@@ -87,13 +88,13 @@ def describe(
     mesh: Mesh, index: int, value: Any, subject: str = "A tensor from outside the function", wanted: Type | None = None
 ) -> tuple[torch.Tensor, Shape, Layout]:
     """The local tensor, shape and layout that a plain or sharded value has on the local rank at `index`."""
+    if isinstance(value, DTensor):
+        value = dtensors.closed_over(value, mesh, subject)
     if isinstance(value, Sharded):
         if value.mesh != mesh:
             advice = "Move one of them with sl.reshard(..., mesh=)."
             raise refuse(f"{subject} is on {value.mesh}, but this call runs on {mesh}.", advice)
         return value.shards[index], value.spec.shapes[index], value.spec.layout
-    if isinstance(value, DTensor):
-        raise refuse(f"{subject} is a DTensor, which cannot be used here.")
     grid = mesh.backend.shape
     varying = [axis for name, p in (wanted or Type()).entries if p.kind == "V" and (axis := grid.find(name))]
     if varying and mesh.backend.lock_step:
@@ -136,9 +137,19 @@ def trace_rank(body: Body, mesh: Mesh, index: int, slots: Any, arguments: list[A
         outputs += [_as_stored(trace, buffer, tracer) for buffer, tracer in written]
     graph = drop_dead(attrs.evolve(trace.graph(outputs), tuning=body.tuning))
     check_explicit(graph, name)
+    graph = _without_call_site(graph, body.signature.source)
     closed_over = tuple(tensor for tensor, _ in trace.closed_over.values())
     buffers = tuple(buffer for buffer, _ in written)
     return Traced(graph, optimise(graph), results, closed_over, trace.facts, trace.named_axes, buffers)
+
+
+def _without_call_site(graph: Graph, signature: Source) -> Graph:
+    """Later calls from other lines share this trace, so what the arguments need is put down to the signature."""
+    if not is_users(signature.file):
+        return graph
+    call_site = Source.here()
+    nodes = (attrs.evolve(node, source=signature) if node.source == call_site else node for node in graph.nodes)
+    return attrs.evolve(graph, nodes=tuple(nodes))
 
 
 def _as_stored(trace: Trace, buffer: Sharded, tracer: Tracer) -> Value:

@@ -12,6 +12,7 @@ from shardlang.rules import (  # noqa: F401
     norms,
     orders,
     pointwise,
+    recurrences,
     reductions,
     reshapes,
     slices,

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from shardlang.rules.factoring import Call, Factor, Factoring, dims_of, trailing
+import torch
+
+from shardlang.rules.factoring import Call, Factor, Factoring, Local, Solution, dims_of, trailing
 from shardlang.rules.table import ops_named, rule_for
 
 
@@ -30,6 +32,19 @@ def in_last(call: Call, operands: Sequence[int], results: Sequence[int], **optio
     batch = {factor for fs in inputs.values() for factor in fs if factor is not None}
     whole = [f for f in batch if any(f not in fs and 0 not in r.shape for fs, r in zip(outputs, call.results))]
     return Factoring(inputs, outputs, whole=whole, **options)
+
+
+def on_packed(op: Any, *args: Any) -> Any:
+    def pack(x: Any) -> Any:
+        loose = isinstance(x, torch.Tensor) and (x.storage_offset() or not x.is_contiguous())
+        return x.clone(memory_format=torch.contiguous_format) if loose else x
+
+    return op(*map(pack, args))
+
+
+def packed(call: Call) -> Callable[[Solution], Local]:
+    """For an op that makes demands on strides, which a shard may not meet though the whole tensor does."""
+    return lambda _: Local(on_packed, (call.op, *call.given.args))
 
 
 def batched(names: str, operands: Sequence[int], results: Sequence[int], linear: bool = False) -> None:

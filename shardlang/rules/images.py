@@ -6,14 +6,13 @@ from typing import Any
 
 from shardlang.graph.per_rank import Extent
 from shardlang.language.chunks import Splits
-from shardlang.rules.batches import along, batched, in_last
+from shardlang.rules.batches import along, batched, in_last, packed
 from shardlang.rules.factoring import Args, Assignment, Call, Factor, Factoring, keeps_groups
 from shardlang.rules.table import aten, ops_named, rule_for
 
 for _n in (1, 2, 3):
     batched(f"avg_pool{_n}d adaptive_avg_pool{_n}d _adaptive_avg_pool{_n}d", [_n], [_n])
     batched(f"max_pool{_n}d max_pool{_n}d_with_indices adaptive_max_pool{_n}d", [_n], [_n, _n])
-    batched(f"max_unpool{_n}d", [_n, _n], [_n])
     batched(f"max_pool{_n}d_with_indices_backward", [_n] * 3, [_n])
     batched(f"upsample_nearest{_n}d _upsample_nearest_exact{_n}d", [_n], [_n])
 batched("upsample_linear1d", [1], [1])
@@ -22,6 +21,12 @@ batched("upsample_trilinear3d", [3], [3])
 batched("pixel_shuffle pixel_unshuffle", [3], [3], linear=True)
 batched("im2col", [3], [2], linear=True)
 batched("col2im", [2], [3], linear=True)
+
+
+@rule_for(aten.max_unpool2d, aten.max_unpool3d)
+def unpool(call: Call) -> Factoring | None:
+    own = len(call.args.output_size)
+    return in_last(call, [own, own], [own], local=packed(call))
 
 
 @rule_for(aten.fractional_max_pool2d, aten.fractional_max_pool3d)

@@ -10,7 +10,7 @@ import torch
 
 from shardlang.graph.per_rank import Positions
 from shardlang.rules.factoring import Args, Call, Factor, Factoring, Local, Operand, Solution, trailing
-from shardlang.rules.lookups import localise
+from shardlang.rules.lookups import localise, sum_into_rows
 from shardlang.rules.table import aten, expansion_for, rule_for
 
 _MASKS = (torch.bool, torch.uint8)
@@ -114,6 +114,16 @@ def fill_where(a: Args) -> Any:
     return torch.where(mask.to(a.self.device), a.values.to(a.self.dtype), a.self)
 
 
+@expansion_for(aten.masked_scatter.default)
+def masked_scatter(a: Args) -> Any:
+    """Each chosen element finds its row of the source by counting the chosen ones before it."""
+    if not a.source.numel() or not any(split for t in (a.self, a.mask, a.source) for split in t.sharding.splits):
+        return NotImplemented
+    x, mask = torch.broadcast_tensors(a.self, a.mask)
+    rows = (mask.reshape(-1).cumsum(0) - 1).clamp_min(0).reshape(mask.shape)
+    return torch.where(mask, a.source.reshape(-1)[rows], x)
+
+
 @rule_for(aten.index_put.default, aten._unsafe_index_put)
 def index_put(call: Call) -> Factoring:
     x, values = call.x, call.args.values
@@ -146,7 +156,22 @@ def _writing(call: Call, others: dict[Operand, Sequence[Factor]], whole: list[Fa
 
     # The gradient of a product or an extreme in the spare row could be NaN.
     spare_is_safe = call.get("reduce") in (None, "add", "sum", "mean")
-    return Factoring({x: dims, **others}, [dims], whole=whole if spare_is_safe else [*whole, dim], local=local)
+    whole = whole if spare_is_safe else [*whole, dim]
+    return Factoring({x: dims, **others}, [dims], whole=whole, local=local, when_split=[(["pick"], _add_sums)])
+
+
+def _add_sums(a: Args) -> Any:
+    """Each rank sums its own rows of the source, and `self` is added once."""
+    source = a.source if hasattr(a, "source") else a.src
+    sums = sum_into_rows(source, a.dim % source.ndim, a.index, a.self.shape[a.dim])
+    return torch.add(a.self, sums, alpha=getattr(a, "alpha", 1))
+
+
+def _pick(call: Call) -> Factor:
+    """The factor of the source's rows, which may be split only if the op adds them."""
+    adds = call.op in (aten.index_add.default, aten.scatter_add.default)
+    adds |= call.get("reduce") == "sum" and call.args.include_self
+    return "pick" if adds and _sums_exactly(call.x) else None
 
 
 @rule_for(aten.index_copy.default, aten.index_add.default, aten.index_reduce.default)
@@ -157,7 +182,11 @@ def write_rows(call: Call) -> Factoring:
         return _writing(call, {}, [])
     if source.ndim != len(dims):
         return _writing(call, {}, list(dims))
-    return _writing(call, {source: [None if d == dims[call.args.dim] else d for d in dims]}, [])
+    index = call.args.index
+    pick = _pick(call) if index.ndim else None
+    return _writing(
+        call, {source: [pick if d == dims[call.args.dim] else d for d in dims], index: [pick] * index.ndim}, []
+    )
 
 
 @rule_for(aten.scatter, aten.scatter_add, aten.scatter_reduce)
@@ -169,4 +198,5 @@ def scatter(call: Call) -> Factoring:
     dim = dims[call.args.dim]
     # A smaller index does not broadcast: it covers only the first rows.
     uneven: list[Factor] = [d for d in dims if d != dim and any(other.shape[d] != x.shape[d] for other in others)]
-    return _writing(call, {other: [None if d == dim else d for d in dims] for other in others}, uneven)
+    pick = _pick(call) if not uneven and len({other.shape for other in others}) == 1 else None
+    return _writing(call, {other: [pick if d == dim else d for d in dims] for other in others}, uneven)

@@ -5,10 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from shardlang.graph.per_rank import Position, Positions
 from shardlang.rules.factoring import Args, Call, Factor, Factoring, Local, Solution
-from shardlang.rules.table import aten, expansion_for, rule_for
+from shardlang.rules.table import aten, expansion_for, local_op, rule, rule_for, stand_in_for
+
+rule(aten.one_hot, "... -> ... _")
 
 
 def localise(positions: torch.Tensor, index: torch.Tensor, clamp: bool = True) -> tuple[torch.Tensor, torch.Tensor]:
@@ -51,10 +54,10 @@ def embedding(call: Call) -> Factoring:
 
 
 @rule_for(aten.gather.default)
-def gather(call: Call) -> Factoring | None:
+def gather(call: Call) -> Factoring:
     x, index = call.operands
     if x.ndim != index.ndim or not x.ndim:
-        return None
+        return Factoring({}, [[None] * index.ndim])
     dim = call.args.dim % x.ndim
     shared: list[Factor] = [d if n == index.shape[d] else None for d, n in enumerate(x.shape)]
     table, picks = ([*shared[:dim], name, *shared[dim + 1 :]] for name in ("row", "pick"))
@@ -69,4 +72,47 @@ def gather(call: Call) -> Factoring | None:
 
 @expansion_for(aten.take.default)
 def take(a: Args) -> Any:
-    return a.self.reshape(-1)[a.index.reshape(-1)].reshape(a.index.shape) if a.self.numel() else NotImplemented
+    return a.self.reshape(-1)[a.index.reshape(-1)].reshape(a.index.shape)
+
+
+@local_op("(Tensor source, int dim, Tensor index, int rows) -> Tensor")
+def sum_into_rows(source: torch.Tensor, dim: int, index: torch.Tensor, rows: int) -> torch.Tensor:
+    """`index` numbers the rows of `source`, or each of its elements."""
+    zeros = source.new_zeros((*source.shape[:dim], rows, *source.shape[dim + 1 :]))
+    return zeros.index_add(dim, index, source) if index.ndim == 1 else zeros.scatter_add(dim, index, source)
+
+
+@rule_for(sum_into_rows)
+def summed_rows(call: Call) -> Factoring:
+    a, dims = call.args, range(call.x.ndim)
+    factors = {a.source: dims, a.index: [a.dim] if a.index.ndim == 1 else dims}
+    return Factoring(factors, [[None if d == a.dim else d for d in dims]], linear=[a.source])
+
+
+@stand_in_for(F.embedding_bag)
+def embedding_bag(input: Any, weight: Any, **options: Any) -> Any:
+    """Sums and means of bags, as a lookup and a sum. The op's other results could not be split."""
+    a = Args(**options)
+    split = any(any(t.sharding.splits) for t in (input, weight, a.per_sample_weights) if hasattr(t, "sharding"))
+    weighted, rows = a.per_sample_weights is not None, range(-len(weight), len(weight))
+    usual = a.mode in ("sum", "mean") and a.max_norm is None and not a.scale_grad_by_freq
+    valid = (
+        (input.ndim, getattr(a.offsets, "ndim", None)) in ((2, None), (1, 1))
+        and (a.padding_idx is None or a.padding_idx in rows)
+        and (not weighted or (a.mode == "sum" and a.per_sample_weights.shape == input.shape))
+    )
+    if not (split and usual and valid):
+        return NotImplemented
+
+    def sum_bags(x: Any) -> Any:
+        if input.ndim == 2:
+            return x.sum(1)
+        bags = torch.bucketize(torch.arange(len(x), device=x.device), a.offsets.long(), right=True) - 1
+        return sum_into_rows(x, 0, bags, len(a.offsets))[: len(a.offsets) - a.include_last_offset]
+
+    found, counts = F.embedding(input, weight), torch.ones_like(input).unsqueeze(-1)
+    if a.padding_idx is not None:
+        padding = (input == a.padding_idx % len(weight)).unsqueeze(-1)
+        found, counts = found.masked_fill(padding, 0), counts.masked_fill(padding, 0)
+    totals = sum_bags(found * a.per_sample_weights.unsqueeze(-1) if weighted else found)
+    return totals if a.mode == "sum" else totals / sum_bags(counts).clamp_min(1)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from shardlang.rules.factoring import Args, Call, Factor, Factoring, Operand, trailing
-from shardlang.rules.reductions import widened
-from shardlang.rules.table import aten, ops_named, rule_for
+from shardlang.rules.pointwise import pointwise
+from shardlang.rules.reductions import widened, with_gradient_of
+from shardlang.rules.table import aten, local_op, ops_named, rewrite_for, rule_for, shaped_by_trial, stand_in_for
 
 NONE, MEAN, SUM = range(3)
 
@@ -39,6 +42,67 @@ def margin_loss(call: Call) -> Factoring:
     if x.ndim < 2 or not target.ndim:
         return Factoring({}, [[None] * call.out.ndim])
     return _reduced(call, {x: ["n", None], target: ["n", None][: target.ndim]}, ["n"])
+
+
+@local_op("(Tensor self) -> Tensor")
+def checked_variance(variance: torch.Tensor) -> torch.Tensor:
+    if not variance.is_meta and (variance < 0).any():
+        raise ValueError("var has negative entry/entries")
+    return variance.clone()
+
+
+rule_for(checked_variance)(pointwise)
+
+
+@stand_in_for(F.gaussian_nll_loss)
+def gaussian_nll(input: Any, target: Any, var: Any, full: bool, eps: float, reduction: str) -> Any:
+    """PyTorch's own branches on the variances to check them. Here each rank checks those that it holds."""
+    if not isinstance(var, torch.Tensor):
+        var = torch.full_like(input, var)
+    elif var.shape == input.shape[:-1] != input.shape:
+        var = var.unsqueeze(-1)
+    if var.ndim != input.ndim or sum(m for n, m in zip(input.shape, var.shape) if n != m) > 1:
+        raise ValueError("var is of incorrect size")
+    if reduction not in ("none", "mean", "sum"):
+        raise ValueError(f"{reduction} is not valid")
+    var = with_gradient_of(checked_variance(var.detach()).clamp_min(eps), var)
+    losses = 0.5 * (var.log() + (input - target) ** 2 / var)
+    losses = losses + 0.5 * math.log(2 * math.pi) if full else losses
+    return losses if reduction == "none" else getattr(losses, reduction)()
+
+
+shaped_by_trial("ctc_loss")
+
+
+@rewrite_for(aten.ctc_loss.IntList)
+def ctc_with_tensors(a: Args) -> Any:
+    """Lengths in tensors can be split with the batch."""
+    lengths = {name: torch.tensor(getattr(a, name), dtype=torch.int64) for name in ("input_lengths", "target_lengths")}
+    return aten.ctc_loss.Tensor(**{**vars(a), **lengths})
+
+
+@rewrite_for(aten.ctc_loss.Tensor)
+def ctc_with_padded_targets(a: Args) -> Any:
+    if a.targets.ndim != 1:
+        return NotImplemented
+    lengths, count = a.target_lengths.to(a.targets.device).reshape(-1, 1), len(a.targets)
+    places = lengths.cumsum(0) - lengths + torch.arange(count, device=lengths.device)
+    return aten.ctc_loss.Tensor(**{**vars(a), "targets": a.targets[places.clamp_max(count - 1)]})
+
+
+@rule_for(aten.ctc_loss.Tensor)
+def ctc(call: Call) -> Factoring:
+    def from_terms(a: Args) -> Any:
+        if a.reduction != MEAN:
+            return NotImplemented
+        terms = call.op(**{**vars(a), "reduction": NONE})
+        return (terms / a.target_lengths.to(terms).clamp_min(1)).mean()
+
+    x, targets, *lengths = call.operands
+    if x.ndim != 3 or any(operand.ndim != 1 for operand in lengths):
+        return Factoring({}, [[None] * call.out.ndim])
+    factors = {x: [None, "n", None], targets: ["n", None], **{operand: ["n"] for operand in lengths}}
+    return Factoring(factors, [["n"] * call.out.ndim], when_split=[(["n"], from_terms)])
 
 
 @rule_for(aten.cross_entropy_loss, aten.nll_loss_nd, aten.nll_loss, aten.nll_loss2d)

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from shardlang.errors import refuse
 from shardlang.rules.batches import along, batched, in_last
 from shardlang.rules.factoring import Args, Call, Factoring, Local
-from shardlang.rules.table import aten, expansion_for, ops_named, rule, rule_for
+from shardlang.rules.table import aten, expansion_for, ops_named, rule, rule_for, shaped_by_trial
 
 batched("cholesky cholesky_inverse linalg_cholesky linalg_inv linalg_matrix_exp linalg_matrix_power", [2], [2])
 batched("linalg_cholesky_ex linalg_inv_ex", [2], [2, 0])
@@ -25,6 +26,7 @@ batched("linalg_householder_product", [2, 1], [2])
 batched("ormqr linalg_lu_solve linalg_ldl_solve", [2, 1, 2], [2])
 batched("cholesky_solve triangular_solve linalg_solve_triangular", [2, 2], [2, 2])
 rule(aten.cdist, "... m _, ... n _ -> ... m n")
+shaped_by_trial("geqrf istft cov corrcoef")
 
 
 def _solve_for_matrices(op: Any, matrix: torch.Tensor, right: torch.Tensor, **options: Any) -> Any:
@@ -41,6 +43,18 @@ def solve(call: Call) -> Factoring | None:
     return in_last(call, [2, 2], [2, 0], local=(lambda _: local) if right.ndim == matrix.ndim - 1 else None)
 
 
+def _residuals_are_known(a: Args) -> bool:
+    """Whether a tall matrix has residuals depends on its rank, except with the driver that assumes it is full."""
+    driver = (a.driver or ("gelsy" if a.self.device.type == "cpu" else "gels")).lower()
+    if driver == "gelsy":
+        what = "linalg.lstsq's driver 'gelsy' rounds differently from run to run, so replicas would differ."
+        raise refuse(what, 'Pass driver="gels", or use linalg.pinv.')
+    return driver == "gels" or a.self.shape[-2] <= a.self.shape[-1]
+
+
+shaped_by_trial("linalg_lstsq", _residuals_are_known)
+
+
 @rule_for(aten.linalg_cross)
 def cross(call: Call) -> Factoring:
     dims = range(call.out.ndim)
@@ -52,9 +66,20 @@ def fourier(call: Call) -> Factoring:
     return along(call, call.args.dim)
 
 
+@rule_for(aten.stft, aten.istft)
+def short_time_fourier(call: Call) -> Factoring:
+    signal = call.x if call.op.overloadpacket is aten.stft else call.out
+    batch = ["n"] * (signal.ndim - 1)
+    inputs, result = ([*batch, *[None] * (tensor.ndim - len(batch))] for tensor in (call.x, call.out))
+    return Factoring({call.x: inputs}, [result])
+
+
 @expansion_for(aten.trace.default)
 def trace(a: Args) -> Any:
-    return a.self.diagonal().sum() if a.self.ndim == 2 else NotImplemented
+    if a.self.ndim != 2 or not any(a.self.sharding.splits):
+        return NotImplemented
+    diagonal = torch.arange(min(a.self.shape), device=a.self.device)
+    return a.self[diagonal, diagonal].sum()
 
 
 @expansion_for(aten.block_diag.default)

@@ -9,7 +9,7 @@ import torch
 from shardlang import compat
 from shardlang.rules.batches import along
 from shardlang.rules.factoring import Args, Call, Factoring, dims_of, trailing
-from shardlang.rules.reductions import widened
+from shardlang.rules.reductions import widened, with_gradient_of
 from shardlang.rules.table import aten, rule_for
 
 
@@ -58,3 +58,18 @@ def within_dim(call: Call) -> Factoring:
 @rule_for(aten.renorm.default)
 def renorm(call: Call) -> Factoring:
     return along(call, [d for d in range(call.x.ndim) if d != call.args.dim % call.x.ndim])
+
+
+@rule_for(aten.cosine_similarity)
+def cosine_similarity(call: Call) -> Factoring:
+    dims = trailing(max(operand.ndim for operand in call.operands))
+    summed = [dims[d] for d in dims_of(call.args.dim, len(dims))]
+
+    def across(a: Args) -> Any:
+        pair = torch.broadcast_tensors(a.x1.to(call.out.dtype), a.x2.to(call.out.dtype))
+        norms = [torch.linalg.vector_norm(x, 2, a.dim, True) for x in pair]
+        x1, x2 = (x / with_gradient_of(norm.detach().clamp_min(a.eps), norm) for x, norm in zip(pair, norms))
+        return (x1 * x2).sum(a.dim)
+
+    factors = {operand: trailing(operand.ndim) for operand in call.operands}
+    return Factoring(factors, [[f for f in dims if f not in summed]], when_split=[(summed, across)])

@@ -2,33 +2,64 @@
 
 from __future__ import annotations
 
-import math
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from shardlang import compat
+from shardlang.language.chunks import Splits, chunk_size
+from shardlang.language.placement import ONE_BLOCK
 from shardlang.rules.batches import along
-from shardlang.rules.factoring import Args, Call, Factor, Factoring, dims_of, keeps_groups
+from shardlang.rules.factoring import Args, Call, Factor, Factoring, dims_of
 from shardlang.rules.reductions import reduced_dims, reduction, widened
-from shardlang.rules.table import aten, ops_named, rule_for
+from shardlang.rules.table import aten, local_op, ops_named, rewrite_for, rule_for, shaped_by_trial
+
+
+@local_op("(Tensor self, int dim) -> Tensor")
+def cumsum_of_chunk(x: torch.Tensor, dim: int) -> torch.Tensor:
+    return x.cumsum(dim, dtype=x.dtype)
+
+
+@local_op("(Tensor self, int dim, Tensor offsets, Tensor chunk) -> Tensor")
+def add_offset(x: torch.Tensor, dim: int, offsets: torch.Tensor, chunk: torch.Tensor) -> torch.Tensor:
+    """`chunk` numbers the chunk that each row is in, which is the same for all of a rank's rows."""
+    return x + offsets.index_select(dim, chunk[:1])
+
+
+@rule_for(cumsum_of_chunk, add_offset)
+def within_chunk(call: Call) -> Factoring:
+    dims, dim = range(call.x.ndim), call.args.dim
+    factors: list[Sequence[Factor]] = [dims, [None if d == dim else d for d in dims], [dim]]
+    return Factoring(dict(zip(call.operands, factors)), [dims])
+
+
+def _chunk_ends(n: int, splits: Splits) -> list[int]:
+    """Where each chunk that holds something ends."""
+    sizes = [n]
+    for split in splits:
+        sizes = [chunk_size(size, split, position) for size in sizes for position in range(split.ways)]
+    return list(itertools.accumulate(size for size in sizes if size))
 
 
 @rule_for(aten.cumsum.default)
 def cumsum(call: Call) -> Factoring:
-    """Over equal chunks, each rank scans its own, and only their totals move."""
+    """Along a split dimension each rank scans its own chunk, and only the chunks' totals move."""
     dims = dims_of(call.args.dim, call.x.ndim)
     splits = call.x.layout.splits[dims[0]] if dims else ()
-    ways = math.prod(split.ways for split in splits)
-    if ways == 1 or 0 in call.x.shape or not keeps_groups(splits, call.x.shape[dims[0]]):
+    if not splits or 0 in call.x.shape or any(split.blocks != ONE_BLOCK for split in splits):
         return along(call, call.args.dim, linear=[call.x])
 
     def across(a: Args) -> Any:
-        (dim,) = dims
-        chunks = widened(a.self.to(call.out.dtype)).unflatten(dim, (ways, -1)).cumsum(dim + 1)
-        totals = chunks.narrow(dim + 1, -1, 1).narrow(dim, 0, ways - 1).cumsum(dim)
-        before = torch.constant_pad_nd(totals, [0, 0] * (totals.ndim - dim - 1) + [1, 0])
-        return (chunks + before).flatten(dim, dim + 1).to(call.out.dtype)
+        dim, device = dims[0], a.self.device
+        x = cumsum_of_chunk(widened(a.self.to(call.out.dtype)), dim)
+        if ends := _chunk_ends(x.shape[dim], splits)[:-1]:
+            last = torch.tensor([end - 1 for end in ends], device=device)
+            offsets = F.pad(x.index_select(dim, last).cumsum(dim, dtype=x.dtype), [0, 0] * (x.ndim - dim - 1) + [1, 0])
+            x = add_offset(x, dim, offsets, torch.bucketize(torch.arange(x.shape[dim], device=device), last))
+        return x.to(call.out.dtype)
 
     return along(call, [], linear=[call.x], when_split=[(dims, across)])
 
@@ -76,3 +107,15 @@ def histc(call: Call) -> Factoring:
     # Equal limits stand for the extremes of the data.
     dims = range(call.x.ndim)
     return Factoring({call.x: dims}, [[None]], whole=dims if call.args.min == call.args.max else ())
+
+
+shaped_by_trial("combinations histogram _histogramdd_bin_edges _histogramdd_from_bin_cts _histogramdd_from_bin_tensors")
+
+
+def _in_parts(op: Any) -> None:
+    """For an op that returns a list inside a tuple."""
+    rewrite_for(op)(lambda a: compat.decompose(op, *vars(a).values()))
+
+
+for _overload in aten.histogramdd.overloads():
+    _in_parts(getattr(aten.histogramdd, _overload))

@@ -10,7 +10,7 @@ import torch
 from shardlang import compat
 from shardlang.rules.factoring import Args, Call, Expansion, Factoring, dims_of
 from shardlang.rules.pointwise import pointwise
-from shardlang.rules.table import aten, ops_named, rule_for
+from shardlang.rules.table import aten, expansion_for, ops_named, rule_for
 
 
 def widened(x: Any) -> Any:
@@ -140,10 +140,19 @@ def _root(x: Any, degree: float) -> Any:
 def vector_norm(call: Call) -> Factoring:
     def across(a: Args) -> Any:
         x, dims = widened(a.self.to(a.dtype or a.self.dtype)).abs(), reduced_dims(a)
-        norm = x.amax(dims, a.keepdim) if a.ord == math.inf else _root(x.pow(a.ord).sum(dims, a.keepdim), a.ord)
-        return norm.to(call.out.dtype)
+        if math.isinf(a.ord):
+            return (x.amax if a.ord > 0 else x.amin)(dims, a.keepdim).to(call.out.dtype)
+        return _root(x.pow(a.ord).sum(dims, a.keepdim), a.ord).to(call.out.dtype)
 
-    return reduction(call, across, whole=call.args.ord < 1 or 0 in call.x.shape)
+    return reduction(call, across, whole=-math.inf < call.args.ord < 1 or 0 in call.x.shape)
+
+
+@expansion_for(aten.norm)
+def norm(a: Args) -> Any:
+    if not any(a.self.sharding.splits) or not a.self.numel():
+        return NotImplemented
+    order, keepdim = 2 if a.p is None else a.p, getattr(a, "keepdim", False)
+    return torch.linalg.vector_norm(a.self, order, reduced_dims(a), keepdim, dtype=getattr(a, "dtype", None))
 
 
 @rule_for(aten.aminmax.default)

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from shardlang.rules.factoring import Args, Call, Factoring
+from shardlang.rules.factoring import Args, Call, Expansion, Factor, Factoring
 from shardlang.rules.reductions import widened
-from shardlang.rules.table import aten, expansion_for, rewrite_for, rule_for
+from shardlang.rules.table import aten, rewrite_for, rule_for
 
 
 def _standardised(x: Any, dims: Sequence[int], eps: float) -> tuple[Any, Any, Any]:
@@ -112,17 +112,25 @@ def _in_groups(a: Args, groups: int) -> tuple[Any, Any, Any]:
     return _affine(x.flatten(1, 2), a), mean.flatten(1), variance.flatten(1)
 
 
-@rule_for(aten.group_norm)
-def group_norm(call: Call) -> Factoring:
+def _by_groups(call: Call, across: Expansion, **options: Any) -> Factoring:
     dims = range(call.x.ndim)
     factors = {call.x: dims, **{operand: [1] for operand in call.operands[1:]}}
-    across = [(dims[1:], lambda a: _in_groups(a, a.num_groups)[0])]
-    return Factoring(factors, [dims], whole=dims[1:] if 0 in call.x.shape else (), when_split=across)
+    results: list[Sequence[Factor]] = [dims, *[[0, None]] * (len(call.results) - 1)]
+    whole = dims[1:] if 0 in call.x.shape else ()
+    return Factoring(factors, results, whole=whole, when_split=[(dims[1:], across)], **options)
 
 
-@expansion_for(aten.native_group_norm.default)
-def native_group_norm(a: Args) -> Any:
-    if not a.input.numel() or a.input.shape[:2] != (a.N, a.C) or a.input.dtype.itemsize < 4:
-        return NotImplemented
-    result, mean, variance = _in_groups(a, a.group)
-    return result, mean, (variance + a.eps).rsqrt()
+@rule_for(aten.group_norm)
+def group_norm(call: Call) -> Factoring:
+    return _by_groups(call, lambda a: _in_groups(a, a.num_groups)[0])
+
+
+@rule_for(aten.native_group_norm.default)
+def native_group_norm(call: Call) -> Factoring | None:
+    def across(a: Args) -> Any:
+        result, mean, variance = _in_groups(a, a.group)
+        return result, *(t.to(call.results[1].dtype) for t in (mean, (variance + a.eps).rsqrt()))
+
+    if call.x.shape[:2] != (call.args.N, call.args.C):
+        return None
+    return _by_groups(call, across, local=lambda solution: call.replace(N=solution.local_shape(call)[0]))

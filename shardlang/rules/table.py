@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from shardlang import compat
-from shardlang.rules.factoring import Call, Expansion, Factor, Factoring, Operand, trailing
+from shardlang.rules.factoring import Args, Call, Expansion, Factor, Factoring, Operand, trailing
 
 aten: Any = torch.ops.aten
 
@@ -24,6 +24,14 @@ EXPANSIONS: dict[Any, Expansion] = {}
 
 REWRITES: dict[Any, Expansion] = {}
 """Tried before an op is looked at, for calls that cannot be traced as they are. These may write in place."""
+
+STAND_INS: dict[Any, Callable[..., Any]] = {}
+"""For Python functions that cannot be traced as they are written. These may decline with `NotImplemented`."""
+
+SHAPED_BY_TRIAL: dict[Any, Callable[[Args], bool]] = {}
+"""Ops that cannot run on meta tensors, and for which calls their results' shapes do not depend on values."""
+
+_library = torch.library.Library("shardlang", "DEF")
 
 
 def ops_named(names: str) -> list[Any]:
@@ -52,6 +60,26 @@ def expansion_for(*ops: Any) -> Callable[[_Function], _Function]:
 def rewrite_for(*ops: Any) -> Callable[[_Function], _Function]:
     """Decorates an entry of `REWRITES`. It may decline with `NotImplemented`."""
     return _adder(REWRITES, ops)
+
+
+def stand_in_for(*functions: Any) -> Callable[[_Function], _Function]:
+    """Decorates an entry of `STAND_INS`."""
+    return _adder(STAND_INS, functions)
+
+
+def shaped_by_trial(names: str, when: Callable[[Args], bool] = lambda _: True) -> None:
+    SHAPED_BY_TRIAL.update(dict.fromkeys(ops_named(names), when))
+
+
+def local_op(signature: str) -> Callable[[Callable[..., Any]], Any]:
+    """Makes a function of local tensors an op, which an expansion can call and a rule can cover."""
+
+    def define(function: Callable[..., Any]) -> Any:
+        _library.define(function.__name__ + signature)
+        _library.impl(function.__name__, function, "CompositeImplicitAutograd")
+        return getattr(torch.ops.shardlang, function.__name__).default
+
+    return define
 
 
 def look_up(table: Mapping[Any, _Function], op: Any) -> _Function | None:

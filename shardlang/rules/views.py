@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+import attrs
 import torch
 
 from shardlang.graph.nodes import map_args
-from shardlang.rules.factoring import Args, Call, Factor, Factoring, Local, dims_of, trailing
+from shardlang.language import limits
+from shardlang.language.chunks import Splits
+from shardlang.rules.batches import packed
+from shardlang.rules.factoring import Args, Assignment, Call, Factor, Factoring, Local, dims_of, trailing
 from shardlang.rules.table import aten, expansion_for, ops_named, rule, rule_for
 
 _ROW_MAJOR = torch.contiguous_format
@@ -78,9 +82,22 @@ def roll(call: Call) -> Factoring:
 
 @rule_for(aten.repeat)
 def repeat(call: Call) -> Factoring:
+    """Each copy of a split dimension is one more block."""
     dims = trailing(call.out.ndim)
-    repeated = [factor for factor, count in zip(dims, call.args.repeats) if count != 1]
-    return Factoring({call.x: trailing(call.x.ndim)}, [dims], whole=repeated, linear=[call.x])
+
+    def arrange(splits: Assignment) -> list[list[Splits]] | None:
+        result = []
+        for factor, count in zip(dims, call.args.repeats):
+            own = splits.get(factor, ())
+            if own and count != 1:
+                if len(own) > 1 or not 0 < count * len(own[0].blocks) <= limits.BLOCKS:
+                    return None
+                own = (attrs.evolve(own[0], blocks=own[0].blocks * count),)
+            result.append(own)
+        return [result]
+
+    single = [factor for factor, n in zip(trailing(call.x.ndim), call.x.shape) if n <= 1]
+    return Factoring({call.x: trailing(call.x.ndim)}, [dims], whole=single, linear=[call.x], arrange=arrange)
 
 
 @rule_for(aten.unfold)
@@ -111,22 +128,13 @@ def into_diagonal(call: Call) -> Factoring:
 def view_as_dtype(call: Call) -> Factoring:
     same_size = call.x.dtype.itemsize == call.out.dtype.itemsize
     dims = list(range(call.x.ndim))
-    return Factoring({call.x: dims}, [dims], whole=() if same_size else dims[-1:], local=lambda _: _packed(call))
+    return Factoring({call.x: dims}, [dims], whole=() if same_size else dims[-1:], local=packed(call))
 
 
 @rule_for(aten.view_as_complex)
 def view_as_complex(call: Call) -> Factoring:
     dims = list(range(call.x.ndim))
-    return Factoring({call.x: dims}, [dims[:-1]], whole=dims[-1:], local=lambda _: _packed(call))
-
-
-def on_packed(op: Any, x: torch.Tensor, *args: Any) -> torch.Tensor:
-    return op(x if x.is_contiguous() and not x.storage_offset() else x.clone(memory_format=_ROW_MAJOR), *args)
-
-
-def _packed(call: Call) -> Local:
-    """For a view that makes demands on strides, which a shard may not meet though the whole tensor does."""
-    return Local(on_packed, (call.op, *call.given.args))
+    return Factoring({call.x: dims}, [dims[:-1]], whole=dims[-1:], local=packed(call))
 
 
 def _copy_of_view(name: str) -> None:

@@ -44,6 +44,9 @@ def apply(trace: Trace, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
         trace.outer_name = compat.op_name(op) if trace.depth == 1 else trace.outer_name
         if (returned := REWRITES[op](named(op, *_filled(given, tracers)))) is not NotImplemented:
             return returned
+    if getattr(op, "namespace", "") == "prims" or op is aten._linalg_check_errors.default:
+        # A primitive has no gradient, and a check has no result that would keep it in the graph.
+        raise trace.error(f"{op} cannot be traced.")
     decision = decide(op, given, operands, trace.mesh)
     results = decision.call.results
     if not results:
@@ -129,14 +132,20 @@ class _Application:
 
     def decompose(self) -> list[Value] | None:
         op = self.decision.call.op
-        if not self.decision.is_aten or not compat.is_composite(op):
+        if not self.decision.is_aten:
+            return None
+        if compat.is_composite(op):
+            parts = functools.partial(compat.decompose, op)
+        elif self.decision.random or not (parts := compat.python_decomposition(op)):
             return None
         args, kwargs = _filled(self.decision.call.given, self.tracers)
         try:
-            return self.through(lambda: compat.decompose(op, *args, **kwargs))
+            values = self.through(lambda: parts(*args, **kwargs))
         except (ShardTypeError, RuntimeError):
             # Its parts read values or strides, though the op as a whole does not. What they traced is dead code.
             return None
+        flows = all(v.requires_grad == bool(r.reaches) for v, r in zip(values or (), self.decision.call.results))
+        return values if flows else None
 
     def under_autocast(self) -> list[Value]:
         call, autocast = self.decision.call, self.trace.autocast

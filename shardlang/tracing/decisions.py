@@ -60,7 +60,8 @@ class Decision:
             return False
         if call.get("generator") is not None:
             raise refuse(f"{self.name} cannot take a generator inside a shard_fn.", "Use mesh.manual_seed(n).")
-        return call.get("dropout_p") != 0 and call.get("train") is not False
+        off = any(call.get(name) == 0 for name in ("dropout_p", "dropout", "train", "training"))
+        return not off
 
     @functools.cached_property
     def hides_autocast(self) -> bool:

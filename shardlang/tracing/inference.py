@@ -1,7 +1,8 @@
-"""Finds an op's shapes, aliasing and gradient flow by running it once on meta tensors."""
+"""Finds an op's shapes, aliasing and gradient flow by running it once, on meta tensors if it can be."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,14 +10,15 @@ import attrs
 import torch
 
 from shardlang import compat
-from shardlang.errors import refuse
+from shardlang.errors import ShardTypeError, refuse
 from shardlang.graph.nodes import map_args
-from shardlang.rules.factoring import Local, Operand, Result
-from shardlang.rules.table import aten
+from shardlang.rules.factoring import Local, Operand, Result, named
+from shardlang.rules.table import SHAPED_BY_TRIAL, aten, look_up
 from shardlang.tracing.tracer import needs_data
 
 _META = torch.device("meta")
 _DATA_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_BLAMES_META = re.compile(r"\bmeta\b")
 
 
 @attrs.frozen
@@ -48,15 +50,14 @@ def name_of(op: Any) -> str:
 def infer(op: Any, given: Local, operands: Sequence[Operand]) -> Inferred:
     # An enclosing checkpoint counts the tensors that are saved, and must not count these.
     with compat.plain_eager(), torch.autograd.graph.saved_tensors_hooks(_drop, _drop):
-        tensors = [_stand_in(operand) for operand in operands]
+        trial = look_up(SHAPED_BY_TRIAL, op)
+        stand_in = _with_values if trial and trial(named(op, given.args, given.kwargs)) else _stand_in
+        tensors = [stand_in(operand) for operand in operands]
         try:
             returned = _run(given, tensors)
         except Exception as error:
-            last = inner_ops(given, operands)[-1:]
-            if any(_DATA_TAGS & set(inner.tags) for inner in last):
-                raise needs_data(name_of(op)) from None
-            if isinstance(error, NotImplementedError):
-                raise refuse(f"{name_of(op)} cannot be traced: {error}") from None
+            if stand_in is _stand_in and (refusal := _refusal(op, given, operands, error)):
+                raise refusal from None
             raise
         if any(compat.version(tensor) for tensor in tensors):
             raise refuse(f"{name_of(op)} writes into an argument.", "Make it return a new tensor instead.")
@@ -69,6 +70,15 @@ def infer(op: Any, given: Local, operands: Sequence[Operand]) -> Inferred:
     if any(isinstance(entry, tuple | list) and any(isinstance(e, Result) for e in entry) for entry in flat):
         raise refuse(f"{name_of(op)} returns nested lists of tensors, which cannot be traced.")
     return Inferred(tuple(entry for entry in flat if isinstance(entry, Result)), described)
+
+
+def _refusal(op: Any, given: Local, operands: Sequence[Operand], error: Exception) -> ShardTypeError | None:
+    """What to say of a failure on meta tensors, unless it is one that a real device would have too."""
+    if any(_DATA_TAGS & set(inner.tags) for inner in inner_ops(given, operands)[-1:]):
+        return needs_data(name_of(op))
+    if isinstance(error, NotImplementedError):
+        return refuse(f"{name_of(op)} cannot be traced: {error}")
+    return needs_data(name_of(op)) if _BLAMES_META.search(str(error)) else None
 
 
 def inner_ops(given: Local, operands: Sequence[Operand]) -> list[Any]:
@@ -91,6 +101,14 @@ def _drop(_: Any) -> Any:
 def _stand_in(operand: Operand) -> torch.Tensor:
     tensor = torch.empty_strided(operand.shape, operand.stride, dtype=operand.dtype, device=_META)
     return tensor.requires_grad_(operand.requires_grad)
+
+
+def _with_values(operand: Operand) -> torch.Tensor:
+    """A real tensor that suits most ops: its floats are positive and of full rank, and its integers are 1."""
+    if not operand.dtype.is_floating_point and not operand.dtype.is_complex:
+        return torch.ones(operand.shape, dtype=operand.dtype, device=operand.device)
+    values = torch.rand(operand.shape, generator=torch.Generator().manual_seed(0), device="cpu") + 1
+    return values.to(operand.device, operand.dtype).requires_grad_(operand.requires_grad)
 
 
 def _run(given: Local, tensors: Sequence[torch.Tensor]) -> Any:

@@ -3,7 +3,6 @@
 import argparse
 import collections
 import fnmatch
-import pathlib
 import sys
 import time
 

@@ -76,8 +76,9 @@ def _prepare(op, sample, label):
         return None
     if any(isinstance(t, torch.Tensor) and t.layout != torch.strided for t in pytree.tree_leaves(result)):
         return None
-    # Batch norm writes its running statistics without counting a version.
-    written = [i for i, (a, b) in enumerate(zip(copies, tensors)) if a._version or not identical(a, b)]
+    # Batch and instance norm write their running statistics without counting a version.
+    tracks = "batch_norm" in op.name or "instance_norm" in op.name
+    written = [i for i, (a, b) in enumerate(zip(copies, tensors)) if a._version or (tracks and not b.requires_grad)]
     function, _ = _function(op, sample, written)
     defined = "empty" not in op.name and not op.name.startswith("resize")
     return Sample(label, function, tensors, sample.output_process_fn_grad, defined)

@@ -121,7 +121,7 @@ def _trace_op(trace: Trace, op: Any, args: Sequence[Any], kwargs: Mapping[str, A
         return drawn
     if written(op) and op not in REWRITES:
         return mutate(trace, op, args, kwargs)
-    if op.namespace not in ("aten", "shardlang"):
+    if op.namespace not in ("aten", "prims", "shardlang"):
         if op in RULES or not compat.is_composite(op):
             return apply_custom(trace, op, args, kwargs)
         return compat.decompose(op, *args, **kwargs)

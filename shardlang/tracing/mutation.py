@@ -52,6 +52,8 @@ def mutate(trace: Trace, op: compat.OpOverload, args: Sequence[Any], kwargs: Map
         raise trace.error(f"{name} changes a tensor in a way that cannot be traced.", "Use its out-of-place form.")
     targets = [lift(trace, target) for target in tensors_in(outs or args[0])]
     kwargs = {key: arg for key, arg in kwargs.items() if key not in names}
+    # The pure form may lack a default that this one has.
+    args = [*args, *(p.default_value for p in compat.schema(op).arguments[len(args) :] if not p.kwarg_only)]
     if len(outs) == 1 and _takes_dtype(pure) and kwargs.get("dtype") is None:
         # A reduction accumulates in the dtype of `out`.
         kwargs = {**kwargs, "dtype": targets[0].dtype}

@@ -29,9 +29,8 @@ def from_tensors(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapp
             return item.detach().reshape(())
         return torch.tensor(item, dtype=wanted, device=tensors[0].device)
 
-    rest = {name: arg for name, arg in kwargs.items() if name not in ("data", "obj", "requires_grad", "copy")}
-    device = rest.pop("device", None) or (args[0].device if at else "cpu")
-    return torch.as_tensor(stacked(data), wanted, device).requires_grad_(bool(kwargs.get("requires_grad")))
+    device = kwargs.get("device") or (args[0].device if at else "cpu")
+    return torch.as_tensor(stacked(data), dtype=wanted, device=device).requires_grad_(bool(kwargs.get("requires_grad")))
 
 
 def _is_position(trace: Trace, item: Any) -> bool:

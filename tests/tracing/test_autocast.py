@@ -107,7 +107,7 @@ def in_inference_mode(x, w):
 
 def detached(x, w):
     assert (x @ w).requires_grad and not (x @ w).detach().requires_grad and not x.argmax().requires_grad
-    return x / (x @ w).detach().norm() + (x @ w).data
+    return x / (x @ w).detach().norm() + (x @ w).data.sum()
 
 
 @pytest.mark.parametrize("function", [without_gradients, in_inference_mode, detached])

@@ -2,27 +2,21 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from shardlang.errors import Source
-from shardlang.graph.nodes import Graph, Node, Op, Reshard, Value, map_args
+from shardlang.graph.nodes import Graph, Node, Op, Ref, Reshard, Value
 
 
 def fingerprint(graph: Graph, axis: str) -> list[tuple[str, Source]]:
     """Describes, in order, each node that is not `V` along `axis` and each collective over it.
 
-    A constant that feeds only `V` ops, such as `arange(len(piece))`, is left out: it may differ harmlessly.
+    What feeds only `V` ops, such as `arange(len(piece))`, is left out: it may differ harmlessly.
     """
-    variable = set(graph.inputs)
-    for node in graph.nodes:
-        if not node.inputs and not (isinstance(node, Op) and node.random):
-            continue
-        if not node.inputs or not variable.isdisjoint(node.inputs) or _varies(node, axis):
-            variable.update(node.outputs)
     needed = {value for value in graph.outputs if value.layout.kind(axis) != "V"}
     shared: list[Node] = []
     for node in reversed(graph.nodes):
-        moves = isinstance(node, Reshard) and axis in node.transfer.axes and bool(node.transfer.pairs)
-        matters = any(value in variable or value in needed for value in node.outputs)
-        if moves or (matters and not _varies(node, axis)):
+        if _crosses(node, axis) or not needed.isdisjoint(node.outputs):
             shared.append(node)
             needed.update(value for value in node.inputs if value.layout.kind(axis) != "V")
     names = {value: index for index, value in enumerate(graph.inputs) if value.layout.kind(axis) != "V"}
@@ -34,19 +28,39 @@ def fingerprint(graph: Graph, axis: str) -> list[tuple[str, Source]]:
     return [*lines, (f"return {results}", graph.nodes[-1].source if graph.nodes else Source("", 0))]
 
 
-def _varies(node: Node, axis: str) -> bool:
-    return all(value.layout.kind(axis) == "V" for value in node.outputs)
+def _crosses(node: Node, axis: str) -> bool:
+    """Whether the ranks along `axis` take this step together."""
+    if isinstance(node, Op):
+        # Their shared stream moves on with each draw.
+        return bool(node.random) and node.outputs[0].layout.kind(axis) != "V"
+    if not isinstance(node, Reshard) or axis not in node.transfer.axes:
+        return False
+    (before,), (after,) = node.inputs, node.outputs
+    # Casting a value without a gradient, or relabelling one as V, moves nothing in either phase.
+    moves = after.layout.kind(axis) != "V" and (before.requires_grad or before.layout.kind(axis) not in "IR")
+    return moves or bool(node.transfer.pairs)
 
 
 def _describe(node: Node, inputs: list[int | None]) -> str:
+    """Arguments of the function are #0, #1 and so on, and the results of earlier lines #-1, #-2 and so on."""
     outputs = ", ".join(_value(value) for value in node.outputs)
-    if isinstance(node, Op):
+    names = ["a piece" if number is None else f"#{number}" for number in inputs]
+
+    def text(arg: Any) -> str:
+        if type(arg) in (tuple, list):
+            return f"[{', '.join(map(text, arg))}]"
         # An object's default repr holds its address, which differs between processes.
-        args = map_args(lambda a: type(a).__name__ if " at 0x" in repr(a) else a, (node.args, node.kwargs))
-        return f"{node.name} -> {outputs} | {inputs} {args}"
+        return names[arg.index] if isinstance(arg, Ref) else type(arg).__name__ if " at 0x" in repr(arg) else repr(arg)
+
+    if isinstance(node, Op):
+        arguments = [*map(text, node.args), *(f"{name}={text(arg)}" for name, arg in node.kwargs)]
+        return f"{node.name}({', '.join(arguments)}) -> {outputs}"
     assert isinstance(node, Reshard)
-    return f"{node.reason} -> {outputs} | {inputs} {node.transfer.combine} {node.transfer.pairs}"
+    transfer = node.transfer
+    details = [transfer.combine] * (transfer.combine != "sum") + [text(transfer.pairs)] * bool(transfer.pairs)
+    return f"{node.reason} ({', '.join(names + details)}) -> {outputs}"
 
 
 def _value(value: Value) -> str:
-    return f"{value.dtype} {list(value.shape)} {value.layout}" + " with a gradient" * value.requires_grad
+    form = f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)} {value.layout}"
+    return form + ", with a gradient" * value.requires_grad

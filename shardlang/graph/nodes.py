@@ -34,6 +34,8 @@ class Node:
     source: Source
     region: int = 0
     """The activation checkpoint that the node is in, or 0. A region's nodes stand together."""
+    rereads: bool = False
+    """Whether its backward reads a value that is released, and gathered again."""
 
 
 @attrs.frozen
@@ -72,6 +74,52 @@ class Reshard(Node):
     reason: str
     fix: str = ""
     """Set where `collectives="explicit"` forbids this step to communicate: how to ask for it."""
+    spare: tuple[bool, bool] = (False, False)
+    """Whether nothing else reads its input, and its output's gradient, so that they may be reduced in place."""
+
+    @property
+    def parts(self) -> tuple[Reshard, ...]:
+        return (self,)
+
+
+@attrs.frozen(eq=False, kw_only=True)
+class Joint(Node):
+    """What the passes make of reshards that are alike. The parts share one collective in each phase."""
+
+    parts: tuple[Reshard, ...]
+
+
+@attrs.frozen(eq=False, kw_only=True)
+class Bucket(Joint):
+    """Runs its parts, and has their inputs and outputs."""
+
+
+@attrs.frozen(eq=False, kw_only=True)
+class Start(Joint):
+    """Starts on its parts' inputs, and gives a handle. In backward it waits for their gradients."""
+
+
+@attrs.frozen(eq=False, kw_only=True)
+class Finish(Joint):
+    """Takes a handle, and waits for its parts' outputs. In backward it starts on their gradients."""
+
+
+@attrs.frozen(eq=False, kw_only=True)
+class Release(Joint):
+    """Takes the input and the output of each gather, and gives a handle. Backward will not keep the outputs."""
+
+    once: bool
+    """Whether one backward pass does all the reading, so that it can let go of the inputs too."""
+
+
+@attrs.frozen(eq=False, kw_only=True)
+class Regather(Joint):
+    """Takes the handle of a `Release`. When backward gets here, it starts to gather the parts again."""
+
+
+def handle(like: Value, requires_grad: bool) -> Value:
+    """A value that holds no data, and only ties two nodes together."""
+    return Value((0,), like.dtype, like.device, Layout.whole(like.layout.mesh, 1), requires_grad)
 
 
 @attrs.frozen(eq=False)
@@ -81,6 +129,8 @@ class Graph:
     nodes: tuple[Node, ...]
     outputs: tuple[Value, ...]
     tuning: Tuning = attrs.field(factory=Tuning)
+    constants: tuple[Node, ...] = ()
+    """Nodes that read no input. They run once, before the first call."""
 
 
 def map_args(function: Callable[[Any], Any], args: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterable
 
 import attrs
 
@@ -16,6 +17,13 @@ class Region:
     inputs: tuple[Value, ...]
     nodes: tuple[Node, ...]
     outputs: tuple[Value, ...]
+
+    @property
+    def rereads(self) -> bool:
+        return self.nodes[0].rereads
+
+
+Entry = Node | Region
 
 
 def with_regions(graph: Graph) -> list[Node | Region]:
@@ -33,5 +41,11 @@ def with_regions(graph: Graph) -> list[Node | Region]:
             inputs = dict.fromkeys(value for node in nodes for value in node.inputs if value not in made)
             entries.append(Region(tuple(inputs), nodes, outputs))
         else:
-            entries.extend(nodes)
+            entries.extend([attrs.evolve(node, region=0) for node in nodes] if region else nodes)
     return entries
+
+
+def with_entries(graph: Graph, entries: Iterable[Entry]) -> Graph:
+    """The inverse of `with_regions`."""
+    nodes = [node for entry in entries for node in (entry.nodes if isinstance(entry, Region) else [entry])]
+    return attrs.evolve(graph, nodes=tuple(nodes))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Sequence
 
 import attrs
 import torch
@@ -48,13 +50,17 @@ class Transfer:
     """How an all-reduce combines its terms. Only "sum" has a backward."""
     pairs: tuple[tuple[int, int], ...] = ()
     """The (from, to) positions of a ppermute, row-major over `axes` in mesh order."""
+    cast: torch.dtype | None = None
+    """The dtype of the result, where a cast is part of the step."""
+    rounded: torch.dtype | None = None
+    """The dtype that a gather travels in, where all its readers round to that."""
 
-    @property
+    @functools.cached_property
     def group(self) -> tuple[str, ...]:
         """The axes that have more than one rank, in mesh order."""
         return self.source.mesh.real(self.axes)
 
-    @property
+    @functools.cached_property
     def action(self) -> str:
         return action(self.source, self.target, self.axes[0]) if self.group else "none"
 
@@ -62,17 +68,18 @@ class Transfer:
     def communicates(self) -> bool:
         return self.action in COLLECTIVES
 
-    @property
+    @functools.cached_property
     def dual(self) -> Transfer:
         pairs = tuple((to, start) for start, to in self.pairs)
-        return attrs.evolve(self, source=self.target.dual, target=self.source.dual, pairs=pairs)
+        dtypes = {"dtype": self.cast, "cast": self.dtype} if self.cast else {}
+        return attrs.evolve(self, source=self.target.dual, target=self.source.dual, pairs=pairs, rounded=None, **dtypes)
 
-    @property
+    @functools.cached_property
     def wire_dtype(self) -> torch.dtype:
         """The dtype that travels. Reductions widen what Gloo or NCCL cannot reduce."""
-        dtype = self.dtype
+        narrow, dtype = sorted((self.dtype, self.cast or self.dtype), key=lambda dtype: dtype.itemsize)
         if self.action not in ("all_reduce", "reduce_scatter"):
-            return dtype
+            return self.rounded or narrow
         if dtype.is_floating_point and self.combine != "sum":
             return torch.int64 if dtype == torch.float64 else torch.int32
         if dtype.is_floating_point:
@@ -81,14 +88,29 @@ class Transfer:
             return torch.int32
         return torch.int64 if dtype in (torch.uint16, torch.uint32, torch.uint64) else dtype
 
+    @functools.cached_property
+    def piece_bytes(self) -> int:
+        """One rank's part of what travels. Uneven chunks travel padded to the largest."""
+        sizes = map(min, self.source.largest_shape(self.shape), self.target.largest_shape(self.shape))
+        return math.prod(sizes) * self.wire_dtype.itemsize
+
+    @property
+    def buffer_bytes(self) -> int:
+        """The larger of the collective's two buffers."""
+        whole = not self.communicates or self.action in ("all_reduce", "ppermute")
+        return self.piece_bytes * (1 if whole else self.source.mesh.size(*self.group))
+
     @property
     def bytes(self) -> int:
-        """What the busiest rank sends on a ring. Uneven chunks travel padded to the largest."""
-        ways = self.source.mesh.size(*self.group)
-        piece = math.prod(map(min, self.source.largest_shape(self.shape), self.target.largest_shape(self.shape)))
-        piece *= self.wire_dtype.itemsize
-        if self.action == "all_reduce":
-            return ceil_div(2 * (ways - 1) * piece, ways)
-        if self.action == "ppermute":
-            return piece if any(start != to for start, to in self.pairs) else 0
-        return (ways - 1) * piece if self.communicates else 0
+        return bytes_sent([self])
+
+
+def bytes_sent(transfers: Sequence[Transfer]) -> int:
+    """What the busiest rank sends on a ring, for transfers that share one collective."""
+    first, piece = transfers[0], sum(transfer.piece_bytes for transfer in transfers)
+    ways = first.source.mesh.size(*first.group)
+    if first.action == "all_reduce":
+        return ceil_div(2 * (ways - 1) * piece, ways)
+    if first.action == "ppermute":
+        return piece if any(start != to for start, to in first.pairs) else 0
+    return (ways - 1) * piece if first.communicates else 0

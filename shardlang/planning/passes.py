@@ -1,22 +1,32 @@
-"""The passes that every traced graph goes through."""
+"""The passes that every traced graph goes through, each a function from a graph to a graph."""
 
 from __future__ import annotations
 
-import attrs
+from shardlang.graph.nodes import Graph
+from shardlang.planning.buckets import fill_buckets, lift_out_of_checkpoints, sink_weights
+from shardlang.planning.fusing import cast_before_gathers, reduce_in_place, shorten_chains
+from shardlang.planning.overlap import overlap
+from shardlang.planning.regathering import regather
+from shardlang.planning.simplifying import drop_dead as drop_dead
+from shardlang.planning.simplifying import drop_no_ops, hoist_constants, merge_repeats
 
-from shardlang.graph.nodes import Graph, Node
-
-
-def drop_dead(graph: Graph) -> Graph:
-    """Removes what no output depends on."""
-    needed = set(graph.outputs)
-    kept: list[Node] = []
-    for node in reversed(graph.nodes):
-        if not needed.isdisjoint(node.outputs):
-            needed.update(node.inputs)
-            kept.append(node)
-    return attrs.evolve(graph, nodes=tuple(reversed(kept)))
+PASSES = (
+    drop_no_ops,
+    merge_repeats,
+    shorten_chains,
+    cast_before_gathers,
+    hoist_constants,
+    lift_out_of_checkpoints,
+    sink_weights,
+    reduce_in_place,
+    fill_buckets,
+    overlap,
+    regather,
+)
 
 
 def optimise(graph: Graph) -> Graph:
-    return drop_dead(graph)
+    """`graph` must have no dead nodes."""
+    for run in PASSES:
+        graph = run(graph)
+    return graph

@@ -1,4 +1,4 @@
-"""Lists the transfers that a graph runs, forward and then backward, in order."""
+"""Lists the transfers that a graph runs, forward and then backward, in the order in which they start."""
 
 from __future__ import annotations
 
@@ -6,48 +6,90 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
+from shardlang.errors import Source
 from shardlang.graph.collective import Collective
-from shardlang.graph.nodes import Graph, Node, Op, Reshard, Value
-from shardlang.graph.regions import Region, with_regions
-from shardlang.graph.transfers import Transfer
+from shardlang.graph.nodes import Bucket, Finish, Graph, Node, Op, Regather, Reshard, Start, Value
+from shardlang.graph.regions import Entry, Region, with_regions
+from shardlang.graph.transfers import Transfer, bytes_sent
 
 
 @attrs.frozen
 class Scheduled:
-    node: Reshard
-    transfer: Transfer
+    """One call, or one local step."""
+
+    parts: tuple[Reshard, ...]
     phase: str
-    reason: str
+    occasion: str = ""
+    """Why it runs in backward."""
+
+    @property
+    def transfers(self) -> list[Transfer]:
+        return [part.transfer.dual if self.occasion == "gradient" else part.transfer for part in self.parts]
+
+    @property
+    def transfer(self) -> Transfer:
+        return self.transfers[0]
+
+    @property
+    def node(self) -> Reshard:
+        return self.parts[0]
+
+    @property
+    def reason(self) -> str:
+        reason = self.node.reason if len(self.parts) == 1 else f"bucket of {len(self.parts)}, from {self.node.reason}"
+        return f"{self.occasion}: {reason}" if self.occasion else reason
 
 
 def schedule(graph: Graph) -> list[Scheduled]:
     """Every transfer, local ones too. Backward is that of all the outputs that have a gradient."""
-    forward = [Scheduled(n, n.transfer, "forward", n.reason) for n in graph.nodes if isinstance(n, Reshard)]
-    return [*forward, *_backward(with_regions(graph), {v for v in graph.outputs if v.requires_grad})]
+    reached = {value for value in graph.outputs if value.requires_grad}
+    return [*_forward(graph.nodes, "forward"), *_backward(with_regions(graph), reached)]
 
 
 def collectives(graph: Graph) -> list[Collective]:
     """One record for each call that a backend makes."""
     return [
-        Collective(s.transfer.action, s.transfer.group, s.phase, s.transfer.bytes, s.node.source, s.reason)
+        Collective(s.transfer.action, s.transfer.group, s.phase, bytes_sent(s.transfers), s.node.source, s.reason)
         for s in schedule(graph)
         if s.transfer.communicates
     ]
 
 
-def _backward(entries: Sequence[Node | Region], reached: set[Value]) -> Iterator[Scheduled]:
+def starts_regathers(entry: Entry) -> bool:
+    """Whether its backward first starts the gathers that are due: it needs one, or may itself communicate."""
+    if isinstance(entry, Reshard | Bucket | Finish):
+        return entry.outputs[0].requires_grad and entry.parts[0].transfer.dual.communicates
+    return entry.rereads or isinstance(entry, Region)
+
+
+def _forward(nodes: Sequence[Node], phase: str, occasion: str = "") -> list[Scheduled]:
+    return [Scheduled(node.parts, phase, occasion) for node in nodes if isinstance(node, Reshard | Bucket | Start)]
+
+
+def _backward(entries: Sequence[Entry], reached: set[Value]) -> Iterator[Scheduled]:
+    due: list[Scheduled] = []
     for entry in reversed(entries):
+        if isinstance(entry, Regather):
+            due.append(Scheduled(entry.parts, "backward", "gathered again"))
         if reached.isdisjoint(entry.outputs):
             continue
+        if due and starts_regathers(entry):
+            yield from due
+            due = []
         if isinstance(entry, Op):
             for value, indices in zip(entry.outputs, entry.reaches):
                 reached.update(entry.inputs[index] for index in indices if value in reached)
             continue
         if isinstance(entry, Region):
-            for node in entry.nodes:
-                if isinstance(node, Reshard):
-                    yield Scheduled(node, node.transfer, "backward", f"checkpoint repeats: {node.reason}")
+            yield from _forward(entry.nodes, "backward", "checkpoint repeats")
             yield from _backward(entry.nodes, reached)
-        elif isinstance(entry, Reshard):
-            yield Scheduled(entry, entry.transfer.dual, "backward", f"gradient: {entry.reason}")
+        elif isinstance(entry, Reshard | Bucket | Finish):
+            yield Scheduled(entry.parts, "backward", "gradient")
         reached.update(value for value in entry.inputs if value.requires_grad)
+
+
+def agreed_calls(graph: Graph, axis: str) -> list[tuple[str, Source]]:
+    """The calls over `axis` after the passes, which ranks with ragged pieces must have in common."""
+    calls = [c for c in collectives(graph) if axis in c.axes]
+    lines = [(f"{c.phase} {c.kind} over {c.axes} of {c.bytes} bytes", c.line) for c in calls]
+    return [*lines, ("no further collective", Source("", 0))]

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import torch
 
 from shardlang.errors import refuse
-from shardlang.graph.transfers import Transfer
-from shardlang.language.mesh_shape import Coords, MeshShape
+from shardlang.language.mesh_shape import MeshShape
+from shardlang.runtime.packing import Packing
 
 Shards = Sequence[torch.Tensor]
 """One tensor for each rank in this process."""
@@ -20,7 +20,7 @@ _T = TypeVar("_T")
 class Backend:
     kind = "abstract"
     lock_step = False
-    """Whether a rank's code is a generator that yields `(step, tensor)` where it would call `step(tensor)`."""
+    """Whether a rank's code is a generator that yields `(step, *args)` where it would call `step(*args)`."""
 
     def __init__(self, shape: MeshShape, device: torch.device, ranks: Sequence[int] = (0,)) -> None:
         self.shape, self.device = shape, device
@@ -28,8 +28,8 @@ class Backend:
         """The ranks that live in this process."""
         self.coords = [shape.coords(rank) for rank in ranks]
 
-    def step(self, transfer: Transfer, differentiable: bool, coords: Coords) -> Any:
-        """What a rank's code calls, or yields, to run a transfer."""
+    def step(self, function: Callable[..., Any], forward: Packing, backward: Packing | None) -> Any:
+        """What a rank's code calls, or yields, to run one of the functions in `steps` with a route for each phase."""
 
     def run(self, functions: Sequence[Callable[..., Any]], inputs: Sequence[Sequence[Any]]) -> list[Any]:
         """Calls each local rank's function on its inputs."""

@@ -5,32 +5,60 @@ Only numbers and names that are made here go into the source. Everything else is
 
 from __future__ import annotations
 
+import collections
 import functools
 import hashlib
 import keyword
 import linecache
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
 import torch
 
-from shardlang.graph.nodes import Graph, Node, Op, Ref, Reshard, Value
+from shardlang.graph.nodes import Finish, Graph, Joint, Node, Op, Ref, Regather, Release, Reshard, Start, Value
 from shardlang.graph.per_rank import PerRank
-from shardlang.graph.regions import Region, with_regions
+from shardlang.graph.regions import Entry, Region, with_regions
 from shardlang.language.mesh_shape import Coords
+from shardlang.planning.ordering import relabels
+from shardlang.planning.schedule import starts_regathers
+from shardlang.runtime import steps
 from shardlang.runtime.backend import Backend
 from shardlang.runtime.bindings import binding
 from shardlang.runtime.checkpoints import Checkpoint
+from shardlang.runtime.exchange import Exchange
+from shardlang.runtime.packing import Packing
+from shardlang.runtime.regathers import RELEASES, Tape
 
 
 @attrs.frozen
 class Code:
     source: str
-    function: Callable[..., Any]
-    """Takes the call's random streams and the local inputs, and gives the local outputs."""
+    entry: str
+    names: Mapping[str, Any]
+    """What the source refers to."""
+    regions: Mapping[str, tuple[str, tuple[bool, ...]]]
+    """For the name of each checkpoint: its function, and which of its outputs have a gradient."""
+    hoisted: tuple[str, ...]
+    """The names of the values that the function `constants` returns."""
+
+    def constants(self) -> dict[str, torch.Tensor]:
+        """The tensors that the source refers to, some of which are computed now."""
+        given = {name: value for name, value in self.names.items() if isinstance(value, torch.Tensor)}
+        return given | dict(zip(self.hoisted, self._executed({})["constants"]() if self.hoisted else ()))
+
+    def function(self, backend: Backend, constants: Mapping[str, torch.Tensor]) -> Callable[..., Any]:
+        """It takes the call's random streams and the local inputs, and gives the local outputs."""
+        scope = self._executed(constants)
+        scope |= {name: Checkpoint(backend, scope[region], flags) for name, (region, flags) in self.regions.items()}
+        return scope[self.entry]
+
+    def _executed(self, constants: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+        scope = {**self.names, **constants}
+        exec(_compiled(self.source), scope)
+        return scope
 
 
 class _NoWork(torch.autograd.Function):
@@ -48,12 +76,11 @@ class _NoWork(torch.autograd.Function):
 
 def generate(graph: Graph, backend: Backend, coords: Coords, name: str = "program") -> Code:
     writer = _Writer(backend, coords)
-    entry = writer.function(name, graph.inputs, with_regions(graph), graph.outputs)
-    source = "\n".join(writer.functions)
-    exec(_compiled(source), writer.constants)
-    for constant, (function, flags) in writer.regions.items():
-        writer.constants[constant] = Checkpoint(backend, writer.constants[function], flags)
-    return Code(source, writer.constants[entry])
+    read = {value for node in graph.nodes for value in node.inputs}
+    hoisted = [value for node in graph.constants for value in node.outputs if value in read]
+    names = writer.hoisted(graph.constants, hoisted) if hoisted else ()
+    entry = writer.function(name, graph.inputs, with_regions(graph), graph.outputs, names)
+    return Code("\n".join(writer.functions), entry, writer.constants, writer.regions, names)
 
 
 @functools.lru_cache(maxsize=64)
@@ -76,11 +103,15 @@ class _Writer:
         self.names: dict[Value, str] = {}
         self.known: dict[Any, str] = {}
         self.counts: dict[str, int] = {}
-        self.random_ops = 0
+        self.draws: collections.Counter[tuple[str, ...]] = collections.Counter()
 
     def fresh(self, hint: str) -> str:
         hint = re.sub(r"[^a-zA-Z0-9]+", "_", hint).strip("_")
-        if keyword.iskeyword(hint) or not re.fullmatch(r"[a-zA-Z]\w*", hint) or re.fullmatch(r"v\d*|rng|.*_\d+", hint):
+        if (
+            keyword.iskeyword(hint)
+            or not re.fullmatch(r"[a-zA-Z]\w*", hint)
+            or re.fullmatch(r"v\d*|rng|tape|constants|.*_\d+", hint)
+        ):
             hint = f"fn_{hint}_"
         self.counts[hint] = self.counts.get(hint, 0) + 1
         return hint if self.counts[hint] == 1 else f"{hint}_{self.counts[hint]}"
@@ -99,36 +130,71 @@ class _Writer:
             self.names.setdefault(value, f"v{len(self.names)}")
         return [self.names[value] for value in values]
 
+    def hoisted(self, nodes: Sequence[Node], outputs: Sequence[Value]) -> tuple[str, ...]:
+        lines = self.body(nodes, (), outputs)
+        names = tuple(dict.fromkeys(self.bind(outputs)))
+        self.functions.append("\n".join(["def constants():", *lines, f"    return ({_tuple(names)})", ""]))
+        return names
+
     def function(
-        self, name: str, inputs: Sequence[Value], entries: Sequence[Node | Region], outputs: Sequence[Value]
+        self,
+        name: str,
+        inputs: Sequence[Value],
+        entries: Sequence[Entry],
+        outputs: Sequence[Value],
+        hoisted: Sequence[str] = (),
     ) -> str:
         name = self.fresh(name)
         lines = [f"def {name}({', '.join(['rng', *self.bind(inputs)])}):"]
         # A rank's code is a generator even if it has nothing to yield.
         lines += ["    yield from ()"] * self.backend.lock_step
+        lines += self.body(entries, [*self.bind(inputs), *hoisted], outputs)
+        self.functions.append("\n".join([*lines, f"    return ({_tuple(self.bind(outputs))})", ""]))
+        return name
+
+    def body(self, entries: Sequence[Entry], given: Sequence[str], outputs: Sequence[Value]) -> list[str]:
+        """The lines that run `entries`, and drop each value of their own at its last use."""
+        taped = any(isinstance(entry, Release) for entry in entries)
         statements = [(self.statement(entry), entry) for entry in entries]
         last_use = {
             self.names[v]: i for i, (s, entry) in enumerate(statements) if s for v in entry.outputs + entry.inputs
         }
         dead: dict[int, list[str]] = {}
-        for variable in last_use.keys() - self.bind([*inputs, *outputs]):
+        for variable in last_use.keys() - {*given, *self.bind(outputs)}:
             dead.setdefault(last_use[variable], []).append(variable)
-        for index, (statement, _) in enumerate(statements):
-            if statement:
-                lines.append(f"    {statement}" + (f"; del {', '.join(sorted(dead[index]))}" if index in dead else ""))
-        self.functions.append("\n".join([*lines, f"    return ({_tuple(self.bind(outputs))})", ""]))
-        return name
+        lines = [f"tape = {self.held('Tape', Tape)}()"] if taped else []
+        for index, (statement, entry) in enumerate(statements):
+            if not statement:
+                continue
+            if taped and starts_regathers(entry):
+                marked = [value for value in entry.outputs if value.requires_grad]
+                statement += f"; tape.mark({', '.join(self.bind(marked if isinstance(entry, Op) else marked[:1]))})"
+            if index in dead:
+                statement += f"; del {', '.join(sorted(dead[index]))}"
+            contexts = ["tape.reading"] * entry.rereads * taped
+            if statement.startswith("with "):
+                context, _, statement = statement.removeprefix("with ").partition(": ")
+                contexts.append(context)
+            lines.append(f"with {', '.join(contexts)}: {statement}" if contexts else statement)
+        return [f"    {line}" for line in lines]
 
-    def statement(self, entry: Node | Region) -> str:
+    def statement(self, entry: Entry) -> str:
         if isinstance(entry, Region):
             return self.region(entry)
-        if isinstance(entry, Reshard):
-            return self.reshard(entry)
+        if isinstance(entry, Regather):
+            return f"tape.gather_here({self.names[entry.inputs[0]]})"
+        if isinstance(entry, Release):
+            return f"{self.step(entry)}; tape.free_here({self.names[entry.outputs[0]]})"
+        if relabels(entry):
+            self.names[entry.outputs[0]] = self.names[entry.inputs[0]]
+            return ""
+        if isinstance(entry, Reshard | Joint):
+            return self.step(entry)
         assert isinstance(entry, Op)
         return self.op(entry)
 
-    def call(self, step: str, argument: str) -> str:
-        return f"yield {step}, {argument}" if self.backend.lock_step else f"{step}({argument})"
+    def call(self, step: str, arguments: str) -> str:
+        return f"yield {step}, {arguments}" if self.backend.lock_step else f"{step}({arguments})"
 
     def region(self, region: Region) -> str:
         # Two inputs may be one variable here, and each is a parameter of its own there.
@@ -140,22 +206,33 @@ class _Writer:
         self.regions[constant] = (function, tuple(value.requires_grad for value in region.outputs))
         return f"{_tuple(self.bind(region.outputs))} = {self.call(constant, '(' + _tuple(['rng', *arguments]) + ')')}"
 
-    def reshard(self, node: Reshard) -> str:
-        transfer, differentiable = node.transfer, node.outputs[0].requires_grad
-        forward, backward = transfer.action, transfer.dual.action if differentiable else "none"
-        if forward == backward == "none":
-            self.names[node.outputs[0]] = self.names[node.inputs[0]]
-            return ""
-        hint = f"{forward if forward != 'none' else 'backward_' + backward}_{'_'.join(transfer.group)}"
-        step = self.constant(
-            hint, (transfer, differentiable), lambda: self.backend.step(transfer, differentiable, self.coords)
-        )
-        return f"{self.bind(node.outputs)[0]} = {self.call(step, self.names[node.inputs[0]])}"
+    def step(self, node: Reshard | Joint) -> str:
+        transfers, spare = tuple(part.transfer for part in node.parts), node.parts[0].spare
+        first, differentiable = transfers[0], node.outputs[0].requires_grad
+        hint = f"{first.action if first.action != 'none' else 'backward_' + first.dual.action}_{'_'.join(first.group)}"
+        arguments, results = ", ".join(self.bind(node.inputs)), _tuple(self.bind(node.outputs))
+        if isinstance(node, Reshard) and not (differentiable or first.communicates):
+            local = self.constant(hint, first, lambda: Exchange(first, self.coords).local)
+            return f"{self.names[node.outputs[0]]} = {local}({arguments})"
+        function = steps.whole if differentiable else steps.forward_only
+        if isinstance(node, Start | Finish):
+            function = steps.start if isinstance(node, Start) else steps.finish
+            hint = f"{function.__name__}_{hint}"
+        if isinstance(node, Release):
+            function, hint = RELEASES[node.once], "release"
+
+        def make() -> Any:
+            backward = Packing([t.dual for t in transfers], self.coords, spare[1]) if differentiable else None
+            return self.backend.step(function, Packing(transfers, self.coords, spare[0]), backward)
+
+        step = self.constant(hint, (function, transfers, differentiable, spare), make)
+        return f"{results} = {self.call(step, arguments)}"
 
     def op(self, node: Op) -> str:
         inputs, outputs = self.bind(node.inputs), self.bind(node.outputs)
         shapes = [value.layout.local_shape(value.shape, self.coords) for value in node.outputs]
-        self.random_ops += bool(node.random) and not any(value.layout.axes("V") for value in node.outputs)
+        if node.random:
+            self.draws[node.outputs[0].layout.axes("V")] += 1
         split = any("S" in value.layout.kinds for value in node.inputs)
         if split and (all(0 in shape for shape in shapes) or any(not e.at(self.coords) for e in node.contracted)):
             return "; ".join(self.no_work(node, i, shape, inputs) for i, shape in enumerate(shapes))
@@ -176,7 +253,8 @@ class _Writer:
     def draw(self, node: Op) -> str:
         axes = [a for a in self.backend.shape.axes if any(v.layout.kind(a) in "SV" for v in node.inputs + node.outputs)]
         # Ragged pieces may run different V ops, which must not shift the streams that their ranks share.
-        number = -len(self.names) - 1000 * len(self.functions) if node.outputs[0].layout.axes("V") else self.random_ops
+        varying = node.outputs[0].layout.axes("V")
+        number = (self.draws[varying], *map(self.backend.shape.axes.index, varying))
         device = self.constant("device", node.outputs[0].device, lambda: node.outputs[0].device)
         if node.random == "whole":
             return f"rng.draw_whole({number}, {device})"

@@ -26,7 +26,7 @@ class Cut:
         self.chunk = self.sizes[0]
         self.blocks = len(splits[0].blocks)
         in_order = axes == tuple(split.axis for split in splits)
-        equal = max(splits[0].blocks) == 1 and all(split.blocks == ONE_BLOCK for split in splits[1:])
+        equal = max(splits[0].blocks) == 1 if len(splits) == 1 else all(split.blocks == ONE_BLOCK for split in splits)
         self.regular = in_order and equal and n % (self.blocks * self.ways) == 0
         """Whether reshaping alone cuts it. Otherwise it takes a table of indices."""
         self._tables: dict[torch.device, tuple[torch.Tensor, torch.Tensor]] = {}

@@ -11,11 +11,12 @@ import torch
 import torch.distributed as dist
 
 from shardlang import compat
-from shardlang.graph.transfers import Transfer
-from shardlang.language.mesh_shape import Coords, MeshShape
+from shardlang.language.mesh_shape import MeshShape
 from shardlang.runtime.backend import Backend
-from shardlang.runtime.exchange import Exchange, check_first_order
+from shardlang.runtime.exchange import Exchange
 from shardlang.runtime.groups import Groups
+from shardlang.runtime.packing import Packing, Tensors
+from shardlang.runtime.steps import Route, Wait
 
 _T = TypeVar("_T")
 _COMBINE = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
@@ -34,59 +35,66 @@ def _real(buffer: torch.Tensor) -> torch.Tensor:
 
 @attrs.frozen(eq=False)
 class Group:
-    """The collectives of one process group, on contiguous buffers whose first dimension counts members."""
+    """The collectives of one process group, on contiguous buffers whose first dimension counts members.
+
+    Each gives the buffer that the reply lands in, and the work to wait for if it was asked to return `early`.
+    """
 
     process_group: Any
     order: list[int]
     """The process group's rank for each member. They differ where a mesh's ranks are not in increasing order."""
 
-    def _by_rank(self, stacked: torch.Tensor) -> torch.Tensor:
-        in_order = self.order == sorted(self.order)
-        return stacked if in_order else stacked[[self.order.index(i) for i in range(len(self.order))]].contiguous()
+    def all_reduce(self, exchange: Exchange, buffer: torch.Tensor, early: bool) -> tuple[torch.Tensor, Any]:
+        return buffer, dist.all_reduce(buffer, _COMBINE[exchange.combine], self.process_group, early)
 
-    def _by_member(self, stacked: torch.Tensor) -> torch.Tensor:
-        return stacked if self.order == sorted(self.order) else stacked[self.order]
-
-    def all_reduce(self, exchange: Exchange, buffer: torch.Tensor) -> torch.Tensor:
-        dist.all_reduce(buffer, _COMBINE[exchange.combine], self.process_group)
-        return buffer
-
-    def all_gather(self, exchange: Exchange, buffer: torch.Tensor) -> torch.Tensor:
+    def all_gather(self, exchange: Exchange, buffer: torch.Tensor, early: bool) -> tuple[torch.Tensor, Any]:
         out = buffer.new_empty(len(self.order), *buffer.shape)
-        getattr(dist, compat.ALL_GATHER)(_flat(out), _flat(buffer), group=self.process_group)
-        return self._by_member(out)
+        return out, getattr(dist, compat.ALL_GATHER)(_flat(out), _flat(buffer), self.process_group, early)
 
-    def reduce_scatter(self, exchange: Exchange, buffer: torch.Tensor) -> torch.Tensor:
-        out = buffer.new_empty(buffer.shape[1:])
-        getattr(dist, compat.REDUCE_SCATTER)(_real(out), _real(self._by_rank(buffer)), group=self.process_group)
-        return out
+    def reduce_scatter(self, exchange: Exchange, buffer: torch.Tensor, early: bool) -> tuple[torch.Tensor, Any]:
+        out, scatter = buffer.new_empty(buffer.shape[1:]), getattr(dist, compat.REDUCE_SCATTER)
+        return out, scatter(_real(out), _real(buffer), group=self.process_group, async_op=early)
 
-    def all_to_all(self, exchange: Exchange, buffer: torch.Tensor) -> torch.Tensor:
+    def all_to_all(self, exchange: Exchange, buffer: torch.Tensor, early: bool) -> tuple[torch.Tensor, Any]:
         out = buffer.new_empty(buffer.shape)
-        dist.all_to_all_single(_flat(out), _flat(self._by_rank(buffer)), group=self.process_group)
-        return self._by_member(out)
+        return out, dist.all_to_all_single(_flat(out), _flat(buffer), group=self.process_group, async_op=early)
 
-    def ppermute(self, exchange: Exchange, buffer: torch.Tensor) -> torch.Tensor:
+    def ppermute(self, exchange: Exchange, buffer: torch.Tensor, early: bool) -> tuple[torch.Tensor, Any]:
         # One all-to-all with empty parts, because NCCL's first send or receive in a group needs every rank.
         out, sent = buffer.new_zeros(buffer.shape), _flat(buffer)
         sends, receives = [0] * len(self.order), [0] * len(self.order)
         for start, to in exchange.transfer.pairs:
             sends[self.order[to]] += len(sent) * (start == exchange.member)
             receives[self.order[start]] += len(sent) * (to == exchange.member)
-        dist.all_to_all_single(_flat(out)[: sum(receives)], sent[: sum(sends)], receives, sends, self.process_group)
-        return out
+        buffers = _flat(out)[: sum(receives)], sent[: sum(sends)]
+        return out, dist.all_to_all_single(*buffers, receives, sends, self.process_group, early)
 
 
-class _Step(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, forward: Any, backward: Any, x: torch.Tensor) -> torch.Tensor:
-        ctx.dual = backward
-        return forward(x)
+class _Wire(Route):
+    """A step that communicates."""
 
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, None, torch.Tensor]:
-        check_first_order()
-        return None, None, ctx.dual(gradient)
+    def __init__(self, packing: Packing, group: Group) -> None:
+        super().__init__([packing])
+        exchange, order = packing.first, group.order
+        self.send, self.receive = packing.send, packing.receive
+        self.collective = functools.partial(getattr(group, exchange.action), exchange)
+        if order != sorted(order) and exchange.new:
+            self.send = lambda tensors: packing.send(tensors)[[order.index(i) for i in sorted(order)]].contiguous()
+        if order != sorted(order) and exchange.old:
+            self.receive = lambda buffer: packing.receive(buffer[order])
+
+    def __call__(self, tensors: Tensors) -> Tensors:
+        return self.receive(self.collective(self.send(tensors), False)[0])
+
+    def start(self, tensors: Tensors) -> Wait:
+        sent = self.send(tensors)
+        return functools.partial(self._wait, sent, *self.collective(sent, True))
+
+    def _wait(self, sent: torch.Tensor, reply: torch.Tensor, work: Any) -> Tensors:
+        # NCCL uses both buffers on a stream of its own. They are held until this stream has waited for that one, so
+        # the allocator cannot hand them out before.
+        work.wait()
+        return self.receive(reply)
 
 
 class Distributed(Backend):
@@ -98,18 +106,11 @@ class Distributed(Backend):
         self.processes = tuple(processes)
         self.groups = {axes: Group(*group) for axes, group in groups.items()}
 
-    def _function(self, transfer: Transfer, coords: Coords) -> Callable[[torch.Tensor], torch.Tensor]:
-        exchange = Exchange(transfer, coords)
-        if not exchange.communicates:
-            return exchange.local
-        collective = getattr(self.groups[exchange.group], exchange.action)
-        return lambda x: exchange.receive(collective(exchange, exchange.send(x)))
+    def _route(self, packing: Packing) -> Route:
+        return _Wire(packing, self.groups[packing.first.group]) if packing.first.communicates else Route([packing])
 
-    def step(self, transfer: Transfer, differentiable: bool, coords: Coords) -> Any:
-        forward = self._function(transfer, coords)
-        if not differentiable:
-            return forward
-        return functools.partial(_Step.apply, forward, self._function(transfer.dual, coords))
+    def step(self, function: Callable[..., Any], forward: Packing, backward: Packing | None) -> Any:
+        return functools.partial(function, self._route(forward), backward and self._route(backward))
 
     def run(self, functions: Sequence[Callable[..., Any]], inputs: Sequence[Sequence[Any]]) -> list[Any]:
         return [functions[0](*inputs[0])]

@@ -12,44 +12,53 @@ from shardlang.graph.transfers import Transfer
 from shardlang.language.mesh_shape import Coords
 from shardlang.runtime.cuts import cut_of
 
-_CONTIGUOUS = torch.contiguous_format
-
 
 class Exchange:
     def __init__(self, transfer: Transfer, coords: Coords) -> None:
-        self.transfer = transfer
+        self.transfer, self.coords = transfer, coords
         self.action, self.group, self.communicates = transfer.action, transfer.group, transfer.communicates
-        self.dtype, self.wire_dtype, self.combine = transfer.dtype, transfer.wire_dtype, transfer.combine
+        self.result_dtype, self.wire_dtype = transfer.cast or transfer.dtype, transfer.wire_dtype
+        self.combine = transfer.combine
+        self.as_bits = self.combine != "sum" and transfer.dtype.is_floating_point
         self.member = transfer.source.mesh.rank(coords, self.group)
         moves = self.action != "none"
         self.old = cut_of(transfer.source, transfer.shape, self.group, coords) if moves else None
         self.new = cut_of(transfer.target, transfer.shape, self.group, coords) if moves else None
 
+    @property
+    def piece(self) -> list[int]:
+        """The shape of one member's part of a buffer."""
+        shape = list(self.transfer.source.local_shape(self.transfer.shape, self.coords))
+        for cut in (self.old, self.new):
+            if cut:
+                shape[cut.dim] = cut.chunk
+        return shape
+
     def local(self, x: torch.Tensor) -> torch.Tensor:
         """The whole of a transfer that does not communicate."""
         if self.new:
-            return self.new.take(x, self.member)
+            return self.new.take(x, self.member).to(self.result_dtype)
         if self.old:
             return self.old.embed(x, self.member)
         return torch.zeros_like(x) if self.member and self.action == "keep_one" else x
 
     def send(self, x: torch.Tensor) -> torch.Tensor:
-        if self.action == "all_reduce":
-            if self.combine != "sum" and self.dtype.is_floating_point:
-                return _ordered_bits(x, self.wire_dtype, self.combine)
-            # It is reduced in place, so it must be a buffer that nothing else reads.
-            return x.to(self.wire_dtype, copy=True, memory_format=_CONTIGUOUS)
+        """It may be `x` itself, or a view of it with any strides."""
+        if self.as_bits:
+            return _ordered_bits(x, self.wire_dtype, self.combine)
         if self.old:
             x = self.old.pad(x)
         if self.new:
             x = self.new.stack(x)
-        if self.wire_dtype != self.dtype:
-            x = x.to(self.wire_dtype)
-        return x.resolve_conj().resolve_neg().contiguous()
+        if x.dtype != self.wire_dtype:
+            return x.to(self.wire_dtype, memory_format=torch.contiguous_format)
+        return x.resolve_conj().resolve_neg()
 
     def receive(self, x: torch.Tensor) -> torch.Tensor:
-        if self.wire_dtype != self.dtype:
-            x = (_from_ordered_bits(x) if self.combine != "sum" and self.dtype.is_floating_point else x).to(self.dtype)
+        if self.as_bits:
+            x = _from_ordered_bits(x)
+        if x.dtype != self.result_dtype:
+            x = x.to(self.result_dtype)
         if self.old:
             x = self.old.join(x)
         return self.new.trim(x, self.member).contiguous() if self.new else x

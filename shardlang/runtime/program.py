@@ -10,6 +10,7 @@ import torch
 from shardlang import compat
 from shardlang.graph.nodes import Graph, Op
 from shardlang.runtime.backend import Backend
+from shardlang.runtime.checkpoints import anchored
 from shardlang.runtime.codegen import generate
 from shardlang.runtime.random import RandomState
 
@@ -19,9 +20,10 @@ class Program:
         """`graphs` has one entry for each local rank. They differ only where `V` pieces are ragged."""
         self.backend = backend
         # A constant made under inference_mode could not be saved for a later call's backward.
-        with torch.inference_mode(False):
-            self.codes = [generate(graph, backend, coords, name) for graph, coords in zip(graphs, backend.coords)]
-        self.functions = [code.function for code in self.codes]
+        with torch.inference_mode(False), compat.without_autocast():
+            codes = [generate(graph, backend, coords, name) for graph, coords in zip(graphs, backend.coords)]
+            constants = [code.constants() if backend.kind != "abstract" else {} for code in codes]
+        self.functions = [code.function(backend, tensors) for code, tensors in zip(codes, constants)]
         self.random = any(isinstance(node, Op) and node.random for graph in set(graphs) for node in graph.nodes)
 
     def run(self, inputs: Sequence[Sequence[torch.Tensor]], random: RandomState) -> list[Any]:
@@ -29,4 +31,5 @@ class Program:
         streams = random.next_call() if self.random else None
         # The trace has autocast's casts in it already.
         with compat.without_autocast():
-            return self.backend.run(self.functions, [(streams, *tensors) for tensors in inputs])
+            outputs = self.backend.run(self.functions, [(streams, *tensors) for tensors in inputs])
+        return anchored(outputs) if compat.saved_tensors_are_hooked() else outputs

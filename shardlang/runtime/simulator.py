@@ -9,19 +9,21 @@ from typing import Any
 import attrs
 import torch
 
-from shardlang.graph.transfers import Transfer
-from shardlang.language.mesh_shape import Coords, MeshShape
+from shardlang.language.mesh_shape import MeshShape
 from shardlang.runtime.backend import Backend, Shards
 from shardlang.runtime.checkpoints import Checkpoint, recomputed
 from shardlang.runtime.exchange import Exchange, check_first_order
+from shardlang.runtime.packing import Packing, Tensors
+from shardlang.runtime.steps import Route
 
 _COMBINE: dict[str, Any] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 
 
 @attrs.frozen(eq=False)
 class _Step:
-    forward: Exchange
-    backward: Exchange
+    function: Callable[..., Any]
+    forward: Packing
+    backward: Packing | None
     members: tuple[int, ...]
 
 
@@ -41,23 +43,26 @@ def _collective(exchange: Exchange, buffers: Shards) -> Shards:
     return [total, *(total.clone() for _ in buffers[1:])]
 
 
-def _exchange(exchanges: Sequence[Exchange], tensors: Shards) -> tuple[torch.Tensor, ...]:
-    if not exchanges[0].communicates:
-        return tuple(exchange.local(x) for exchange, x in zip(exchanges, tensors))
-    replies = _collective(exchanges[0], [exchange.send(x) for exchange, x in zip(exchanges, tensors)])
-    return tuple(exchange.receive(reply) for exchange, reply in zip(exchanges, replies))
+class _Wire(Route):
+    """A step that communicates, for all the ranks of a group."""
+
+    def __call__(self, tensors: Tensors) -> Tensors:
+        replies = _collective(self.packings[0].first, [packing.send(own) for packing, own in self.by_rank(tensors)])
+        return [out for packing, reply in zip(self.packings, replies) for out in packing.receive(reply)]
 
 
-class _GroupStep(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, steps: Sequence[_Step], *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        ctx.steps = steps
-        return _exchange([step.forward for step in steps], tensors)
+def _route(packings: list[Any]) -> Route | None:
+    return packings[0] and (_Wire if packings[0].first.communicates else Route)(packings)
 
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        check_first_order()
-        return None, *_exchange([step.backward for step in ctx.steps], gradients)
+
+def _run_step(steps: Sequence[_Step], given: Sequence[Sequence[Any]]) -> list[Sequence[Any]]:
+    """Each member's results. A handle is one object for all of them."""
+    routes = _route([step.forward for step in steps]), _route([step.backward for step in steps])
+    results = steps[0].function(*routes, *(arg for args in given for arg in args))
+    if not isinstance(results[0], torch.Tensor):
+        return [results] * len(steps)
+    count = len(results) // len(steps)
+    return [results[start : start + count] for start in range(0, len(results), count)]
 
 
 class _FanOut(torch.autograd.Function):
@@ -93,30 +98,34 @@ class Simulator(Backend):
         super().__init__(shape, device, range(shape.ranks))
         self._groups: dict[tuple[str, ...], dict[int, tuple[int, ...]]] = {}
 
-    def step(self, transfer: Transfer, differentiable: bool, coords: Coords) -> _Step:
-        axes = transfer.group
+    def step(self, function: Callable[..., Any], forward: Packing, backward: Packing | None) -> _Step:
+        axes = forward.first.group
         if axes not in self._groups:
             self._groups[axes] = {rank: group for group in map(tuple, self.shape.groups(axes)) for rank in group}
-        members = self._groups[axes][self.shape.rank(coords)]
-        return _Step(Exchange(transfer, coords), Exchange(transfer.dual, coords), members)
+        return _Step(function, forward, backward, self._groups[axes][self.shape.rank(forward.first.coords)])
 
     def run(self, functions: Sequence[Callable[..., Any]], inputs: Sequence[Sequence[Any]]) -> list[Any]:
         ranks = [function(*args) for function, args in zip(functions, inputs)]
         results: list[Any] = [None] * len(ranks)
         replies: dict[int, Any] = dict.fromkeys(range(len(ranks)))
-        waiting: dict[int, tuple[Any, Any]] = {}
-        while replies:
-            for rank, reply in replies.items():
-                try:
-                    waiting[rank] = ranks[rank].send(reply)
-                except StopIteration as finished:
-                    results[rank] = finished.value
-            replies = self._serve(waiting)
+        waiting: dict[int, tuple[Any, ...]] = {}
+        try:
+            while replies:
+                for rank, reply in replies.items():
+                    try:
+                        waiting[rank] = ranks[rank].send(reply)
+                    except StopIteration as finished:
+                        results[rank] = finished.value
+                replies = self._serve(waiting)
+        finally:
+            # After an error, a rank may be waiting inside a `with`.
+            for generator in ranks:
+                generator.close()
         if waiting:
             raise RuntimeError(f"Ranks {sorted(waiting)} would hang: they wait for a collective that others skip.")
         return results
 
-    def _serve(self, waiting: dict[int, tuple[Any, Any]]) -> dict[int, Any]:
+    def _serve(self, waiting: dict[int, tuple[Any, ...]]) -> dict[int, Any]:
         """Runs each step that all of its ranks have reached, and takes them off the waiting list."""
         replies: dict[int, Any] = {}
         for rank in list(waiting):
@@ -127,9 +136,11 @@ class Simulator(Backend):
             steps = [waiting[member][0] for member in members if member in waiting]
             if len(steps) < len(members) or any(not _same_call(step, first) for step in steps):
                 continue
-            given = [waiting.pop(member)[1] for member in members]
-            done = recomputed(self, steps, given) if isinstance(first, Checkpoint) else _GroupStep.apply(steps, *given)
-            replies.update(zip(members, done))
+            given = [waiting.pop(member)[1:] for member in members]
+            if isinstance(first, Checkpoint):
+                replies.update(zip(members, recomputed(self, steps, [args for (args,) in given])))
+            else:
+                replies.update(zip(members, _run_step(steps, given)))
         return replies
 
     def fan_out(self, whole: torch.Tensor) -> Shards:
@@ -144,4 +155,4 @@ class Simulator(Backend):
 def _same_call(a: Any, b: Any) -> bool:
     if isinstance(a, Checkpoint) or isinstance(b, Checkpoint):
         return type(a) is type(b)
-    return a.members == b.members and a.forward.action == b.forward.action
+    return a.members == b.members and a.forward.first.action == b.forward.first.action

@@ -1,0 +1,121 @@
+"""The pass that frees gathered values after forward has read them, and gathers them again in backward."""
+
+from __future__ import annotations
+
+import bisect
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+
+from shardlang.graph.flow import gradient_sources, ragged_axes
+from shardlang.graph.nodes import Bucket, Finish, Graph, Op, Regather, Release, Reshard, Value, handle
+from shardlang.graph.regions import Entry, Region, with_entries, with_regions
+from shardlang.planning.conduct import conduct, escaping, is_view
+from shardlang.planning.ordering import stored_values
+
+
+@attrs.frozen(eq=False)
+class _Gather:
+    """The parts of one step that backward needs again."""
+
+    index: int
+    parts: tuple[Reshard, ...]
+    keepers: frozenset[int]
+    """The entries that would keep one of them for backward."""
+    weights: bool
+
+
+def regather(graph: Graph) -> Graph:
+    """Backward starts each gather when it gets to the readers of the one that it needs just before."""
+    entries, sources = with_regions(graph), gradient_sources(graph)
+    chains: dict[Any, list[_Gather]] = collections.defaultdict(list)
+    for gather in _gathers(graph, entries, sources):
+        chains[gather.parts[0].transfer.group, gather.weights].append(gather)
+    if not chains:
+        return graph
+    find_gaps = _gaps_as_traced if ragged_axes(graph) else _gaps_by_use
+    gaps: dict[_Gather, int] = {}
+    for chain in chains.values():
+        gaps |= find_gaps(chain, len(entries), graph.tuning.overlap)
+    rereading = {index for gather in gaps for index in gather.keepers}
+    once = len({sources[value] for index in rereading for value in entries[index].outputs} - {0}) == 1
+    releases: dict[int, list[Entry]] = collections.defaultdict(list)
+    regathers: dict[int, list[Entry]] = collections.defaultdict(list)
+    for gather, gap in sorted(gaps.items(), key=lambda item: item[0].index):
+        parts = gather.parts
+        token, place = handle(parts[0].outputs[0], False), {"source": parts[0].source, "parts": parts}
+        values = tuple(value for part in parts for value in (*part.inputs, *part.outputs))
+        releases[gather.index].append(
+            Release(inputs=values, outputs=(token,), once=once and not gather.weights, **place)
+        )  # type: ignore[arg-type]
+        regathers[gap].append(Regather(inputs=(token,), outputs=(), **place))  # type: ignore[arg-type]
+    result: list[Entry] = []
+    for index, entry in enumerate(entries):
+        result += [*regathers.get(index, ()), _rereading(entry) if index in rereading else entry]
+        result += releases.get(index, ())
+    return with_entries(graph, [*result, *regathers[len(entries)]])
+
+
+def _rereading(entry: Entry) -> Entry:
+    if isinstance(entry, Region):
+        return attrs.evolve(entry, nodes=(attrs.evolve(entry.nodes[0], rereads=True), *entry.nodes[1:]))
+    return attrs.evolve(entry, rereads=True)
+
+
+def _gaps_by_use(chain: Sequence[_Gather], end: int, prefetch: bool) -> dict[_Gather, int]:
+    """Gap `i` lies just before entry `i`."""
+    dues = {gather: max(gather.keepers) + 1 for gather in chain}
+    waves = [*sorted(set(dues.values())), end]
+    return {g: waves[bisect.bisect_left(waves, due) + 1] for g, due in dues.items()} if prefetch else dues
+
+
+def _gaps_as_traced(chain: Sequence[_Gather], end: int, prefetch: bool) -> dict[_Gather, int]:
+    """Ragged ranks may read a value for different lengths of time, so only the later gathers can mark the place."""
+    places = [*(gather.index for gather in chain), end, end]
+    return {gather: places[position + 2] for position, gather in enumerate(chain)}
+
+
+def _gathers(graph: Graph, entries: Sequence[Entry], sources: dict[Value, int]) -> list[_Gather]:
+    tuning, stored, leaving = graph.tuning, stored_values(graph), escaping(graph)
+    steps = {
+        index: entry
+        for index, entry in enumerate(entries)
+        if isinstance(entry, Reshard | Bucket | Finish) and entry.parts[0].transfer.action == "all_gather"
+    }
+    gathered = {value: value for step in steps.values() for value in step.outputs if value not in leaving}
+    keepers: dict[Value, set[int]] = collections.defaultdict(set)
+    weights: set[Value] = set()
+    for index, entry in enumerate(entries):
+        if gathered.keys().isdisjoint(entry.inputs):
+            continue
+        gathered |= {value: gathered[of] for value, of in _views(entry) if of in gathered}
+        for position in _kept(entry) if any(sources[value] for value in entry.outputs) else ():
+            if root := gathered.get(entry.inputs[position]):
+                keepers[root].add(index)
+                # In the first op of a function both operands are arguments, and the weight is the second.
+                if root in stored and (position or isinstance(entry, Region) or not stored.issuperset(entry.inputs)):
+                    weights.add(root)
+    found = []
+    for index, step in steps.items():
+        for kind, wanted in ((True, tuning.regather_weights), (False, tuning.regather_activations)):
+            parts = tuple(p for p in step.parts if p.outputs[0] in keepers and (p.outputs[0] in weights) == kind)
+            if parts and wanted:
+                found.append(_Gather(index, parts, frozenset().union(*(keepers[p.outputs[0]] for p in parts)), kind))
+    return found
+
+
+def _views(entry: Entry) -> list[tuple[Value, Value]]:
+    """Each output that shares the memory of an input, and that input."""
+    if isinstance(entry, Op):
+        views = conduct(entry).views if is_view(entry) else ()
+        return [(value, entry.inputs[of]) for value, of in zip(entry.outputs, views) if of is not None]
+    moves = not isinstance(entry, Reshard | Bucket) or entry.parts[0].transfer.action != "none"
+    return [] if moves else list(zip(entry.outputs, entry.inputs))
+
+
+def _kept(entry: Entry) -> Sequence[int]:
+    if isinstance(entry, Op):
+        return conduct(entry).saved_inputs
+    return range(len(entry.inputs) if isinstance(entry, Region) else 0)

@@ -1,0 +1,52 @@
+"""One rank's part in the transfers that share a collective: what it sends, and what it makes of the reply."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from shardlang.graph.transfers import Transfer
+from shardlang.language.mesh_shape import Coords
+from shardlang.runtime.exchange import Exchange
+
+Tensors = Sequence[torch.Tensor]
+
+
+class Packing:
+    def __init__(self, transfers: Sequence[Transfer], coords: Coords, spare: bool = False) -> None:
+        """A `spare` tensor is one that nothing else reads."""
+        self.exchanges = [Exchange(transfer, coords) for transfer in transfers]
+        self.first, self.spare = self.exchanges[0], spare
+        self.ways = transfers[0].source.mesh.size(*self.first.group)
+        self.results = [(t.target.local_shape(t.shape, coords), t.cast or t.dtype) for t in transfers]
+        """The shape and dtype of each tensor that comes out."""
+        # A buffer has a row for each member where it holds the chunks of a split.
+        self._rows_sent = (self.ways,) * (self.first.new is not None)
+        self._rows_received = (self.ways,) * (self.first.old is not None)
+        pieces = [exchange.piece for exchange in self.exchanges]
+        self._sizes = [math.prod(piece) for piece in pieces]
+        self._shapes = [(*self._rows_received, *piece) for piece in pieces]
+
+    def local(self, tensors: Tensors) -> Tensors:
+        return [exchange.local(x) for exchange, x in zip(self.exchanges, tensors)]
+
+    def send(self, tensors: Tensors) -> torch.Tensor:
+        """A contiguous buffer. That of an all-reduce, which works in place, is one that nothing else reads."""
+        first = self.first
+        if len(tensors) > 1:
+            rows = self._rows_sent
+            return torch.cat([e.send(x).reshape(*rows, n) for e, x, n in zip(self.exchanges, tensors, self._sizes)], -1)
+        buffer = first.send(tensors[0])
+        if buffer is tensors[0] and first.action == "all_reduce" and not self.spare:
+            return buffer.clone(memory_format=torch.contiguous_format)
+        return buffer.contiguous()
+
+    def receive(self, buffer: torch.Tensor) -> Tensors:
+        if len(self.exchanges) == 1:
+            return (self.first.receive(buffer),)
+        # Gathered weights are freed one by one, so each gets memory of its own.
+        split = torch.split_with_sizes_copy if self._rows_received else torch.split_with_sizes
+        pieces = split(buffer, self._sizes, -1)
+        return [e.receive(piece.view(shape)) for e, piece, shape in zip(self.exchanges, pieces, self._shapes)]

@@ -1,0 +1,144 @@
+"""Keeps gathered tensors out of what autograd saves, and gathers them again in backward.
+
+When to gather follows from the graph alone, never from what a rank saved: one with an empty shard saves nothing.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from typing import Any
+
+import torch
+
+from shardlang import compat
+from shardlang.errors import refuse
+from shardlang.runtime.exchange import check_first_order
+from shardlang.runtime.packing import Tensors
+from shardlang.runtime.steps import Route, Wait
+
+_released: weakref.WeakKeyDictionary[Any, tuple[Released, int, torch.dtype, int]] = weakref.WeakKeyDictionary()
+"""By storage: who can make it again, which of its tensors it is, and that tensor's dtype and offset."""
+
+
+def _version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else compat.version(tensor)
+
+
+def _check_unchanged(tensor: torch.Tensor, version: int) -> None:
+    if _version(tensor) != version:
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an inplace operation: "
+            f"a {tensor.dtype} {list(tensor.shape)} is at version {_version(tensor)}; expected version {version}"
+        )
+
+
+class Released:
+    """The results of one gather, held as the shards that they came from."""
+
+    def __init__(self, route: Route, shards: Tensors, once: bool) -> None:
+        self.route, self.once = route, once
+        self.shards = [(shard.detach(), _version(shard)) for shard in shards]
+        self.readers = len(route.packings)
+        """The local ranks whose backward would still find it gathered."""
+        self.backward_pass: int | None = None
+        self.wait: Wait | None = None
+        self.tensors: Tensors = ()
+
+    def start(self) -> None:
+        if self.backward_pass == compat.graph_task_id():
+            return
+        if not self.shards:
+            advice = "Pass retain_graph=True to the first one."
+            raise refuse("Trying to backward through the graph a second time, after its tensors were freed.", advice)
+        for shard, version in self.shards:
+            _check_unchanged(shard, version)
+        self.wait, self.backward_pass = self.route.start([shard for shard, _ in self.shards]), compat.graph_task_id()
+        if self.once and not compat.backward_keeps_graph():
+            self.shards = []
+
+    def get(self, index: int) -> torch.Tensor:
+        if self.wait:
+            self.tensors, self.wait = self.wait(), None
+        if not self.tensors:
+            raise refuse("This tensor was freed after forward, and exists again only while backward reads it.")
+        return self.tensors[index]
+
+    def free(self) -> None:
+        if self.wait:
+            self.wait()
+        self.tensors, self.wait = (), None
+
+
+def _release(once: bool, forward: Route, backward: None, *tensors: torch.Tensor) -> tuple[Released]:
+    """`tensors` are each shard, followed by what was gathered from it."""
+    released = Released(forward, tensors[::2], once)
+    for index, whole in enumerate(tensors[1::2]):
+        _released[whole.untyped_storage()] = (released, index, whole.dtype, int(whole.storage_offset()))
+    return (released,)
+
+
+RELEASES = {once: functools.partial(_release, once) for once in (False, True)}
+
+
+def _pack(outer: Any, tensor: torch.Tensor) -> Any:
+    found = _released.get(tensor.untyped_storage()) if tensor.layout == torch.strided else None
+    if found and found[0].readers and tensor.dtype == found[2] and not (tensor.is_conj() or tensor.is_neg()):
+        return _view_of, *found[:2], tensor.shape, tensor.stride(), tensor.storage_offset() - found[3]
+    if outer:
+        return outer[1], outer[0](tensor)
+    # Autograd does not check what passes through hooks.
+    return _as_saved, tensor.detach(), _version(tensor)
+
+
+def _view_of(released: Released, index: int, shape: Any, stride: Any, offset: int) -> torch.Tensor:
+    whole = released.get(index)
+    return whole.as_strided(shape, stride, whole.storage_offset() + offset)
+
+
+def _as_saved(tensor: torch.Tensor, version: int) -> torch.Tensor:
+    _check_unchanged(tensor, version)
+    return tensor
+
+
+def _unpack(packed: Any) -> torch.Tensor:
+    return packed[0](*packed[1:])
+
+
+class Tape:
+    """What one rank's backward has to do about released tensors, in the order of one call's forward."""
+
+    def __init__(self) -> None:
+        self.events: list[Any] = []
+        self.backward_pass: int | None = None
+        self.position = 0
+        pack = functools.partial(_pack, compat.saved_tensors_hooks_in_force())
+        self.reading = torch.autograd.graph.saved_tensors_hooks(pack, _unpack)
+        """A context for the ops that read a released tensor."""
+
+    def free_here(self, released: Released) -> None:
+        self.events.append(released.free)
+
+    def gather_here(self, released: Released) -> None:
+        released.readers -= 1
+        self.events.append(released.start)
+
+    def mark(self, *results: torch.Tensor) -> None:
+        """Has the backward of these results first do all that comes later on the tape."""
+        hook = functools.partial(self._rewind, len(self.events))
+        for result in results:
+            if result.grad_fn is not None:
+                result.grad_fn.register_prehook(hook)
+
+    def _rewind(self, position: int, _: Any) -> None:
+        check_first_order()
+        if self.backward_pass != compat.graph_task_id():
+            self.backward_pass, self.position = compat.graph_task_id(), len(self.events)
+            compat.at_end_of_backward(self._free_all)
+        while self.position > position:
+            self.position -= 1
+            self.events[self.position]()
+
+    def _free_all(self) -> None:
+        for event in self.events:
+            event.__self__.free()

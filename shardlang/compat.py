@@ -127,10 +127,11 @@ def sibling_ranks(device_mesh: DeviceMesh) -> list[list[int]]:
 
 
 def dtensor_key(dt: DTensor) -> tuple[Any, ...]:
-    """A DTensor's mesh, placements, order of splits (or None), shape, dtype, device, and root mesh (or None)."""
+    """A DTensor's mesh, placements, order of splits (or None), shape, dtype and device, and what equality hides."""
     spec: Any = dt._spec
-    local, mesh = dt._local_tensor, spec.mesh
-    return mesh, spec.placements, spec.shard_order, spec.tensor_meta.shape, local.dtype, local.device, mesh._root_mesh
+    local, mesh, placements = dt._local_tensor, spec.mesh, spec.placements
+    hidden = mesh._root_mesh, *map(type, placements)
+    return mesh, placements, spec.shard_order, spec.tensor_meta.shape, local.dtype, local.device, hidden
 
 
 def local_of(dt: DTensor) -> torch.Tensor:
@@ -185,3 +186,11 @@ def saved_tensors_hooks_in_force() -> Any:
 def apply_directly(function: type[torch.autograd.Function]) -> Any:
     """An autograd function's `apply`, without the Python wrapper that serves `torch.func`."""
     return super(FunctionBase, function).apply
+
+
+def with_version_of(owner: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
+    """A plain alias of `data`, outside autograd, that shares its count of in-place writes with `owner`."""
+    with _C._DisableTorchDispatch():
+        alias = owner.detach()
+    alias.data = data
+    return alias

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor
 
 from shardlang import compat, trees
 from shardlang.api.refusals import public
@@ -17,6 +17,7 @@ from shardlang.runtime.distributed import Distributed
 from shardlang.runtime.dtensors import axes_in, check_fits, widened
 from shardlang.runtime.hosts import holds, host_of
 from shardlang.runtime.mesh import Mesh, current_mesh, required_mesh
+from shardlang.runtime.placements import kind_of
 from shardlang.runtime.sharded import Sharded
 
 
@@ -74,7 +75,8 @@ def _replicas(value: Any, mesh: Mesh) -> tuple[list[torch.Tensor], tuple[str, ..
         return value.shards, grid.real(widened(value, mesh, "A value to broadcast").spec.layout.axes("IR"))
     if isinstance(value, DTensor):
         check_fits(value.device_mesh, mesh, "A DTensor to broadcast")
-        distinct = [a for a, p in zip(axes_in(value.device_mesh, grid), value.placements) if type(p) is not Replicate]
+        axes = axes_in(value.device_mesh, grid)
+        distinct = [a for a, p in zip(axes, value.placements) if kind_of(p, a, "A DTensor to broadcast") != "I"]
         return [compat.local_of(value)], grid.real([axis for axis in grid.axes if axis not in distinct])
     # A simulated mesh has one copy of a plain tensor.
     return [value], grid.real(grid.axes) if isinstance(mesh.backend, Distributed) else ()

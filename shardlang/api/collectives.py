@@ -68,8 +68,8 @@ def _checked(x: Any) -> Any:
     return x
 
 
-@interceptable
 @public
+@interceptable
 @takes_dtensor
 def all_reduce(x: Any, axis: Axis, op: str = "sum") -> Any:
     """Combines the pieces along `axis` by "sum", "mean", "max" or "min": `V` to `I`."""
@@ -80,32 +80,32 @@ def all_reduce(x: Any, axis: Axis, op: str = "sum") -> Any:
     return reduced / 1 if op.lower() == "mean" and not exact else reduced
 
 
-@interceptable
 @public
+@interceptable
 @takes_dtensor
 def all_gather(x: Any, axis: Axis, dim: int = 0) -> Any:
     """Concatenates the pieces along `axis` in dimension `dim`: `V` to `R`."""
     return _collective(named.all_gather, _checked(x), _names(axis), _dim(x, dim))
 
 
-@interceptable
 @public
+@interceptable
 @takes_dtensor
 def reduce_scatter(x: Any, axis: Axis, dim: int = 0) -> Any:
     """Sums the pieces along `axis`, and gives each rank its chunk of dimension `dim`: `V` to `V`."""
     return _collective(named.reduce_scatter, _checked(x), _names(axis), _dim(x, dim))
 
 
-@interceptable
 @public
+@interceptable
 @takes_dtensor
 def all_to_all(x: Any, axis: Axis, split_dim: int, concat_dim: int) -> Any:
     """Sends chunk `i` of `split_dim` to rank `i`, which concatenates what it gets in `concat_dim`: `V` to `V`."""
     return _collective(named.all_to_all, _checked(x), _names(axis), _dim(x, split_dim), _dim(x, concat_dim))
 
 
-@interceptable
 @public
+@interceptable
 @takes_dtensor
 def ppermute(x: Any, axis: Axis, pairs: Iterable[tuple[int, int]]) -> Any:
     """Sends pieces along `axis` by (from, to) pairs: `V` to `V`. A rank that is sent nothing gets zeros."""
@@ -137,15 +137,15 @@ def _axis_index(names: tuple[str, ...]) -> Any:
         return named.axis_index(trace, named.present(trace, names))
 
 
-@interceptable
 @public
+@interceptable
 def axis_index(axis: Axis) -> Any:
     """Each rank's position along `axis`, as a `V` scalar."""
     return _axis_index(_names(axis))
 
 
-@interceptable
 @public
+@interceptable
 def axis_size(axis: Axis) -> int:
     """The number of ranks along `axis`; 1 if the mesh lacks it."""
     mesh = current_mesh()

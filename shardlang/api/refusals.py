@@ -18,6 +18,7 @@ def public(function: _Function) -> _Function:
             return function(*args, **kwargs)
         except ShardTypeError as error:
             shorten_traceback(error)
-            raise
+            # Before Python 3.11, a bare `raise` would bring the long traceback back.
+            raise error
 
     return cast(_Function, call)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from torch.distributed.tensor import DTensor
@@ -73,6 +74,7 @@ class _Change:
     """The reshard of one value outside a trace, checked but not yet run."""
 
     def __init__(self, value: Any, wanted: Type, target: Mesh | None, path: str) -> None:
+        self._import: Callable[[], Sharded]
         if isinstance(value, DTensor):
             home = _home(value, wanted, target)
             own, grid = grid_of(value.device_mesh), home.backend.shape
@@ -120,8 +122,8 @@ def _check_exportable(layout: Layout, dt: DTensor, path: str) -> None:
         )
 
 
-@interceptable
 @public
+@interceptable
 def typeof(x: Any) -> Type:
     """The type of a value; inside a `shard_fn`, the type that it has so far."""
     if not is_tensor(x):
@@ -141,8 +143,8 @@ def _reinterpret(x: Any, wanted: Type, size: int | None) -> Any:
     return retyping.reinterpret(trace, lift(trace, x), wanted, size)
 
 
-@interceptable
 @public
+@interceptable
 def reinterpret(x: Any, type: str | Type, size: int | None = None) -> Any:
     """The same local data with another meaning, without communication in forward.
 

@@ -59,23 +59,23 @@ class ShardFn:
             if mesh is not None and mesh.check_ranks:
                 share_failure(mesh.backend, self._body.signature.name, error)
             shorten_traceback(error)
-            raise
+            raise error
         try:
             if mesh.check_ranks:
                 check_call(compiled, tensors)
             return compiled.run(mesh, tensors)
         except ShardTypeError as error:
             shorten_traceback(error)
-            raise
+            raise error
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """The `Plan` of this call, without running or communicating anything."""
         mesh, key, _, crosses = _inspect(args, kwargs)
         try:
-            compiled = self._compiled(mesh if crosses else required_mesh(mesh), key, args, kwargs, crosses)
+            compiled = self._compiled(mesh if crosses else required_mesh(mesh), key, args, kwargs, crosses, runs=False)
         except Exception as error:
             shorten_traceback(error)
-            raise
+            raise error
         graphs, checked = [t.graph for t in compiled.traces], [t.checked for t in compiled.traces]
         plan = Plan(compiled.name, compiled.backend, graphs, compiled.dropped, checked)
         if crosses:
@@ -95,7 +95,7 @@ class ShardFn:
     def __repr__(self) -> str:
         return f"<shard_fn {self._body.signature.name}>"
 
-    def _compiled(self, mesh: Any, key: Any, args: Any, kwargs: Any, crosses: bool) -> Any:
+    def _compiled(self, mesh: Any, key: Any, args: Any, kwargs: Any, crosses: bool, runs: bool = True) -> Any:
         changed = None
         for compiled in self._cache.get(key, ()):
             if (changed := compiled.stale()) is None:
@@ -105,10 +105,11 @@ class ShardFn:
             self._cache[key] = [compiled, *self._cache.pop(key, ())][:_VARIANTS]
             if len(self._cache) > limits.CACHED_TRACES:
                 del self._cache[next(iter(self._cache))]
-            self._traces += 1
-            if self._warns and self._latest and self._traces == _TRACES_BEFORE_WARNING:
-                _warn_of_retracing(self._latest, compiled, changed)
-            self._latest = compiled
+            if runs:
+                self._traces += 1
+                if self._warns and self._latest and self._traces == _TRACES_BEFORE_WARNING:
+                    _warn_of_retracing(self._latest, compiled, changed)
+                self._latest = compiled
         return compiled
 
 

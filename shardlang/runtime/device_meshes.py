@@ -32,27 +32,25 @@ def processes_of(device_mesh: DeviceMesh) -> tuple[int, ...]:
     return tuple(device_mesh.mesh.flatten().tolist())
 
 
-def misfit(part: MeshShape, siblings: Iterable[Sequence[int]], grid: MeshShape, processes: Sequence[int]) -> str:
-    """Why the mesh `part` is no sub-mesh of `grid`, or "" if it is one.
+def misfit(part: DeviceMesh, whole: DeviceMesh) -> str:
+    """Why `part` is no sub-mesh of `whole`, or "" if it is one.
 
-    Every one of its `siblings` is compared, not only this process's own, so that all ranks give one answer.
+    The slices that other processes hold are compared too, so that all ranks give one answer.
     """
-    axes = []
-    for name, size in zip(part.axes, part.sizes):
+    own, grid, axes = grid_of(part), grid_of(whole), []
+    for name, size in zip(own.axes, own.sizes):
         if (axis := grid.find(name)) is None:
             return f"the second has no axis {name!r}"
         if grid.size(axis) != size:
             return f"the axis {name!r} has size {size} in the first and {grid.size(axis)} in the second"
         axes.append(axis)
-    groups = {tuple(processes[rank] for rank in group) for group in grid.groups(axes)}
-    for ranks in siblings:
-        if tuple(ranks) not in groups and not set(processes).isdisjoint(ranks):
-            return f"they are unrelated, since the processes {list(ranks)[:16]} are no such group in the second"
+    positions = grid.groups(axes)
+    groups = {tuple(ranks[i] for i in group) for ranks in compat.sibling_ranks(whole) for group in positions}
+    processes = {process for group in groups for process in group}
+    for ranks in compat.sibling_ranks(part):
+        if tuple(ranks) not in groups and not processes.isdisjoint(ranks):
+            return f"they are unrelated, since the processes {ranks[:16]} are no such group in the second"
     return ""
-
-
-def misfit_of(device_mesh: DeviceMesh, grid: MeshShape, processes: Sequence[int]) -> str:
-    return misfit(grid_of(device_mesh), compat.sibling_ranks(device_mesh), grid, processes)
 
 
 def does_not_fit(subject: str, part: MeshShape, grid: MeshShape, reason: str) -> ShardTypeError:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import attrs
 import torch
@@ -21,7 +21,7 @@ from shardlang.graph.transfers import Transfer
 from shardlang.language.layout import Layout, Shape
 from shardlang.language.mesh_shape import MeshShape
 from shardlang.runtime.backend import Backend
-from shardlang.runtime.device_meshes import does_not_fit, grid_of, misfit_of, processes_of, sub_mesh
+from shardlang.runtime.device_meshes import does_not_fit, grid_of, misfit, sub_mesh
 from shardlang.runtime.exchange import check_first_order
 from shardlang.runtime.mesh import Mesh
 from shardlang.runtime.placements import Placements, exportable, layout_of, placements_of
@@ -41,7 +41,7 @@ def axes_in(device_mesh: DeviceMesh | None, grid: MeshShape) -> tuple[str, ...]:
 def check_fits(device_mesh: DeviceMesh, mesh: Mesh, subject: str) -> None:
     """Refuses, on every rank alike, a DeviceMesh that is not `mesh` or a part of it."""
     part, grid = grid_of(device_mesh, f"The DeviceMesh of {subject[0].lower()}{subject[1:]}"), mesh.backend.shape
-    if reason := misfit_of(device_mesh, grid, processes_of(mesh.device_mesh)):
+    if reason := misfit(device_mesh, mesh.device_mesh):
         raise does_not_fit(subject, part, grid, reason)
 
 
@@ -91,7 +91,7 @@ class Importer:
             for axis, placement in partials.items():
                 before, layout = layout, layout.with_kind([axis], "I")
                 if grid.size(axis) > 1:
-                    self.reductions.append((Transfer((axis,), before, layout, shape, dtype), str(placement)))
+                    self.reductions.append((Transfer((axis,), before, layout, shape, dtype), repr(placement)))
         if self._divisor > 1 and not (dtype.is_floating_point or dtype.is_complex):
             raise refuse(f"{subject} is an average of {dtype} terms, which that dtype cannot hold.")
         self.spec = Spec.of(backend, layout, [shape], dtype, device)
@@ -104,8 +104,10 @@ class Importer:
 
     def local(self, dt: DTensor) -> torch.Tensor:
         if self._reduced is not None:
-            dt = dt.detach().redistribute(placements=self._reduced)
-        local = compat.local_of(dt).detach()
+            dt = cast(DTensor, dt.detach()).redistribute(placements=self._reduced)
+        local = compat.local_of(dt)
+        # A write to a DTensor counts only on the DTensor, and autograd must see it wherever it saved the local tensor.
+        local = local.detach() if dt.is_inference() or local.is_inference() else compat.with_version_of(dt, local)
         if local.shape != self._local_shape:
             if local.numel() or math.prod(self._local_shape):
                 raise refuse(
@@ -198,11 +200,18 @@ class _Export(torch.autograd.Function):
     def forward(ctx: Any, local: torch.Tensor, exporter: Any, mesh: Mesh) -> DTensor:
         ctx.exporter, ctx.mesh = exporter, mesh
         ctx.set_materialize_grads(False)
-        return exporter.wrap(local.detach())
+        dt = exporter.wrap(local.detach())
+        nothing = local.new_empty(0)
+        ctx.versions = compat.with_version_of(dt, nothing), compat.with_version_of(local, nothing)
+        return dt
 
     @staticmethod
     def backward(ctx: Any, gradient: DTensor | None) -> tuple[torch.Tensor | None, None, None]:
         check_first_order()
+        of_dtensor, of_local = ctx.versions
+        if compat.version(of_dtensor):
+            # The DTensor was written to. An op that saved the local tensor must now refuse to use it.
+            torch.autograd.graph.increment_version(of_local)
         if gradient is None:
             return None, None, None
         # DTensor's ops may hand back a gradient in any placements.

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardlang import compat
-from shardlang.runtime.device_meshes import misfit_of, processes_of, union
+from shardlang.runtime.device_meshes import misfit, processes_of, union
 from shardlang.runtime.mesh import Mesh, current_mesh
 
 
@@ -30,7 +30,7 @@ def host_of(device_meshes: Sequence[DeviceMesh], also: Iterable[str] = (), in_fo
 
 def holds(mesh: Mesh, device_meshes: Iterable[DeviceMesh]) -> bool:
     """Whether each of these is `mesh` or a part of it."""
-    return not any(misfit_of(part, mesh.backend.shape, processes_of(mesh.device_mesh)) for part in device_meshes)
+    return not any(misfit(part, mesh.device_mesh) for part in device_meshes)
 
 
 def is_part(part: Mesh, mesh: Mesh) -> bool:

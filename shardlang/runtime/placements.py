@@ -80,6 +80,17 @@ def exportable(layout: Layout, shape: Shape, axes: tuple[str, ...]) -> Layout:
     return attrs.evolve(layout, splits=tuple(splits))
 
 
+def kind_of(placement: Any, axis: str, subject: str) -> str:
+    if type(placement) in (Shard, compat.StridedShard):
+        return "S"
+    if isinstance(placement, Partial):
+        return "P"
+    if type(placement) is Replicate:
+        return "I"
+    what = f"{subject} has the placement {type(placement).__name__} on {axis!r}, which shardlang does not know."
+    raise refuse(what, "Redistribute it to Shard, Replicate or Partial first.")
+
+
 def layout_of(
     placements: Placements, order: Any, shape: Shape, axes: tuple[str, ...], grid: MeshShape, subject: str
 ) -> Layout:
@@ -87,14 +98,9 @@ def layout_of(
     kinds = dict.fromkeys(grid.axes, "I")
     by_dim: list[dict[str, int]] = [{} for _ in shape]
     for axis, placement in zip(axes, placements):
-        if type(placement) in (Shard, compat.StridedShard):
-            kinds[axis] = "S"
+        kinds[axis] = kind_of(placement, axis, subject)
+        if kinds[axis] == "S":
             by_dim[placement.dim][axis] = int(getattr(placement, "split_factor", 1))
-        elif isinstance(placement, Partial):
-            kinds[axis] = "P"
-        elif type(placement) is not Replicate:
-            what = f"{subject} has the placement {type(placement).__name__} on {axis!r}, which shardlang does not know."
-            raise refuse(what, "Redistribute it to Shard, Replicate or Partial first.")
     splits = []
     ranked = [axes[index] for entry in order or () for index in entry.mesh_dims]
     for dim, (n, factors) in enumerate(zip(shape, by_dim)):

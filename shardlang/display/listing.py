@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 
 import attrs
 
@@ -119,13 +120,11 @@ def _functions(graph: Graph, records: Sequence[Collective]) -> Iterator[Function
     statement = functools.cache(statement_at)
     nodes = grouped(graph.nodes, lambda node: statement(node.source))
     sent = grouped(records, lambda record: statement(record.line))
-    made = {value: at for at, own in nodes.items() for node in own for value in node.outputs}
-    leaving = {v for at, own in nodes.items() for node in own for v in node.inputs if made.get(v) != at}
-    leaving.update(graph.outputs)
+    results = _results(graph, nodes)
     for (file, function), statements in grouped({**nodes, **sent}, lambda at: (at.source.file, at.function)).items():
         lines: dict[int, Line] = {}
         for at in statements:
-            line = _line(at, nodes.get(at, ()), sent.get(at, ()), leaving)
+            line = _line(at, nodes.get(at, ()), results.get(at, ()), sent.get(at, ()))
             if line.results or line.eventful:
                 blocks = {block.line: Line(block, block.text, depth) for depth, block in enumerate(at.blocks)}
                 lines = {**blocks, **lines, at.source.line: line}
@@ -134,12 +133,25 @@ def _functions(graph: Graph, records: Sequence[Collective]) -> Iterator[Function
             yield Function(name, Source(file, 0).place, header, tuple(lines[number] for number in sorted(lines)))
 
 
-def _line(at: Statement, nodes: Sequence[Node], records: Sequence[Collective], leaving: set[Value]) -> Line:
-    """`leaving` has the values that another statement than their own reads."""
-    # What a line passes to a shard_fn is no result of that line.
-    own = [node for node in nodes if not (isinstance(node, Reshard) and node.reason.startswith("argument "))]
-    values = [v for node in own if _name(node) == _name(own[-1]) for v in node.outputs if v in leaving]
-    layouts = dict.fromkeys((tensor_name(v.dtype, v.shape), v.layout) for v in values)
+def _results(graph: Graph, nodes: Mapping[Statement, Sequence[Node]]) -> dict[Statement, list[Value]]:
+    """What each statement gives to others, as opposed to what it hands to the functions that it calls."""
+    place = {node: at for at, own in nodes.items() for node in own}
+    made = {value: at for node, at in place.items() for value in node.outputs}
+    leaving = {value for node, at in place.items() for value in node.inputs if made.get(value) is not at}
+    last_run = {at: {*run} for at, run in itertools.groupby(graph.nodes, place.__getitem__)}
+    returned, results = {*graph.outputs}, {}
+    for at, all_nodes in nodes.items():
+        own = [node for node in all_nodes if not (isinstance(node, Reshard) and node.reason.startswith("argument "))]
+        # A statement in a loop ends in the same op each time, though its shapes may change.
+        final = {
+            node for node in own if _name(node) == _name(own[-1]) or (node in last_run[at] and isinstance(node, Op))
+        }
+        results[at] = [v for node in own for v in node.outputs if v in returned or (node in final and v in leaving)]
+    return results
+
+
+def _line(at: Statement, nodes: Sequence[Node], values: Sequence[Value], records: Sequence[Collective]) -> Line:
+    layouts = dict.fromkeys((tensor_name(value.dtype, value.shape), value.layout) for value in values)
     results = tuple((name, layout.type) for name, layout in layouts)
     fallbacks = dict.fromkeys(node.name for node in nodes if isinstance(node, Op) and node.fallback)
     text = at.text or "# " + ", ".join(dict.fromkeys(map(_name, nodes)))

@@ -15,6 +15,7 @@ from shardlang.errors import Source
 _BLOCKS = (ast.For, ast.While, ast.With)
 _LONGEST_STATEMENT = 8
 """A statement of more lines than this is shown line by line."""
+_LONGEST_HEADER = 90
 
 
 @attrs.frozen
@@ -39,11 +40,14 @@ def statement_at(source: Source) -> Statement:
     """The statement that a line is part of."""
     lines = linecache.getlines(source.file)
     around = list(_around(_parsed("".join(lines)), source.line))
-    function, blocks = None, list[Source]()
+    function, blocks, owner = None, list[Source](), ""
     for node in around:
         start = Source(source.file, node.lineno)
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-            function, blocks = Definition(start, node.name, _header(node)), []
+        if isinstance(node, ast.ClassDef):
+            owner = f"{node.name}."
+        elif isinstance(node, ast.FunctionDef):
+            name, owner, blocks = owner + node.name, "", []
+            function = Definition(start, name, _header(name, node))
             if source.line < node.body[0].lineno:
                 return Statement(start, function.header, (), function)
         elif function and isinstance(node, _BLOCKS) and node.body[0].lineno <= source.line <= _end(node.body[-1]):
@@ -83,6 +87,19 @@ def _parsed(text: str) -> ast.Module:
         return ast.parse("")
 
 
-def _header(function: ast.FunctionDef | ast.AsyncFunctionDef) -> str:
-    returns = f" -> {ast.unparse(function.returns)}" if function.returns else ""
-    return f"def {function.name}({ast.unparse(function.args)}){returns}:".replace("'<", '"<').replace(">'", '>"')
+def _header(name: str, function: ast.FunctionDef) -> str:
+    """A long one keeps only the annotations that are types."""
+    parameters, result = function.args, function.returns
+    if len(ast.unparse(parameters)) > _LONGEST_HEADER:
+        named = (*parameters.posonlyargs, *parameters.args, *parameters.kwonlyargs)
+        written = ", ".join(ast.unparse(arg) if _is_type(arg.annotation) else arg.arg for arg in named)
+        result = result if _is_type(result) else None
+    else:
+        written = ast.unparse(parameters)
+    returns = f" -> {ast.unparse(result)}" if result else ""
+    return f"def {name}({written}){returns}:".replace("'<", '"<').replace(">'", '>"')
+
+
+def _is_type(annotation: ast.expr | None) -> bool:
+    parts = ast.walk(annotation) if annotation else ()
+    return any(isinstance(part, ast.Constant) and ":" in str(part.value) for part in parts)

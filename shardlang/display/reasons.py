@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterable, Sequence
 
@@ -14,8 +15,8 @@ from shardlang.language.types import Type
 
 _GRADIENT = "gradient: "
 _CHANGE = re.compile(r"(.*): (<\w+: [^<>]*>) to (<\w+: [^<>]*>)", re.DOTALL)
-_INDEX = re.compile(r"(?<=[\[.])\d+(?=[\].])")
-_NAME = re.compile(r"(.*?)(\S*[^\s\d]\S*)( of .*)", re.DOTALL)
+_INDEX = re.compile(r"(?<=[\[. ])\d+(?=[\].])")
+_NAME = re.compile(r"(argument |the weight )(\S+)( of .*|)", re.DOTALL)
 _MOST_NAMES = 5
 
 
@@ -73,4 +74,14 @@ def merged(subjects: Iterable[str]) -> list[str]:
 
 
 def _few(names: Sequence[str]) -> str:
-    return ", ".join(names) if len(names) <= _MOST_NAMES else f"{', '.join(names[:3])} and {len(names) - 3:,} more"
+    """Names in a list. Dotted ones give what they share once, as in "mlp.{up, down}.weight"."""
+    paths = [name.split(".") for name in names]
+    head = _shared([path[:-1] for path in paths])
+    tail = _shared([path[: len(head) : -1] for path in paths])[::-1]
+    own = [".".join(path[len(head) : len(path) - len(tail)]) for path in paths]
+    listed = ", ".join(own) if len(own) <= _MOST_NAMES else f"{', '.join(own[:3])} and {len(own) - 3:,} more"
+    return ".".join([*head, f"{{{listed}}}" if len(own) > 1 and (head or tail) else listed, *tail])
+
+
+def _shared(paths: Sequence[Sequence[str]]) -> list[str]:
+    return [parts[0] for parts in itertools.takewhile(lambda parts: len(set(parts)) == 1, zip(*paths))]

@@ -99,7 +99,7 @@ class Tiling:
 
     def index(self, panel: Panel, row: Run, column: Run) -> str:
         """A tile as a subscript, such as "[0:4, :]"."""
-        runs = {**panel.fixed, **dict(zip(self.drawn, (row, column)))}
+        runs = dict([*panel.fixed.items(), *zip(self.drawn, (row, column))])
         parts = (str(runs[d]) if d in runs and splits else ":" for d, splits in enumerate(self.layout.splits))
         return f"[{', '.join(parts)}]"
 

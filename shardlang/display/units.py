@@ -7,7 +7,8 @@ from typing import TypeVar
 
 import torch
 
-_K, _T = TypeVar("_K"), TypeVar("_T")
+_K = TypeVar("_K")
+_T = TypeVar("_T")
 
 
 def byte_size(n: float) -> str:

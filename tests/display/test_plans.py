@@ -1,5 +1,7 @@
 """A plan's picture and text put each collective beside the line that caused it."""
 
+import re
+
 import attrs
 import pytest
 import torch
@@ -97,7 +99,10 @@ def test_80_layers_take_no_more_room_than_4_and_lose_no_collective():
 def test_reasons_that_differ_in_a_layer_or_a_name_merge():
     reasons = [f"argument w[{layer}].{name} of f(): x" for layer in range(3) for name in "qk"]
     others = ["argument b[7] of g(): x", "operand 1 of add", "operand 2 of add"]
-    assert merged([*reasons, *others]) == ["argument w[*].q, w[*].k of f(): x", *others]
+    assert merged([*reasons, *others]) == ["argument w[*].{q, k} of f(): x", *others]
+    weights = [f"the weight {layer}.mlp.{name}.weight" for layer in range(3) for name in ("up", "down")]
+    assert merged(weights) == ["the weight *.mlp.{up, down}.weight"]
+    assert merged(["the weight a.b", "the weight a.b.c", "the weight a"]) == ["the weight a.b, a.b.c, a"]
 
 
 def test_backward_gives_the_types_of_the_gradient():
@@ -127,3 +132,28 @@ def test_a_line_with_many_results_and_reasons_is_cut_short():
     params = {f"w{n}": sl.shard(torch.zeros(4 * n), "<tp: S(0)>", MESH) for n in range(1, 200)}
     plan = sl.shard_fn(lambda params: [sl.reshard(w, "<tp: I>") * 2 for w in params.values()]).plan(params)
     assert len(str(plan).splitlines()) < 25 and "and 196 more" in str(plan) and "and 196 more" in Page(plan).text
+
+
+def test_a_line_shows_each_of_its_results_and_no_intermediate():
+    def helper(x):
+        return x[0]
+
+    @sl.shard_fn
+    def both(x):
+        a, b = x.amax(1), x.sum(1, keepdim=True)
+        return helper(a * b).sum()
+
+    page = Page(both.plan(sl.shard(torch.zeros(8, 4), "<tp: S(0)>", MESH)))
+    assert re.findall(r"float32\[.*?\]", page.row("a, b =")) == ["float32[8]", "float32[8, 1]"]
+    assert re.findall(r"float32\[.*?\]", page.row("return helper")) == ["float32[]"]
+
+
+class Block(torch.nn.Module):
+    def forward(self, hidden: "<tp: I>", mask: torch.Tensor | None = None, positions: torch.Tensor | None = None, n=10):
+        return hidden * 2
+
+
+def test_a_method_has_its_class_and_a_long_header_keeps_only_its_types():
+    page = Page(sl.shard_fn(Block().forward).plan(sl.shard(torch.zeros(8), "<tp: S(0)>", MESH)))
+    assert 'def Block.forward(self, hidden: "<tp: I>", mask, positions, n):' in page.text
+    assert "all_gather" in page.row("# its arguments")

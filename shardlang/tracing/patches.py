@@ -30,6 +30,13 @@ _installed = contextlib.ExitStack()
 _tracing_threads = 0
 
 
+class _Inlining(threading.local):
+    on = False
+
+
+_inlining = _Inlining()
+
+
 def _traced() -> Trace | None:
     """This thread's trace, unless the tracer itself is running plain PyTorch for the moment."""
     trace = active.trace
@@ -49,7 +56,7 @@ def _region(trace: Trace) -> Iterator[None]:
 
 def _generator(function: Any, preserve: Any, context_fn: Any, /, *args: Any, **kwargs: Any) -> Iterator[None]:
     if (trace := _traced()) is None:
-        yield from _real_generator(function, preserve, context_fn, *args, **kwargs)
+        yield from [None] if _inlining.on else _real_generator(function, preserve, context_fn, *args, **kwargs)
         return
     if context_fn is not _checkpoint.noop_context_fn:
         advice = "Checkpoint the parts that should be recomputed, each by itself."
@@ -58,9 +65,13 @@ def _generator(function: Any, preserve: Any, context_fn: Any, /, *args: Any, **k
         yield
 
 
+def _has_gradient(args: tuple[Any, ...]) -> bool:
+    return any(getattr(arg, "requires_grad", False) for arg in args)
+
+
 def _reentrant(trace: Trace, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
     """As on one device, autograd sees only the tensors that are arguments or results themselves."""
-    if not (trace.made_leaves or any(getattr(arg, "requires_grad", False) for arg in args)):
+    if not (trace.made_leaves or _has_gradient(args)):
         warnings.warn("None of the inputs have requires_grad=True. Gradients will be None", stacklevel=5)
         with torch.no_grad():
             return function(*args)
@@ -75,6 +86,9 @@ def _reentrant(trace: Trace, function: Callable[..., Any], args: tuple[Any, ...]
 
 def _apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     if (trace := _traced()) is None:
+        if _inlining.on and cls is _checkpoint.CheckpointFunction:
+            with torch.set_grad_enabled(torch.is_grad_enabled() and _has_gradient(args[2:])):
+                return args[0](*args[2:])
         return super(compat.FunctionBase, cls).apply(*args, **kwargs)
     if cls is _checkpoint.CheckpointFunction:
         return _reentrant(trace, args[0], args[2:])
@@ -153,3 +167,14 @@ def patched() -> Iterator[None]:
             _tracing_threads -= 1
             if not _tracing_threads:
                 _installed.close()
+
+
+@contextlib.contextmanager
+def checkpoints_inlined() -> Iterator[None]:
+    """On this thread a checkpoint is a plain call, so backward runs nothing of the function again."""
+    before, _inlining.on = _inlining.on, True
+    try:
+        with patched():
+            yield
+    finally:
+        _inlining.on = before

@@ -86,7 +86,7 @@ def compare_on_ranks(reentrant):
 
 @KINDS
 def test_real_ranks_run_the_plans_collectives_though_some_hold_nothing(ranks, reentrant):
-    for counts in ranks.run(compare_on_ranks, reentrant):
+    for counts in ranks.run(compare_on_ranks, reentrant, timeout=60):
         assert {name: (planned, called) for name, (planned, called) in counts.items() if planned != called} == {}
 
 

@@ -6,25 +6,24 @@ subfolder that has one is complete.
 
 from __future__ import annotations
 
-import contextlib
 import os
 import pathlib
 import re
 import shutil
 import warnings
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 
 from shardlang.errors import refuse
+from shardlang.modules import optimizers
 from shardlang.modules.patterns import near
-from shardlang.modules.state import listed
+from shardlang.modules.state import listed, view
+from shardlang.modules.weights import Weight
 from shardlang.runtime.distributed import Distributed
 from shardlang.runtime.mesh import Mesh
-
-if TYPE_CHECKING:
-    from shardlang.modules.sharded_module import ShardedModule
+from shardlang.runtime.sharded import Sharded
 
 _METADATA = ".metadata"
 
@@ -53,42 +52,38 @@ def _is_complete(path: pathlib.Path) -> bool:
     return (path / _METADATA).is_file()
 
 
-@contextlib.contextmanager
-def _on(mesh: Mesh) -> Iterator[dict[str, Any]]:
-    """The options that tell PyTorch which processes take part."""
-    if mesh.backend.kind == "abstract":
+def _run(step: Callable[..., Any], state: dict[str, Any], path: pathlib.Path, mesh: Mesh) -> None:
+    """Calls `dcp.save` or `dcp.load` with the processes of the mesh."""
+    from torch.distributed.checkpoint import CheckpointException
+
+    backend = mesh.backend
+    if backend.kind == "abstract":
         raise refuse("An abstract mesh holds no data to save or load.")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
-        backend = mesh.backend
-        if isinstance(backend, Distributed) and mesh.size > 1:
-            yield {"process_group": backend.groups[backend.shape.real(backend.shape.axes)].process_group}
-        else:
-            yield {"no_dist": True}
+    group = None
+    if isinstance(backend, Distributed) and mesh.size > 1:
+        group = backend.groups[backend.shape.real(backend.shape.axes)].process_group
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+            step(state, checkpoint_id=path, process_group=group, no_dist=group is None)
+    except CheckpointException as error:
+        # That is no `Exception`, so a handler for a full disk would miss it.
+        raise next(iter(error.failures.values()))[0] from error
 
 
-def save(
-    module: ShardedModule,
-    folder: str | os.PathLike[str],
-    optimizer: torch.optim.Optimizer | None,
-    extra: Any,
-    keep: int,
-) -> str:
+def save(state: dict[str, Any], folder: str | os.PathLike[str], mesh: Mesh, keep: int) -> str:
+    """Writes `state` into a new subfolder, and only then removes all but the newest `keep`."""
     import torch.distributed.checkpoint as dcp
 
-    root, mesh = pathlib.Path(folder).expanduser(), module.mesh
+    root = pathlib.Path(folder).expanduser()
     if not isinstance(keep, int) or keep < 1:
         raise refuse(f"keep is how many checkpoints stay, so it must be at least 1, but is {keep!r}.")
     if root.is_file():
         raise refuse(f"{str(root)!r} is a file, and checkpoints need a folder.")
-    state = {"model": module.state_dict(), "random": module.random_state_dict(), "extra": (extra,)}
-    if optimizer is not None:
-        state["optimizer"] = module.optimizer_state_dict(optimizer)
     # Every rank looks at the folder before any rank writes to it.
     number = max(mesh.backend.share([max(_saves(root), default=0)])) + 1
     path = root / f"save-{number:06d}"
-    with _on(mesh) as options:
-        dcp.save(state, checkpoint_id=path, **options)
+    _run(dcp.save, state, path, mesh)
     if mesh.rank == 0:
         kept = [old for old in _saves(root).values() if _is_complete(old)][-keep:]
         for old in set(_saves(root).values()) - set(kept):
@@ -97,46 +92,56 @@ def save(
     return str(path)
 
 
-def load(module: ShardedModule, folder: str | os.PathLike[str], optimizer: torch.optim.Optimizer | None) -> Any:
-    import torch.distributed.checkpoint as dcp
+class Checkpoint:
+    """A distributed checkpoint, or the newest complete one in a folder of them."""
 
-    root = pathlib.Path(folder).expanduser()
-    complete = [path for path in (root, *_saves(root).values()) if _is_complete(path)]
-    found = set(module.mesh.backend.share([complete[-1].name if complete else None]))
-    if found == {None}:
-        raise FileNotFoundError(f"There is no complete checkpoint in {str(root)!r}.")
-    if len(found) > 1:
-        raise refuse(f"The ranks see different checkpoints in {str(root)!r}.", "Use a folder that all of them share.")
-    stored = dcp.FileSystemReader(complete[-1]).read_metadata().state_dict_metadata
-    weights = module.state_dict()
-    # A checkpoint from elsewhere may be a bare state dict.
-    bare = weights.keys() <= stored.keys()
-    state: dict[str, Any] = dict(weights) if bare else {"model": weights}
-    _check_weights({name if bare else f"model.{name}": tensor for name, tensor in weights.items()}, stored)
-    if "random.calls" in stored:
-        state["random"] = module.random_state_dict()
-    if "extra" in stored and not bare:
-        state["extra"] = (None,)
-    if optimizer is not None:
-        if "optimizer.stepped" not in stored:
-            raise refuse(f"{str(complete[-1])!r} holds no optimiser.", "Leave it out to load only the weights.")
-        state["optimizer"] = module.optimizer_state_dict(optimizer)
-        entries = state["optimizer"]["state"]
-        if odd := [f"{k} of {n}" for n in entries for k in entries[n] if f"optimizer.state.{n}.{k}" not in stored]:
-            advice = "Use the kind of optimiser that was saved, on the same trainable parameters."
-            raise refuse(f"The checkpoint's optimiser has no {listed(odd)}.", advice)
-    with _on(module.mesh) as options:
-        dcp.load(state, checkpoint_id=complete[-1], **options)
-    if optimizer is not None:
-        module.load_optimizer_state_dict(optimizer, state["optimizer"])
-    if "random.calls" in stored:
-        module.load_random_state_dict(state["random"])
-    return state["extra"][0] if "extra" in state and not bare else None
+    def __init__(self, folder: str | os.PathLike[str], mesh: Mesh) -> None:
+        import torch.distributed.checkpoint as dcp
 
+        root = pathlib.Path(folder).expanduser()
+        complete = [path for path in (root, *_saves(root).values()) if _is_complete(path)]
+        found = set(mesh.backend.share([complete[-1].name if complete else None]))
+        if found == {None}:
+            raise FileNotFoundError(f"There is no complete checkpoint in {str(root)!r}.")
+        if len(found) > 1:
+            advice = "Use a folder that all of them share."
+            raise refuse(f"The ranks see different checkpoints in {str(root)!r}.", advice)
+        self.path, self.mesh = complete[-1], mesh
+        self.stored: Mapping[str, Any] = dcp.FileSystemReader(self.path).read_metadata().state_dict_metadata
 
-def _check_weights(wanted: Mapping[str, torch.Tensor], stored: Mapping[str, Any]) -> None:
-    if missing := [key for key in wanted if key not in stored]:
-        raise refuse(f"The checkpoint lacks {listed(missing)}.", near(missing[0], stored))
-    for key, tensor in wanted.items():
-        if stored[key].size != tensor.shape:
-            raise refuse(f"{key} has shape {list(tensor.shape)}, but the checkpoint's has {list(stored[key].size)}.")
+    def read(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Fills a state dict in place, and returns it."""
+        import torch.distributed.checkpoint as dcp
+
+        _run(dcp.load, state, self.path, self.mesh)
+        return state
+
+    def weight_entries(self, weights: Sequence[Weight]) -> dict[str, Any]:
+        """A view of each weight under the checkpoint's key for it. Any one name of a tied weight is enough."""
+        # A checkpoint from elsewhere may be a bare state dict.
+        names = [name for weight in weights for name in weight.saved_as]
+        prefix = max("model.", "", key=lambda prefix: sum(prefix + name in self.stored for name in names))
+        keys = {weight: prefix + n for weight in weights for n in weight.saved_as if prefix + n in self.stored}
+        if missing := [prefix + weight.saved_as[0] for weight in weights if weight.saved_as and weight not in keys]:
+            raise refuse(f"The checkpoint lacks {listed(missing)}.", near(missing[0], self.stored))
+        for weight, key in keys.items():
+            ours, theirs = list(weight.value.shape), list(self.stored[key].size)
+            if ours != theirs:
+                raise refuse(f"{key} has shape {ours}, but the checkpoint's has {theirs}.")
+        return {key: view(weight) for weight, key in keys.items()}
+
+    def optimizer_entries(self, params: Mapping[str, Sharded], optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+        """The optimiser's state dict with the saved settings in it, once it is known that the rest will fit."""
+        if "optimizer.stepped" not in self.stored:
+            raise refuse(f"{str(self.path)!r} holds no optimiser.", "Leave it out to load only the weights.")
+        entries = optimizers.state_dict(params, optimizer)
+        entries |= self.read({"optimizer": {"param_groups": (), "stepped": ()}})["optimizer"]
+        optimizers.check_fits_optimizer(params, optimizer, entries)
+        entries["state"] = {name: entries["state"][name] for name in entries["stepped"]}
+        ours = {f"optimizer.state.{name}.{key}" for name, state in entries["state"].items() for key in state}
+        owners = {f"optimizer.state.{name}" for name in entries["state"]}
+        theirs = {key for key in self.stored if key.rpartition(".")[0] in owners}
+        if odd := sorted({key.rpartition(".")[2] for key in ours ^ theirs}):
+            what = f"This optimiser and the checkpoint's keep different state: only one has {listed(odd)}."
+            raise refuse(what, "Use the kind of optimiser that was saved, with the same options.")
+        return entries

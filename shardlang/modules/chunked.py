@@ -117,6 +117,8 @@ class Chunked(torch.Tensor):
         first = args[0]
         if op.overloadpacket in _SHARD_BY_SHARD:
             return first._map(lambda shard: op(shard, *args[1:], **(kwargs or {})))
+        if op is aten.new_empty.default and tuple(args[1]) == first.shape:
+            return first._map(lambda shard: op(shard, shard.shape, **(kwargs or {})))
         if op is aten.is_pinned.default:
             return False
         if op is aten.copy_.default and all(isinstance(arg, Chunked) for arg in args[:2]):

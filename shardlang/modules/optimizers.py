@@ -83,7 +83,9 @@ def _blank(entry: Any, shard: torch.Tensor) -> Any:
     return torch.zeros_like(shard, dtype=entry.dtype) if elementwise else copy.deepcopy(entry)
 
 
-def load_state_dict(params: Mapping[str, Sharded], optimizer: torch.optim.Optimizer, saved: Mapping[str, Any]) -> None:
+def check_fits_optimizer(
+    params: Mapping[str, Sharded], optimizer: torch.optim.Optimizer, saved: Mapping[str, Any]
+) -> None:
     if not {"state", "param_groups", "stepped"} <= saved.keys():
         raise refuse("This is no state dict from optimizer_state_dict.")
     ours = _names(params, optimizer)
@@ -93,8 +95,12 @@ def load_state_dict(params: Mapping[str, Sharded], optimizer: torch.optim.Optimi
         what = f"they differ in {listed(odd)}" if odd else f"there are {len(ours)}, and it has {len(theirs)}"
         raise refuse(f"The optimiser's parameter groups are not those of the state dict: {what}.")
     if lost := [name for name in saved["stepped"] if name not in saved["state"]]:
-        advice = "Load it before you freeze them."
-        raise refuse(f"The optimiser had state for {listed(lost)}, which the state dict lacks.", advice)
+        advice = "Use the kind of optimiser that was saved, and load it before you freeze a parameter."
+        raise refuse(f"The saved optimiser had state for {listed(lost)}, and this one keeps none.", advice)
+
+
+def load_state_dict(params: Mapping[str, Sharded], optimizer: torch.optim.Optimizer, saved: Mapping[str, Any]) -> None:
+    check_fits_optimizer(params, optimizer, saved)
     plain = optimizer.state_dict()
     tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
     numbers = {id(tensor): number for number, tensor in enumerate(tensors)}

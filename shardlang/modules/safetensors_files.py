@@ -31,7 +31,10 @@ def _open(file: pathlib.Path) -> Any:
 def _files(path: pathlib.Path) -> list[pathlib.Path]:
     index = path if path.suffix == ".json" else path / "model.safetensors.index.json"
     if index.is_file():
-        return sorted({index.parent / name for name in json.loads(index.read_text())["weight_map"].values()})
+        try:
+            return sorted({index.parent / name for name in json.loads(index.read_bytes())["weight_map"].values()})
+        except (ValueError, LookupError, TypeError) as error:
+            raise refuse(f"Cannot read {str(index)!r} as an index of safetensors files: {error!r}.") from None
     files = [path] if path.is_file() else sorted(path.glob("*.safetensors"))
     if not files:
         advice = "Give a file, or a folder of them such as huggingface_hub.snapshot_download returns."

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import attrs
 import torch
 from torch import nn
 
@@ -15,7 +17,7 @@ from shardlang.api.plan import Plan
 from shardlang.api.shard_fn import ShardFn, shard_fn
 from shardlang.api.training import local_tensors
 from shardlang.api.values import outside_a_trace
-from shardlang.errors import refuse
+from shardlang.errors import Source, refuse
 from shardlang.language.types import Type
 from shardlang.modules import checkpoints, optimizers, state
 from shardlang.modules.forward import Forward
@@ -95,7 +97,10 @@ def _as_shard_fn(forward: Forward, types: Mapping[str, Any], options: Mapping[st
         return objects.changes(before), objects.pack(result), bool(objects.by_number)
 
     call.__name__ = call.__qualname__ = type(forward.module).__name__
-    return shard_fn(call, in_types={"inputs": dict(types)}, **options)
+    code = getattr(inspect.unwrap(forward.module.forward), "__code__", None)
+    body = shard_fn(call, in_types={"inputs": dict(types)}, **options)._body
+    source = Source(code.co_filename, code.co_firstlineno) if code else body.signature.source
+    return ShardFn(attrs.evolve(body, signature=attrs.evolve(body.signature, source=source)))
 
 
 class ShardedModule:
@@ -221,11 +226,31 @@ class ShardedModule:
 
         Only once that is complete are all but the newest `keep` removed. Every rank must call it.
         """
-        return checkpoints.save(self, folder, optimizer, extra, keep)
+        # A checkpoint stores a tuple as one object, whatever is inside it.
+        saved = {"model": self.state_dict(), "random": self.random_state_dict(), "extra": (extra,)}
+        if optimizer is not None:
+            saved["optimizer"] = self.optimizer_state_dict(optimizer)
+        return checkpoints.save(saved, folder, self.mesh, keep)
 
     def load_checkpoint(self, folder: Path, optimizer: torch.optim.Optimizer | None = None) -> Any:
         """Loads a distributed checkpoint, or the newest complete one in a folder, and returns its `extra`."""
-        return checkpoints.load(self, folder, optimizer)
+        checkpoint = checkpoints.Checkpoint(folder, self.mesh)
+        saved = checkpoint.weight_entries(self._forward.weights)
+        if "random.calls" in checkpoint.stored:
+            saved["random"] = self.random_state_dict()
+        extra = (
+            checkpoint.read({"extra": ()})["extra"][0]
+            if {"extra", "random.calls"} <= checkpoint.stored.keys()
+            else None
+        )
+        if optimizer is not None:
+            saved["optimizer"] = checkpoint.optimizer_entries(self.params, optimizer)
+        checkpoint.read(saved)
+        if optimizer is not None:
+            self.load_optimizer_state_dict(optimizer, saved["optimizer"])
+        if "random.calls" in checkpoint.stored:
+            self.load_random_state_dict(saved["random"])
+        return extra
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "module" or not hasattr(self.module, name):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -56,11 +55,11 @@ def on_meta(weights: Sequence[Weight]) -> dict[str, torch.Tensor]:
 
 
 def views(weights: Sequence[Weight]) -> dict[str, torch.Tensor]:
-    return {
-        name: Chunked.of(weight.value, functools.partial(require_loaded, [weight]))
-        for weight in weights
-        for name in weight.saved_as
-    }
+    return {name: view(weight) for weight in weights for name in weight.saved_as}
+
+
+def view(weight: Weight) -> Chunked:
+    return Chunked.of(weight.value, lambda: require_loaded([weight]))
 
 
 def whole(weights: Sequence[Weight], device: str | torch.device) -> dict[str, torch.Tensor]:

@@ -69,6 +69,11 @@ class _Indexed:
         at = taken[0] if taken and taken[-1] - taken[0] < len(taken) else 0
         return _Indexed(taken, picks, [*rest[:at], *picks, *rest[at:]])
 
+    def positions(self, x: Operand, solution: Solution) -> list[Positions | None]:
+        """An entry for each dimension that is both indexed and split."""
+        split = [d for d in self.taken if d in solution.splits]
+        return [Positions(n, solution.splits[d]) if d in split else None for d, n in enumerate(x.shape)]
+
 
 def index_own_rows(x: torch.Tensor, indices: list[Any], positions: list[Any], after: int) -> torch.Tensor:
     """`positions` has an entry for each split dimension; `after` counts the dimensions that follow the picks."""
@@ -86,11 +91,10 @@ def index(call: Call) -> Factoring:
     dims = _Indexed.of(x, indices)
 
     def local(solution: Solution) -> Local:
-        splits = [solution.splits.get(d) if d in dims.taken else None for d in range(len(indices))]
-        if not any(splits):
+        positions = dims.positions(x, solution)
+        if not any(positions):
             return call.given
         after = len(dims.result) - 1 - dims.result.index(dims.picks[-1]) if dims.picks else 0
-        positions = [own and Positions(n, own) for n, own in zip(x.shape, splits)]
         return Local(index_own_rows, (x, list(indices), positions, after))
 
     return Factoring(
@@ -124,12 +128,36 @@ def masked_scatter(a: Args) -> Any:
     return torch.where(mask, a.source.reshape(-1)[rows], x)
 
 
+def put_own_rows(
+    x: torch.Tensor, indices: list[Any], positions: list[Any], values: torch.Tensor, accumulate: bool
+) -> torch.Tensor:
+    """Sends what is meant for other ranks to a spare row of each split dimension, which is then dropped."""
+    local, shape = list(indices), x.shape
+    for dim, held in enumerate(positions):
+        if held is not None:
+            found = held[indices[dim]]
+            x, local[dim] = _with_spare_row(x, dim), found.masked_fill(found < 0, shape[dim])
+    return aten.index_put.default(x, local, values, accumulate)[tuple(map(slice, shape))]
+
+
 @rule_for(aten.index_put.default, aten._unsafe_index_put)
 def index_put(call: Call) -> Factoring:
-    x, values = call.x, call.args.values
-    dims = _Indexed.of(x, call.args.indices)
-    aligned = [*[None] * values.ndim, *dims.result][len(dims.result) :]
-    return Factoring({x: range(x.ndim), values: aligned}, [range(x.ndim)], whole=[*dims.taken, *dims.picks])
+    x, indices, values = call.x, call.args.indices, call.args.values
+    dims = _Indexed.of(x, indices)
+    aligned = [None if f in dims.picks else f for f in [*[None] * values.ndim, *dims.result][len(dims.result) :]]
+    masked = any(index is not None and index.dtype in _MASKS for index in indices)
+
+    def local(solution: Solution) -> Local:
+        positions = dims.positions(x, solution)
+        if not any(positions):
+            return call.given
+        return Local(put_own_rows, (x, list(indices), positions, values, call.args.accumulate))
+
+    return Factoring({x: range(x.ndim), values: aligned}, [range(x.ndim)], whole=dims.taken * masked, local=local)
+
+
+def _with_spare_row(x: torch.Tensor, dim: int) -> torch.Tensor:
+    return torch.cat([x, x.new_zeros((*x.shape[:dim], 1, *x.shape[dim + 1 :]))], dim)
 
 
 def write_own_rows(
@@ -138,8 +166,7 @@ def write_own_rows(
     """Sends what is meant for other ranks to a spare row, which is then dropped."""
     rows = x.shape[dim]
     local = positions[index] if op.overloadpacket is aten.index_fill else localise(positions, index, False)[0]
-    spare = x.new_zeros((*x.shape[:dim], 1, *x.shape[dim + 1 :]))
-    return op(torch.cat([x, spare], dim), dim, local.masked_fill(local < 0, rows), *args, **kwargs).narrow(dim, 0, rows)
+    return op(_with_spare_row(x, dim), dim, local.masked_fill(local < 0, rows), *args, **kwargs).narrow(dim, 0, rows)
 
 
 def _writing(call: Call, others: dict[Operand, Sequence[Factor]], whole: list[Factor]) -> Factoring:

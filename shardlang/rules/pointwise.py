@@ -9,7 +9,7 @@ import torch
 
 from shardlang import compat
 from shardlang.rules.factoring import Args, Call, Factoring, Operand, trailing
-from shardlang.rules.table import aten, expansion_for, ops_named, rule_for
+from shardlang.rules.table import aten, expansion_for, ops_named, rewrite_for, rule_for
 
 _UNTAGGED = """
     alias contiguous detach to _to_copy positive resolve_conj resolve_neg where masked_fill rsub dropout
@@ -62,9 +62,14 @@ def copy(a: Args) -> Any:
     return _overwritten(a.self, a.src).clone()
 
 
-@expansion_for(aten.fill, aten.zero)
+@expansion_for(aten.fill)
 def fill(a: Args) -> Any:
-    value = getattr(a, "value", 0)
-    if isinstance(value, torch.Tensor):
-        return _overwritten(a.self, value).clone()
-    return _overwritten(a.self, torch.full_like(a.self, value))
+    if isinstance(a.value, torch.Tensor):
+        return _overwritten(a.self, a.value).clone()
+    return _overwritten(a.self, torch.full_like(a.self, a.value))
+
+
+@rewrite_for(aten.zero.default)
+def zero(a: Args) -> Any:
+    """Unlike `zero_`, this form has no gradient for complex numbers."""
+    return torch.fill(a.self, 0)

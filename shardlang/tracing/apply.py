@@ -44,7 +44,7 @@ def apply(trace: Trace, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
         trace.outer_name = compat.op_name(op) if trace.depth == 1 else trace.outer_name
         if (returned := REWRITES[op](named(op, *_filled(given, tracers)))) is not NotImplemented:
             return returned
-    if getattr(op, "namespace", "") == "prims" or op is aten._linalg_check_errors.default:
+    if getattr(getattr(op, "function", op), "namespace", "") == "prims" or op is aten._linalg_check_errors.default:
         # A primitive has no gradient, and a check has no result that would keep it in the graph.
         raise trace.error(f"{op} cannot be traced.")
     decision = decide(op, given, operands, trace.mesh)

@@ -38,7 +38,7 @@ class Decision:
 
     @functools.cached_property
     def by_rule(self) -> Choice | None:
-        rule = look_up(RULES, self.call.op if self.is_aten else getattr(self.call.op, "function", self.call.op))
+        rule = look_up(RULES, self.call.op if self.is_aten else self.call.op.function)
         factoring = rule(self.call) if rule else None
         return None if factoring is None else self._choose(factoring)
 
@@ -55,13 +55,12 @@ class Decision:
     def random(self) -> bool:
         call = self.call
         if not self.is_aten:
-            return getattr(call.op, "random", False)
+            return call.op.random
         if torch.Tag.nondeterministic_seeded not in call.op.tags:
             return False
         if call.get("generator") is not None:
             raise refuse(f"{self.name} cannot take a generator inside a shard_fn.", "Use mesh.manual_seed(n).")
-        off = any(call.get(name) == 0 for name in ("dropout_p", "dropout", "train", "training"))
-        return not off
+        return all(call.get(name) != 0 for name in ("dropout_p", "dropout", "train", "training"))
 
     @functools.cached_property
     def hides_autocast(self) -> bool:

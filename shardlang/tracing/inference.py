@@ -53,13 +53,14 @@ def infer(op: Any, given: Local, operands: Sequence[Operand]) -> Inferred:
         trial = look_up(SHAPED_BY_TRIAL, op)
         stand_in = _with_values if trial and trial(named(op, given.args, given.kwargs)) else _stand_in
         tensors = [stand_in(operand) for operand in operands]
+        versions = [compat.version(tensor) for tensor in tensors]
         try:
             returned = _run(given, tensors)
         except Exception as error:
             if stand_in is _stand_in and (refusal := _refusal(op, given, operands, error)):
                 raise refusal from None
             raise
-        if any(compat.version(tensor) for tensor in tensors):
+        if versions != [compat.version(tensor) for tensor in tensors]:
             raise refuse(f"{name_of(op)} writes into an argument.", "Make it return a new tensor instead.")
         device = _device(given, operands)
         described = map_args(
@@ -105,10 +106,11 @@ def _stand_in(operand: Operand) -> torch.Tensor:
 
 def _with_values(operand: Operand) -> torch.Tensor:
     """A real tensor that suits most ops: its floats are positive and of full rank, and its integers are 1."""
-    if not operand.dtype.is_floating_point and not operand.dtype.is_complex:
-        return torch.ones(operand.shape, dtype=operand.dtype, device=operand.device)
-    values = torch.rand(operand.shape, generator=torch.Generator().manual_seed(0), device="cpu") + 1
-    return values.to(operand.device, operand.dtype).requires_grad_(operand.requires_grad)
+    values = torch.ones(operand.shape, device="cpu")
+    if operand.dtype.is_floating_point or operand.dtype.is_complex:
+        values += torch.rand(operand.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    tensor = torch.empty_like(_stand_in(operand), device=operand.device).copy_(values)
+    return tensor.requires_grad_(operand.requires_grad)
 
 
 def _run(given: Local, tensors: Sequence[torch.Tensor]) -> Any:

@@ -11,8 +11,9 @@ from torch.testing._internal import common_methods_invocations as database
 from torch.utils import _pytree as pytree
 
 ENTRIES = {op.full_name: op for op in database.op_db}
-DTYPES = (torch.float64, torch.float32, torch.int64, torch.complex128)
+DTYPES = (torch.float64, torch.float32, torch.int64, torch.complex128, torch.float8_e4m3fn)
 SEED = 7
+_COMPARED_AS = {torch.complex32: torch.complex64, torch.float8_e4m3fn: torch.float32}
 
 
 @contextlib.contextmanager
@@ -44,7 +45,7 @@ class Sample:
 
 def identical(a, b):
     """Equal in every element, NaNs too."""
-    a, b = (t.to(torch.complex64) if t.dtype == torch.complex32 else t for t in (a, b))
+    a, b = (t.to(_COMPARED_AS.get(t.dtype, t.dtype)) for t in (a, b))
     return a.equal(b) or bool(a.isclose(b, 0, 0, True).all())
 
 
@@ -89,6 +90,13 @@ def _room(sample):
     leaves = pytree.tree_leaves((sample.input, sample.args, sample.kwargs))
     counts = [sum(n > 1 for n in t.shape) if t.numel() else 0 for t in leaves if isinstance(t, torch.Tensor)]
     return counts[:1], sum(counts)
+
+
+def why_unusable(name):
+    """Why an entry has no sample."""
+    if "sparse" in name:
+        return "It takes or gives sparse tensors."
+    return "One CPU cannot run its samples." if ENTRIES[name].supported_dtypes("cpu") else "It runs only on a GPU."
 
 
 def samples(name, count, seed, dtypes=DTYPES):

@@ -9,7 +9,7 @@ from torch.utils import _pytree as pytree
 
 import shardlang as sl
 from tests.ops.layouts import coordinates, layouts, mesh_of, place
-from tests.ops.samples import DTYPES, SEED, identical, quietly, samples
+from tests.ops.samples import DTYPES, SEED, identical, quietly, samples, why_unusable
 
 RULE, FALLBACK, REFUSED, CRASHED, WRONG = VERDICTS = ("rule", "fallback", "refused", "crashed", "wrong")
 NO_SAMPLE, NOTHING_TO_SPLIT = "no sample", "nothing to split"
@@ -142,7 +142,7 @@ def sweep(name, count=SAMPLES, seed=0, dtypes=DTYPES, most=None):
                 if plan.fallbacks:
                     problems.setdefault(FALLBACK, f"No rule for {plan.fallbacks[0].split()[0]}.\n{where}")
     if not chosen:
-        return Outcome(name, NO_SAMPLE)
+        return Outcome(name, NO_SAMPLE, why_unusable(name))
     if not problems and not any(t.numel() > 1 for sample in chosen for t in sample.tensors):
         return Outcome(name, NOTHING_TO_SPLIT, runs=runs)
     if not kept:

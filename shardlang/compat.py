@@ -194,3 +194,22 @@ def with_version_of(owner: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
         alias = owner.detach()
     alias.data = data
     return alias
+
+
+def keep_calls_in_order(op: OpOverload) -> None:
+    """Tells the compiler never to drop, merge, repeat or reorder the calls of an op."""
+    from torch._higher_order_ops import effects
+
+    effects._register_effectful_op(op, effects._EffectType.ORDERED)
+
+
+@contextlib.contextmanager
+def tracing_saved_tensors_hooks() -> Iterator[None]:
+    """Has the compiler trace the hooks that are entered within this. Otherwise it skips them."""
+    before = _C._autograd._saved_tensors_hooks_set_tracing(False)
+    try:
+        # The caller's own hooks are for the tensors of a real run.
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor):
+            yield
+    finally:
+        _C._autograd._saved_tensors_hooks_set_tracing(before)

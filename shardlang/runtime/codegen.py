@@ -13,15 +13,17 @@ import linecache
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import torch
 
+from shardlang import compat
 from shardlang.graph.nodes import Finish, Graph, Joint, Node, Op, Ref, Regather, Release, Reshard, Start, Value
 from shardlang.graph.per_rank import PerRank
 from shardlang.graph.regions import Entry, Region, with_regions
 from shardlang.language.mesh_shape import Coords
+from shardlang.planning.conduct import is_opaque
 from shardlang.planning.ordering import relabels
 from shardlang.planning.schedule import starts_regathers
 from shardlang.runtime import steps
@@ -32,6 +34,9 @@ from shardlang.runtime.exchange import Exchange
 from shardlang.runtime.packing import Packing
 from shardlang.runtime.regathers import RELEASES, Tape
 
+if TYPE_CHECKING:
+    from shardlang.runtime.opaque import Sites
+
 
 @attrs.frozen
 class Code:
@@ -41,6 +46,8 @@ class Code:
     """What the source refers to."""
     regions: Mapping[str, tuple[str, tuple[bool, ...]]]
     """For the name of each checkpoint: its function, and which of its outputs have a gradient."""
+    opaque: Mapping[str, Callable[[Any], Any]]
+    """For the name of each function that the compiler must not trace, what makes its stand-in."""
     hoisted: tuple[str, ...]
     """The names of the values that the function `constants` returns."""
 
@@ -49,9 +56,17 @@ class Code:
         given = {name: value for name, value in self.names.items() if isinstance(value, torch.Tensor)}
         return given | dict(zip(self.hoisted, self._executed({})["constants"]() if self.hoisted else ()))
 
-    def function(self, backend: Backend, constants: Mapping[str, torch.Tensor]) -> Callable[..., Any]:
-        """It takes the call's random streams and the local inputs, and gives the local outputs."""
+    def function(
+        self, backend: Backend, constants: Mapping[str, torch.Tensor], traced: Mapping[str, torch.Tensor] | None = None
+    ) -> Callable[..., Any]:
+        """It takes the call's random streams and the local inputs, and gives the local outputs.
+
+        `traced` has the compiler's stand-ins for the constants.
+        """
         scope = self._executed(constants)
+        if traced is not None:
+            scope, real = self._executed(traced), scope
+            scope |= {name: hide(real[name]) for name, hide in self.opaque.items()}
         scope |= {name: Checkpoint(backend, scope[region], flags) for name, (region, flags) in self.regions.items()}
         return scope[self.entry]
 
@@ -74,13 +89,15 @@ class _NoWork(torch.autograd.Function):
         return None, *(torch.zeros(shape, dtype=dtype, device=device) for shape, dtype, device in ctx.inputs)
 
 
-def generate(graph: Graph, backend: Backend, coords: Coords, name: str = "program") -> Code:
+def generate(graph: Graph, backend: Backend, coords: Coords, name: str = "program", sites: Sites | None = None) -> Code:
+    """With `sites`, the code is for the compiler to trace."""
     writer = _Writer(backend, coords)
     read = {value for node in graph.nodes for value in node.inputs}
     hoisted = [value for node in graph.constants for value in node.outputs if value in read]
     names = writer.hoisted(graph.constants, hoisted) if hoisted else ()
+    writer.sites = sites
     entry = writer.function(name, graph.inputs, with_regions(graph), graph.outputs, names)
-    return Code("\n".join(writer.functions), entry, writer.constants, writer.regions, names)
+    return Code("\n".join(writer.functions), entry, writer.constants, writer.regions, writer.opaque, names)
 
 
 @functools.lru_cache(maxsize=64)
@@ -100,6 +117,8 @@ class _Writer:
         self.constants: dict[str, Any] = {}
         self.functions: list[str] = []
         self.regions: dict[str, tuple[str, tuple[bool, ...]]] = {}
+        self.sites: Sites | None = None
+        self.opaque: dict[str, Callable[[Any], Any]] = {}
         self.names: dict[Value, str] = {}
         self.known: dict[Any, str] = {}
         self.counts: dict[str, int] = {}
@@ -143,11 +162,13 @@ class _Writer:
         entries: Sequence[Entry],
         outputs: Sequence[Value],
         hoisted: Sequence[str] = (),
+        first: Sequence[str] = (),
     ) -> str:
         name = self.fresh(name)
         lines = [f"def {name}({', '.join(['rng', *self.bind(inputs)])}):"]
         # A rank's code is a generator even if it has nothing to yield.
         lines += ["    yield from ()"] * self.backend.lock_step
+        lines += [f"    {line}" for line in first]
         lines += self.body(entries, [*self.bind(inputs), *hoisted], outputs)
         self.functions.append("\n".join([*lines, f"    return ({_tuple(self.bind(outputs))})", ""]))
         return name
@@ -191,7 +212,8 @@ class _Writer:
         if isinstance(entry, Reshard | Joint):
             return self.step(entry)
         assert isinstance(entry, Op)
-        return self.op(entry)
+        users_own = is_opaque(entry) and not isinstance(entry.target, compat.OpOverload)
+        return self.opaque_op(entry, self.sites) if self.sites and (entry.random or users_own) else self.op(entry)
 
     def call(self, step: str, arguments: str) -> str:
         return f"yield {step}, {arguments}" if self.backend.lock_step else f"{step}({arguments})"
@@ -200,7 +222,9 @@ class _Writer:
         # Two inputs may be one variable here, and each is a parameter of its own there.
         arguments, outer = self.bind(region.inputs), dict(self.names)
         self.names = {value: f"v{index}" for index, value in enumerate(region.inputs)}
-        function = self.function("region", region.inputs, region.nodes, region.outputs)
+        own = _tuple(self.bind(region.inputs))
+        first = [f"{own} = {self.held('fresh', self.sites.fresh)}({own})"] if self.sites else []
+        function = self.function("region", region.inputs, region.nodes, region.outputs, first=first)
         self.names = outer
         constant = self.fresh("checkpoint")
         self.regions[constant] = (function, tuple(value.requires_grad for value in region.outputs))
@@ -208,10 +232,12 @@ class _Writer:
 
     def step(self, node: Reshard | Joint) -> str:
         transfers, spare = tuple(part.transfer for part in node.parts), node.parts[0].spare
+        # The compiler takes a custom op to leave its inputs alone.
+        spare = (False, False) if self.sites else spare
         first, differentiable = transfers[0], node.outputs[0].requires_grad
         hint = f"{first.action if first.action != 'none' else 'backward_' + first.dual.action}_{'_'.join(first.group)}"
         arguments, results = ", ".join(self.bind(node.inputs)), _tuple(self.bind(node.outputs))
-        if isinstance(node, Reshard) and not (differentiable or first.communicates):
+        if isinstance(node, Reshard) and not (differentiable or first.communicates or self.sites):
             local = self.constant(hint, first, lambda: Exchange(first, self.coords).local)
             return f"{self.names[node.outputs[0]]} = {local}({arguments})"
         function = steps.whole if differentiable else steps.forward_only
@@ -223,10 +249,22 @@ class _Writer:
 
         def make() -> Any:
             backward = Packing([t.dual for t in transfers], self.coords, spare[1]) if differentiable else None
-            return self.backend.step(function, Packing(transfers, self.coords, spare[0]), backward)
+            forward = Packing(transfers, self.coords, spare[0])
+            return self.backend.step(self.hidden(function), forward, backward)
 
         step = self.constant(hint, (function, transfers, differentiable, spare), make)
         return f"{results} = {self.call(step, arguments)}"
+
+    def hidden(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return self.sites.step(function) if self.sites else function
+
+    def opaque_op(self, node: Op, sites: Sites) -> str:
+        name, parameters = self.fresh(f"opaque_{node.name}"), ", ".join(dict.fromkeys(["rng", *self.bind(node.inputs)]))
+        outputs = _tuple(self.bind(node.outputs))
+        self.functions.append(f"def {name}({parameters}):\n    {self.op(node)}\n    return ({outputs})\n")
+        forms = [(v.layout.local_shape(v.shape, self.coords), v.dtype, v.device) for v in node.outputs]
+        self.opaque[name] = lambda function: sites.op(function, forms, [v.requires_grad for v in node.outputs])
+        return f"{outputs} = {name}({parameters})"
 
     def op(self, node: Op) -> str:
         inputs, outputs = self.bind(node.inputs), self.bind(node.outputs)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,18 +18,35 @@ from shardlang.runtime.random import RandomState
 class Program:
     def __init__(self, backend: Backend, graphs: Sequence[Graph], name: str) -> None:
         """`graphs` has one entry for each local rank. They differ only where `V` pieces are ragged."""
-        self.backend = backend
+        self.random = any(isinstance(node, Op) and node.random for graph in set(graphs) for node in graph.nodes)
         # A constant made under inference_mode could not be saved for a later call's backward.
         with torch.inference_mode(False), compat.without_autocast():
-            codes = [generate(graph, backend, coords, name) for graph, coords in zip(graphs, backend.coords)]
-            constants = [code.constants() if backend.kind != "abstract" else {} for code in codes]
-        self.functions = [code.function(backend, tensors) for code, tensors in zip(codes, constants)]
-        self.random = any(isinstance(node, Op) and node.random for graph in set(graphs) for node in graph.nodes)
+            compiles = graphs[0].tuning.compile and backend.kind != "abstract"
+            self._run = (_compiled if compiles else _eager)(backend, graphs, name)
 
     def run(self, inputs: Sequence[Sequence[torch.Tensor]], random: RandomState) -> list[Any]:
         """Each local rank's outputs, given each one's inputs."""
         streams = random.next_call() if self.random else None
         # The trace has autocast's casts in it already.
-        with compat.without_autocast():
-            outputs = self.backend.run(self.functions, [(streams, *tensors) for tensors in inputs])
+        if compat.any_autocast():
+            with compat.without_autocast():
+                outputs = self._run(streams, inputs)
+        else:
+            outputs = self._run(streams, inputs)
         return anchored(outputs) if compat.saved_tensors_are_hooked() else outputs
+
+
+def _eager(backend: Backend, graphs: Sequence[Graph], name: str) -> Callable[..., list[Any]]:
+    codes = [generate(graph, backend, coords, name) for graph, coords in zip(graphs, backend.coords)]
+    functions = [code.function(backend, code.constants() if backend.kind != "abstract" else {}) for code in codes]
+    if backend.kind == "distributed":
+        (function,) = functions
+        return lambda streams, inputs: [function(streams, *inputs[0])]
+    return lambda streams, inputs: backend.run(functions, [(streams, *tensors) for tensors in inputs])
+
+
+def _compiled(backend: Backend, graphs: Sequence[Graph], name: str) -> Callable[..., list[Any]]:
+    # Importing the compiler takes seconds.
+    from shardlang.runtime.compiling import CompiledRanks
+
+    return CompiledRanks(backend, graphs, name)

@@ -1,0 +1,169 @@
+"""What a compiled program runs as it is: collectives, random ops and the user's own autograd functions.
+
+Each is a call of one custom op, which the compiler may not drop, merge or move. Left to itself it would do so
+differently on a rank with an empty shard, and the ranks would hang.
+"""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from shardlang import compat
+from shardlang.language.layout import Shape
+from shardlang.runtime.packing import Tensors
+from shardlang.runtime.steps import Route, Wait
+
+Form = tuple[Shape, torch.dtype, torch.device]
+
+
+@attrs.frozen(eq=False)
+class _Site:
+    run: Callable[[Tensors], Tensors]
+    results: Sequence[Form]
+
+
+_sites: weakref.WeakValueDictionary[int, _Site] = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+_streams: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+"""The random streams of a call, by the storage of the tensor that stands for them."""
+
+
+def _call(site: int, forms: str, tensors: Tensors) -> list[torch.Tensor]:
+    """The compiler takes each result to be contiguous, and to have memory of its own."""
+    seen, results = {id(tensor.untyped_storage()) for tensor in tensors}, []
+    for result in _sites[site].run(tensors):
+        storage = result.untyped_storage()
+        own = id(storage) not in seen and result.is_contiguous() and storage.nbytes() == result.nbytes
+        seen.add(id(storage))
+        results.append(result if own else result.clone(memory_format=torch.contiguous_format))
+    return results
+
+
+def _call_on_fakes(site: int, forms: str, tensors: Tensors) -> list[torch.Tensor]:
+    return [torch.empty(shape, dtype=dtype, device=device) for shape, dtype, device in _sites[site].results]
+
+
+_library = torch.library.Library("shardlang", "FRAGMENT")
+_library.define("call(int site, str forms, Tensor[] tensors) -> Tensor[]")
+_library.impl("call", _call, "CompositeExplicitAutograd")
+_library.impl("call", torch.library.fallthrough_kernel, "Autograd")
+torch.library.register_fake("shardlang::call", _call_on_fakes, lib=_library)
+compat.keep_calls_in_order(torch.ops.shardlang.call.default)
+
+
+def ticket(streams: Any) -> torch.Tensor:
+    """A tensor that stands for a call's random streams, which live as long as backward keeps it."""
+    tensor = torch.zeros(1, device="cpu")
+    _streams[tensor.untyped_storage()] = streams
+    return tensor
+
+
+def _form(tensor: torch.Tensor) -> Form:
+    return tuple(tensor.shape), tensor.dtype, tensor.device
+
+
+class Sites:
+    """Makes the opaque calls of one program while the compiler traces it, and keeps them alive."""
+
+    def __init__(self) -> None:
+        self._own: list[_Site] = []
+
+    def call(self, run: Callable[[Tensors], Tensors], tensors: Tensors, results: Sequence[Form]) -> Tensors:
+        number = next(_numbers)
+        self._own.append(_Site(run, results))
+        _sites[number] = self._own[-1]
+        # The compiler's cache on disk tells programs apart by their text, so the forms are spelled out.
+        return torch.ops.shardlang.call.default(number, repr(results), [tensor.detach() for tensor in tensors])
+
+    def step(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """One of the functions in `steps`, on routes that are opaque."""
+
+        def hidden(route: Route | None) -> Route | None:
+            return route if route is None or route.packings[0].first.action == "none" else _OpaqueRoute(self, route)
+
+        return lambda forward, backward, *args: function(hidden(forward), hidden(backward), *args)
+
+    def op(self, function: Callable[..., Any], results: Sequence[Form], differentiable: Sequence[bool]) -> Any:
+        """A generated function of one op. Its backward runs it again, since the compiler holds what is saved."""
+        return lambda *args: _OpaqueOp.apply(self, function, results, differentiable, *args)
+
+    def fresh(self, *tensors: torch.Tensor) -> Tensors:
+        """Copies that the compiler cannot see through, so that it really runs a checkpoint again."""
+        if not torch.is_grad_enabled():
+            return tensors
+        return _Fresh.apply(self, *tensors)
+
+
+class _OpaqueRoute(Route):
+    def __init__(self, sites: Sites, route: Route) -> None:
+        super().__init__(route.packings)
+        self.sites, self.route = sites, route
+
+    def _results(self, tensors: Tensors) -> list[Form]:
+        return [(shape, dtype, tensors[0].device) for packing in self.packings for shape, dtype in packing.results]
+
+    def __call__(self, tensors: Tensors) -> Tensors:
+        return self.sites.call(self.route, tensors, self._results(tensors))
+
+    def start(self, tensors: Tensors) -> Wait:
+        results, waits = self._results(tensors), []
+
+        def start(real: Tensors) -> Tensors:
+            # The compiler uses an input's memory again as soon as this returns. A bucket is a copy already.
+            copied = len(real) > 1 and self.packings[0].first.communicates
+            waits.append(self.route.start(real if copied else [tensor.clone() for tensor in real]))
+            return [real[0].new_empty(0)]
+
+        started = self.sites.call(start, tensors, [((0,), tensors[0].dtype, tensors[0].device)])
+        return lambda: self.sites.call(lambda _: waits.pop()(), started, results)
+
+
+class _Fresh(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, sites: Sites, *tensors: torch.Tensor) -> Any:
+        copies = sites.call(lambda real: real, tensors, [_form(tensor) for tensor in tensors])
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(copy for copy, tensor in zip(copies, tensors) if not tensor.requires_grad))
+        return tuple(copies)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
+        return None, *gradients
+
+
+class _OpaqueOp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, sites: Sites, function: Any, results: Any, differentiable: Any, *args: torch.Tensor) -> Any:
+        ctx.sites, ctx.function, ctx.differentiable = sites, function, differentiable
+        ctx.save_for_backward(*args)
+        flags = [arg.requires_grad for arg in args]
+        outputs = sites.call(lambda real: [out.detach() for out in _eagerly(function, real, flags)[1]], args, results)
+        ctx.mark_non_differentiable(*(out for out, flag in zip(outputs, differentiable) if not flag))
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        args, flags, function = ctx.saved_tensors, ctx.needs_input_grad[4:], ctx.function
+
+        def run(real: Tensors) -> Tensors:
+            leaves, outputs = _eagerly(function, real[: len(flags)], flags)
+            roots, seeds = zip(*[(out, g) for out, g in zip(outputs, real[len(flags) :]) if out.requires_grad])
+            with compat.plain_eager():
+                return torch.autograd.grad(roots, leaves, seeds, materialize_grads=True)
+
+        forms = [_form(arg) for arg, flag in zip(args, flags) if flag]
+        found = iter(ctx.sites.call(run, [*args, *gradients], forms))
+        return None, None, None, None, *(next(found) if flag else None for flag in flags)
+
+
+def _eagerly(function: Callable[..., Any], args: Tensors, flags: Sequence[bool]) -> tuple[Tensors, Tensors]:
+    """The inputs that have a gradient, and the outputs. The first argument is the ticket."""
+    with compat.plain_eager(), torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor):
+        inputs = [arg.detach().requires_grad_(flag) for arg, flag in zip(args[1:], flags[1:])]
+        return [x for x in inputs if x.requires_grad], function(_streams.get(args[0].untyped_storage()), *inputs)

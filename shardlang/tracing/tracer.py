@@ -55,7 +55,8 @@ def needs_data(what: str) -> ShardTypeError:
 
 def escaped() -> ShardTypeError:
     return refuse(
-        "This tensor was made while a shard_fn was traced, and has outlived that trace, so it holds no data.",
+        "This tensor was made while a shard_fn was traced, and has outlived that trace or left its thread, so it "
+        "holds no data.",
         "A shard_fn must be pure: return the tensor instead of storing it in a cache, a list or an attribute.",
     )
 

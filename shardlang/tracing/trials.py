@@ -22,6 +22,8 @@ from shardlang.tracing.lifting import lift
 from shardlang.tracing.mutation import write, written
 from shardlang.tracing.tracer import Tracer, needs_data
 
+_RETURNABLE = (torch.Tensor, int, float, complex, str, type(None), torch.Size, torch.dtype, torch.device)
+
 
 class _Watch(compat.DispatchMode):
     """Notes random ops, and stops what would reach beyond the function's own arguments."""
@@ -89,12 +91,13 @@ def _trial(trace: Trace, custom: Custom, given: Any, operands: Sequence[Tracer],
         }
         if len(dirty) != len(changed):
             raise refuse(f"{custom.name} writes into an argument.", "Call ctx.mark_dirty on it, and return it.")
-        if any(tensors_in(out) for out in flat if not isinstance(out, torch.Tensor)):
-            raise refuse(f"{custom.name} returns tensors inside a container.", "Return a flat tuple.")
+        if others := [type(out).__name__ for out in flat if not isinstance(out, _RETURNABLE)]:
+            advice = "Return a flat tuple of tensors, numbers and strings."
+            raise refuse(f"{custom.name} returns a {others[0]}, a container or object that cannot be traced.", advice)
         sources = [None if any(tensor is c for c in changed) else tensor for tensor in stand_ins]
         outputs = [_describe(out, sources) if isinstance(out, torch.Tensor) else out for out in flat]
         _watch_backward(custom.name, tensors_in(flat), stand_ins)
-    described = tuple(outputs) if isinstance(returned, tuple | list) else outputs[0]
+    described = outputs if isinstance(returned, list) else tuple(outputs) if isinstance(returned, tuple) else outputs[0]
     return attrs.evolve(custom, returned=described, random=watch.random, dirty=dirty)
 
 
@@ -145,7 +148,7 @@ def _attempt(trace: Trace, custom: Custom, given: Any, operands: Sequence[Tracer
 
 
 def _flat(custom: Custom) -> list[Any]:
-    flat = custom.returned if isinstance(custom.returned, tuple) else [custom.returned]
+    flat = custom.returned if isinstance(custom.returned, tuple | list) else [custom.returned]
     return [out for out in flat if out is not None]
 
 
@@ -188,5 +191,4 @@ def apply_custom(trace: Trace, function: Any, args: Sequence[Any], kwargs: Mappi
         results[result] = args[argument]
     if not isinstance(returned, tuple):
         return results[0]
-    one_list = isinstance(function, compat.OpOverload) and len(compat.schema(function).returns) == 1
-    return results if one_list else tuple(results)
+    return type(custom.returned)(results)

@@ -169,7 +169,7 @@ def bump(x: torch.Tensor) -> None:
         (lambda x: function(torch.neg, lambda g: g * torch.rand_like(g))(x), "backward of Kernel draws"),
         (lambda x: function(lambda y: y[y > 0])(x), "needs a tensor's values"),
         (lambda x: function(lambda y: (y * 2, y.sum().item()))(x), "returns a Python object"),
-        (lambda x: function(lambda y: [y * 2])(x), "container"),
+        (lambda x: function(lambda y: {"y": y * 2})(x), "container"),
         (lambda x: function(lambda y: sl.reshard(y, "<dp: S(0)>"))(x), "Kernel"),
         (lambda x: clamped(x * 2).add_(1), "this kind of view"),
         (lambda x: bump(x.detach() * 2), "bump changes a tensor"),

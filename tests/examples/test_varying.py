@@ -1,0 +1,106 @@
+"""The examples that are programs on V: ring attention, a mixture of experts and a pipeline."""
+
+import collections
+import functools
+import runpy
+import sys
+
+import pytest
+import torch
+
+import shardlang as sl
+from shardlang.examples import experts, pipeline, ring_attention
+from shardlang.examples.demonstration import demonstrate, random_tensors
+from tests.ranks import counting
+from tests.reference import kinds
+
+
+def attention(mesh, length=7, causal=True):
+    tensors = random_tensors(mesh, *[(2, 2, length, 4)] * 3)
+    return ring_attention.ring_attention, ring_attention.reference, mesh, *tensors, causal
+
+
+def mixture(mesh, tokens=9, capacity=2):
+    reference = functools.partial(experts.reference, ranks=mesh.shape.get("ep", 1))
+    return experts.mixture, reference, mesh, *random_tensors(mesh, (tokens, 3), (3, 4), (4, 3, 5), (4, 5, 3)), capacity
+
+
+def stages(mesh, microbatches=3):
+    return pipeline.pipeline, pipeline.layers, mesh, *random_tensors(mesh, (microbatches, 2, 3), (4, 5, 3), (4, 3, 5))
+
+
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize("ranks, length", [(1, 5), (3, 6), (3, 7), (4, 5)])
+def test_ring_attention_is_attention(ranks, length, causal):
+    demonstrate(*attention(sl.Mesh.simulated({"cp": ranks}), length, causal))
+
+
+@pytest.mark.parametrize("ranks, tokens, capacity", [(1, 6, 2), (2, 8, 8), (2, 9, 1), (4, 9, 2)])
+def test_the_mixture_routes_and_drops_as_one_device(ranks, tokens, capacity):
+    demonstrate(*mixture(sl.Mesh.simulated({"ep": ranks}), tokens, capacity))
+
+
+@pytest.mark.parametrize("ranks, microbatches", [(1, 2), (2, 3), (4, 1), (4, 5)])
+def test_the_pipeline_is_its_layers(ranks, microbatches):
+    demonstrate(*stages(sl.Mesh.simulated({"pp": ranks}), microbatches))
+
+
+@pytest.mark.parametrize(
+    "case, axis, types",
+    [
+        (attention, "cp", ["<dp: S(0), tp: S(1), cp: S(2)>"] * 3),
+        (mixture, "ep", ["<ep: S(0)>", "<>", "<ep: S(0), tp: S(2)>", "<ep: S(0), tp: S(1)>"]),
+        (stages, "pp", ["<dp: S(1)>", "<pp: S(0), tp: S(1)>", "<pp: S(0), tp: S(2)>"]),
+    ],
+)
+def test_an_example_composes_with_data_and_tensor_parallelism(case, axis, types):
+    fn, reference, mesh, *args = case(sl.Mesh.simulated({"dp": 2, "tp": 2, axis: 2}))
+    sharded = [sl.shard(arg, type, mesh) for arg, type in zip(args, types)]
+    result, expected = fn(*sharded, *args[len(types) :]).full(), reference(*args)
+    (result.sin().sum() + expected.sin().sum()).backward()
+    torch.testing.assert_close(
+        [result, *(x.grad.full() for x in sharded)], [expected, *(x.grad for x in args[: len(types)])]
+    )
+    assert "all_gather" not in kinds(fn.plan(*sharded, *args[len(types) :]), "forward")
+
+
+@pytest.mark.parametrize("case", [attention, mixture, stages])
+def test_an_example_is_the_plain_function_without_a_mesh(case):
+    fn, reference, _, *args = case(sl.Mesh.simulated({"other": 1}))
+    torch.testing.assert_close(fn(*args), reference(*args))
+
+
+def on_ranks(case, axis):
+    fn, reference, mesh, *args = case(sl.Mesh.distributed({axis: 4}))
+    demonstrate(fn, reference, mesh, *args)
+    with mesh, counting() as calls:
+        fn(*args).local.sum().backward()
+        return fn.plan(*args).collectives, len(calls)
+
+
+@pytest.mark.parametrize(
+    "case, axis, forward",
+    [
+        (attention, "cp", {"ppermute": 3}),
+        (mixture, "ep", {"all_to_all": 2}),
+        (stages, "pp", {"ppermute": 5, "all_reduce": 1}),
+    ],
+)
+def test_real_ranks_match_one_device_and_the_plan(ranks, case, axis, forward):
+    for planned, called in ranks.run(on_ranks, case, axis, timeout=60):
+        assert collections.Counter(c.kind for c in planned if c.phase == "forward") == forward
+        assert len(planned) == called
+
+
+@pytest.mark.parametrize("case, axis", [(mixture, "ep"), (stages, "pp")])
+def test_weights_that_do_not_divide_are_refused(case, axis):
+    with pytest.raises(ValueError, match=r"4 \w+ do not"):
+        demonstrate(*case(sl.Mesh.simulated({axis: 3})))
+
+
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
+@pytest.mark.parametrize("name", ["ring_attention", "experts", "pipeline"])
+def test_an_example_runs_as_a_command(name, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [name, "--ranks", "2"])
+    runpy.run_module(f"shardlang.examples.{name}", run_name="__main__")
+    assert "differ from one device's by at most" in capsys.readouterr().out

@@ -44,7 +44,7 @@ def plan_html(plan: Listing) -> str:
 
 def _figure(value: str, meaning: str) -> Html:
     return tag(
-        "div", "", tag("div", "font-size:20px;font-weight:650;line-height:1.2", value), tag("div", FAINT, meaning)
+        "div", "", tag("div", "font-size:20px;font-weight:700;line-height:1.2", value), tag("div", FAINT, meaning)
     )
 
 

@@ -4,6 +4,8 @@ import re
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import shardlang as sl
 from tests.display.reading import Page
@@ -43,6 +45,20 @@ def test_a_small_tensor_shows_its_values_in_their_tiles():
     page = Page(sl.shard(torch.arange(10, 18), "<tp: S(0, blocks=2)>", sl.Mesh.simulated({"tp": 2})))
     assert [tile["text"] for tile in page.tiles] == ["rank 010 11", "rank 112 13", "rank 014 15", "rank 116 17"]
     assert "block 1" in page.text
+
+
+@settings(max_examples=100)
+@given(st.data())
+def test_in_any_layout_a_tile_shows_values_that_its_first_rank_holds(data):
+    mesh = data.draw(sl.testing.meshes())
+    shape = data.draw(st.lists(st.integers(0, 6), max_size=4))
+    x = data.draw(sl.testing.sharded(mesh, shape, data.draw(sl.testing.types(mesh, shape, kinds="IRPSV"))))
+    elements = Page(x).elements
+    assert str(x.type) in x.diagram() and any("title" in element for element in elements)
+    for tile, label, body in zip(elements, elements[1:], elements[2:]):
+        if "title" in tile and label["text"] + body["text"] == tile["text"] and label["tag"] == "div":
+            shard = x.shards[int(re.search(r"\d+", label["text"])[0])]
+            assert set(body["text"].split()) <= {f"{value:.4g}" for value in shard.flatten().tolist()}
 
 
 def test_replicas_are_stacked_and_empty_shards_are_dashed():

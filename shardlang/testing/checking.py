@@ -8,14 +8,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from shardlang import trees
+from shardlang.api.dtensors import from_dtensor
 from shardlang.api.entering import Body, is_tensor
 from shardlang.api.shard_fn import ShardFn
 from shardlang.errors import refuse
 from shardlang.language.chunks import Split
 from shardlang.language.layout import Layout, resolve
 from shardlang.language.types import Type
+from shardlang.runtime.device_meshes import grid_of
 from shardlang.runtime.mesh import Mesh, required_mesh
 from shardlang.runtime.sharded import Sharded
 from shardlang.testing.comparing import TOLERANCES, Comparison
@@ -40,8 +43,9 @@ def check(
     On a distributed mesh every process calls it with the same whole tensors, and all of them raise or none.
 
     Args:
-        args: Whole tensors, which are sharded as the signature says, `Sharded` values, and static arguments. A
-            whole tensor for a `V` parameter is cut along dimension 0. Those that require a gradient get it checked.
+        args: Whole tensors, which are sharded as the signature says, `Sharded` values, DTensors and static
+            arguments. A whole tensor for a `V` parameter is cut along dimension 0.
+            Those that require a gradient get it checked.
         mesh: By default that of the sharded arguments, or the mesh in force.
         kwargs: The keyword arguments of `fn`.
         rtol: By default that of the coarsest dtype among the arguments and results.
@@ -52,23 +56,47 @@ def check(
         fn, args, kwargs = fn.func, (*fn.args, *args), {**fn.keywords, **(kwargs or {})}
     if not isinstance(fn, ShardFn):
         raise refuse(f"sl.testing.check takes a shard_fn, but got {fn!r}.", "Wrap it in sl.shard_fn(...).")
-    body, given = fn._body, [leaf for leaf in trees.leaves((args, kwargs)) if isinstance(leaf, Sharded)]
-    mesh = copy.copy(required_mesh(given[0].mesh if mesh is None and given else mesh))
-    if mesh.backend.kind == "abstract":
-        raise refuse("An abstract mesh only plans, so there is nothing to check.", "Use sl.Mesh.simulated(...).")
-    mesh.manual_seed(seed)
+    # A copy has a cache of its own, and does not warn of the many shapes that a property test goes through.
+    body, fn = fn._body, ShardFn(fn._body, warns=False)
+    mesh = copy.copy(_mesh_of(mesh, trees.leaves((args, kwargs))))
     inputs: list[Pair] = []
     bound = body.signature.bind(args, dict(kwargs or {}), functools.partial(_argument, mesh, inputs))
-    with torch.random.fork_rng([mesh.device] * (mesh.device.type == "cuda")):
+
+    def call() -> Any:
+        mesh.manual_seed(seed)
         with mesh:
-            results = fn(*bound.args, **bound.kwargs)
+            return fn(*bound.args, **bound.kwargs)
+
+    with torch.random.fork_rng([mesh.device] * (mesh.device.type == "cuda")):
+        results = call()
+        _refuse_sharded_closure(fn)
         outputs = _outputs(Reference(body, mesh, bound.args, bound.kwargs, _by_id(inputs)), inputs, results, seed)
-    dtypes = [pair.sharded.dtype for pair in (*inputs, *outputs)]
-    comparison = Comparison(_title(body, mesh), _tolerance(body, mesh, dtypes) if rtol is None else rtol, atol)
-    for output in outputs:
-        comparison.hold(f"the {output.path}", Everywhere.of(output.sharded), output.pieces)
-    check_gradients(comparison, mesh, inputs, outputs, seed)
+        dtypes = [pair.sharded.dtype for pair in (*inputs, *outputs)]
+        comparison = Comparison(_title(body, mesh), _tolerance(body, mesh, dtypes) if rtol is None else rtol, atol)
+        for output in outputs:
+            comparison.hold(f"the {output.path}", Everywhere.of(output.sharded), output.pieces)
+        check_gradients(comparison, mesh, inputs, outputs, seed)
+        for pair in inputs:
+            comparison.hold(f"the argument {pair.path} after the call", Everywhere.of(pair.sharded), pair.pieces)
+        again = _by_path(call())
+        for output in outputs:
+            comparison.hold(f"the {output.path} of a second call", Everywhere.of(again[output.path]), output.pieces)
     return trees.map_leaves(lambda leaf: leaf.detach() if is_tensor(leaf) else leaf, results)
+
+
+def _mesh_of(mesh: Mesh | None, leaves: Sequence[Any]) -> Mesh:
+    brought = [leaf.mesh for leaf in leaves if isinstance(leaf, Sharded)]
+    brought += [from_dtensor(leaf.detach()).mesh for leaf in leaves if isinstance(leaf, DTensor)]
+    mesh = required_mesh(brought[0] if mesh is None and brought else mesh)
+    if mesh.backend.kind == "abstract":
+        raise refuse("An abstract mesh only plans, so there is nothing to check.", "Use sl.Mesh.simulated(...).")
+    return mesh
+
+
+def _refuse_sharded_closure(fn: ShardFn) -> None:
+    if fn._latest and any(isinstance(tensor, Sharded | DTensor) for tensor in fn._latest.closed_over):
+        what = f"{fn._body.signature.name}() closes over a sharded value, so it cannot run on one device."
+        raise refuse(what, "To check it, pass that value as an argument.")
 
 
 def _title(body: Body, mesh: Mesh) -> str:
@@ -90,6 +118,9 @@ def _argument(mesh: Mesh, inputs: list[Pair], leaf: Any, wanted: Type | None, pa
     """A new leaf on the mesh in place of a tensor, noted in `inputs` with its twin for the reference."""
     if not is_tensor(leaf):
         return leaf
+    if isinstance(leaf, DTensor):
+        own, entries = grid_of(leaf.device_mesh), (wanted or Type()).entries
+        leaf = from_dtensor(leaf, mesh, Type((axis, p) for axis, p in entries if p.kind == "V" and not own.find(axis)))
     if isinstance(leaf, Sharded):
         if leaf.mesh != mesh:
             raise refuse(f"The argument {path} is on {leaf.mesh}, but the check runs on {mesh}.")

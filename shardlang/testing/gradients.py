@@ -13,7 +13,6 @@ from shardlang.runtime.mesh import Mesh
 from shardlang.runtime.sharded import Sharded
 from shardlang.testing.comparing import Comparison
 from shardlang.testing.pieces import Everywhere, Pair, Pieces, scatter
-from shardlang.testing.reference import in_backward, one_device
 
 Roots = Sequence[tuple[torch.Tensor, torch.Tensor]]
 """The tensors that backward starts from, each with its cotangent."""
@@ -77,9 +76,7 @@ def _check_backward(
     own = {id(tensor): tensor for pair in inputs for tensor in (*pair.sharded.shards, *pair.pieces.values())}
     outside = {id(t): t for t in _leaves([root for root, _ in (*theirs, *ours)]) if id(t) not in own}
     leaves = [*own.values(), *outside.values()]
-    with one_device(in_backward):
-        expected = _gradients(theirs, leaves)
-    got = _gradients(ours, leaves)
+    expected, got = _gradients(theirs, leaves), _gradients(ours, leaves)
 
     def hold(name: str, value: Sharded, pieces: Pieces, twins: Sequence[torch.Tensor]) -> None:
         have, want = [got[id(twin)] for twin in twins], {at: expected[id(piece)] for at, piece in pieces.items()}

@@ -11,9 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
-from shardlang import trees
 from shardlang.api.entering import Body, is_tensor
 from shardlang.api.interception import interception
 from shardlang.api.shard_fn import ShardFn
@@ -29,6 +27,7 @@ from shardlang.testing.pieces import Pieces, place
 from shardlang.testing.turns import Turns
 from shardlang.tracing.builder import active
 from shardlang.tracing.lifting import lift
+from shardlang.tracing.patches import checkpoints_inlined
 
 
 @contextlib.contextmanager
@@ -41,7 +40,7 @@ def _handled_by(handler: Callable[..., Any] | None) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def one_device(handler: Callable[..., Any]) -> Iterator[None]:
+def _one_device(handler: Callable[..., Any]) -> Iterator[None]:
     """No mesh is in force, and `handler` takes the calls that would need one."""
     mesh = current_mesh()
     set_mesh(None)
@@ -50,21 +49,6 @@ def one_device(handler: Callable[..., Any]) -> Iterator[None]:
             yield
     finally:
         set_mesh(mesh)
-
-
-def in_backward(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """The handler for what a reentrant checkpoint runs again, when the other pieces' threads are gone."""
-    if function.__name__ == "__call__" and not any(map(has_varying, trees.leaves(args[0]._body.signature.parameters))):
-        return args[0]._body.function(*args[1:], **kwargs)
-    raise refuse("sl.testing.check cannot follow V pieces through a reentrant checkpoint.", "Use use_reentrant=False.")
-
-
-class _SavesCopies(TorchFunctionMode):
-    """Saves tensors for backward in place of any enclosing checkpoint, which then has nothing to run again."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().clone(), lambda x: x):
-            return function(*args, **(kwargs or {}))
 
 
 def _dispatch(body_of: Callable[[Body, Any, Any], Any], others: Callable[..., Any]) -> Callable[..., Any]:
@@ -167,10 +151,11 @@ class Reference:
             return result.clone(memory_format=torch.contiguous_format) if is_tensor(result) else result
 
         with (
-            one_device(_dispatch(enter, others)),
+            _one_device(_dispatch(enter, others)),
             torch.set_grad_enabled(self.grad_enabled),
             self.autocast(),
-            _SavesCopies() if varying else contextlib.nullcontext(),
+            # Backward could not run a collective again, since the other pieces' threads are gone by then.
+            checkpoints_inlined(),
         ):
             return enter(self.body, self.args, self.kwargs, outermost)
 

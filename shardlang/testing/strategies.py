@@ -64,7 +64,11 @@ def types(mesh: Mesh, ndim: int | Sequence[int], *, kinds: str = "IRPS") -> Sear
     if not kinds or (set(kinds) == {"S"} and not count):
         raise refuse(f"No placement of kinds={kinds!r} fits a tensor of {count} dimensions.")
     sizes = [None] * ndim if isinstance(ndim, int) else list(ndim)
-    return st.composite(lambda draw: chosen_type(lambda xs: draw(st.sampled_from(xs)), mesh, sizes, kinds))()
+
+    def type_(draw: Any) -> Type:
+        return chosen_type(lambda options: draw(st.sampled_from(options)), mesh, sizes, kinds)
+
+    return st.composite(type_)()
 
 
 def chosen_type(choose: Callable[[list[Any]], Any], mesh: Mesh, sizes: Sequence[int | None], kinds: str) -> Type:

@@ -9,7 +9,7 @@ import torch
 
 from shardlang.graph.nodes import Op, Value
 from shardlang.graph.per_rank import Held
-from shardlang.language.chunks import Split
+from shardlang.language.chunks import Split, local_sizes
 from shardlang.language.layout import Layout
 from shardlang.rules.reductions import with_gradient_of
 from shardlang.tracing.builder import Trace
@@ -47,6 +47,10 @@ def _scattered(trace: Trace, value: Value, axes: Sequence[str], dim: int, reason
     layout = value.layout
     for split in reversed(_splits(trace, axes)):
         layout = layout.with_split(dim, split, outermost=True)
+    if local_sizes(value.shape[dim], layout.splits[dim]) is None:
+        # Another axis cuts this dimension block by block, and its blocks do not divide the new chunks.
+        for split in layout.splits[dim][len(axes) :]:
+            layout = layout.with_split(dim, Split(split.axis, split.ways))
     value = trace.convert(value, layout, reason)
     for axis in axes:
         value = to_varying(trace, value, axis, reason)

@@ -8,13 +8,12 @@ import attrs
 import shardlang as sl
 
 REFUSALS = {
-    "do not divide": lambda program: "blocks" in repr(program),
     "does not come out the same on ranks": lambda program: program.ragged,
     "writes, without a gradient, into": lambda program: "detach()" in program.source,
 }
 """What the language refuses and the writer cannot foresee, and the programs in which it can happen."""
 _PARTICULARS = re.compile(
-    r"^program\(\) on [^:]*: | from .*?(?=,)|, laid out as <.*?>,| on rank.*|<.*?>|\[.*?\]|\w*\d+"
+    r"^program\(\) on [^:]*: | from (all )?the result.*?(?=,)|, laid out as <.*?>,| on rank.*|<.*?>|\[.*?\]|\w*\d+"
 )
 
 

@@ -1,6 +1,7 @@
 """Composes steps into programs."""
 
 import contextlib
+import functools
 import math
 import random
 
@@ -36,12 +37,19 @@ STEPS = [
     *(ops.unary, ops.along, ops.view, ops.binary, moves.reshard, effects.update) * 4,
     *(ops.reshape, ops.linear, ops.layers, ops.matmul, checkpoint, nested_call) * 2,
     *(ops.split, ops.alike, ops.concatenate, ops.einsum, ops.norm, ops.batch_norm, ops.look_up, ops.cross_entropy),
-    *(ops.attention, ops.convolution, ops.random_numbers, effects.without_gradients, moves.absent_axis),
+    *(
+        ops.attention,
+        ops.convolution,
+        ops.mixed_precision,
+        ops.random_numbers,
+        effects.without_gradients,
+        moves.absent_axis,
+    ),
 ]
 STEPS_ON_PIECES = [
     *(moves.into_pieces, moves.all_reduce, moves.as_chunks) * 3,
     *(moves.as_terms, moves.all_gather, moves.reduce_scatter, moves.all_to_all, moves.ppermute) * 2,
-    moves.axis_index,
+    *(moves.axis_index, moves.side_by_side, ops.by_size, ops.by_size),
 ]
 
 
@@ -75,3 +83,9 @@ def generate(seed, meshes=MESHES):
         tuple((x.name, w.some_type(x.shape, x.varying) if w.chance(3) else "<>") for x in results),
         ragged=any(None in x.shape for x in w.variables),
     )
+
+
+@functools.cache
+def numbered(seed):
+    """`generate`, remembered for the tests that go through the same programs."""
+    return generate(seed)

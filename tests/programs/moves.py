@@ -33,19 +33,19 @@ def _groups(w, x, axes):
     return [[shapes[tuple(member.values())] for member in w.grid.members(place, axes)] for place in w.places]
 
 
-def _pieces(w):
+def _pieces(w, x=None):
     """A value, and some of its `V` axes along which its pieces have one shape."""
-    x = w.pick(lambda x: x.varying)
+    x = x or w.pick(lambda x: x.varying)
     axes = tuple(w.rng.sample(sorted(x.varying), w.number(1, len(x.varying))))
     if any(len(set(group)) > 1 for group in _groups(w, x, axes)):
         x = w.assign(f"{x}.sum({[d for d, n in enumerate(x.shape) if n is None]}, keepdim=True)", x.varying)
     return x, axes, w.grid.size(*axes)
 
 
-def all_reduce(w):
-    (x, axes, _), op = _pieces(w), w.choice(["sum", "mean", "max", "min"])
+def all_reduce(w, x=None):
+    (x, axes, _), op = _pieces(w, x), w.choice(["sum", "mean", "max", "min"])
     operand = f"tied({x})" if op in ("max", "min") else x
-    w.assign(f'sl.all_reduce({operand}, {axes}, "{op}")', x.varying - set(axes), f"fresh({x})")
+    return w.assign(f'sl.all_reduce({operand}, {axes}, "{op}")', x.varying - set(axes), f"fresh({x})")
 
 
 def as_terms(w):
@@ -66,31 +66,41 @@ def as_chunks(w):
     w.assign(f'sl.reinterpret({x}, "<{axis}: S({d})>", size={size})', x.varying - {axis}, f"fresh({x}, {d}, {size})")
 
 
-def all_gather(w):
-    x, axes, ways = _pieces(w)
+def all_gather(w, x=None):
+    x, axes, ways = _pieces(w, x)
     d = w.dim(x)
-    w.assign(f"sl.all_gather({x}, {axes}, {d})", x.varying - set(axes), f"fresh({x}, {d}, {x}.shape[{d}] * {ways})")
+    return w.assign(
+        f"sl.all_gather({x}, {axes}, {d})", x.varying - set(axes), f"fresh({x}, {d}, {x}.shape[{d}] * {ways})"
+    )
 
 
-def reduce_scatter(w):
-    x, axes, _ = _pieces(w)
+def reduce_scatter(w, x=None):
+    x, axes, _ = _pieces(w, x)
     d = w.dim(x)
-    w.assign(f"sl.reduce_scatter({x}, {axes}, {d})", x.varying, f"chunk({x}, {d}, {axes})")
+    return w.assign(f"sl.reduce_scatter({x}, {axes}, {d})", x.varying, f"chunk({x}, {d}, {axes})")
 
 
-def all_to_all(w):
-    x, axes, ways = _pieces(w)
+def all_to_all(w, x=None):
+    x, axes, ways = _pieces(w, x)
     d, e = w.dim(x), w.dim(x)
     if d == e and (x.shape[d] is None or x.shape[d] % ways):
         raise Unfit
     shadow = f"chunk(fresh({x}, {e}, {x}.shape[{e}] * {ways}), {d}, {axes})"
-    w.assign(f"sl.all_to_all({x}, {axes}, {d}, {e})", x.varying, shadow)
+    return w.assign(f"sl.all_to_all({x}, {axes}, {d}, {e})", x.varying, shadow)
 
 
-def ppermute(w):
-    x, axes, ways = _pieces(w)
+def ppermute(w, x=None):
+    x, axes, ways = _pieces(w, x)
     pairs = [pair for pair in enumerate(w.rng.sample(range(ways), ways)) if not w.chance(4)]
-    w.assign(f"sl.ppermute({x}, {axes}, {pairs})", x.varying, f"fresh({x})")
+    return w.assign(f"sl.ppermute({x}, {axes}, {pairs})", x.varying, f"fresh({x})")
+
+
+def side_by_side(w):
+    """One kind of collective on two arguments, which may then share a call."""
+    collective = w.choice([all_reduce, all_gather, reduce_scatter, all_to_all, ppermute])
+    a, b = (collective(w, w.argument((w.size(), w.size()), w.may_vary)) for _ in "ab")
+    a, b, varying = w.together(a, b)
+    w.assign(f"{a}.sin() * {b}.sin().sum()", varying)
 
 
 def axis_index(w):

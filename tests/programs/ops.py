@@ -117,6 +117,26 @@ def layers(w):
         x = w.assign(f"{x}.tanh()", x.varying)
 
 
+def mixed_precision(w):
+    """Casts that a gather can absorb. `Program.rtol` allows for their rounding."""
+    x = w.pick(lambda x: x.ndim)
+    x, weight, varying = w.together(x, w.partner((w.size(), x.shape[-1])))
+    forms = ["F.linear({0}.float(), {1}.float()).double()", "F.linear({0}, {1}.float().double()) + {1}.float().sum()"]
+    w.assign(w.choice(forms).format(x, weight), varying)
+
+
+def by_size(w):
+    """Ragged pieces take different branches, so their ranks run different graphs."""
+    x = w.pick(lambda x: None in x.shape)
+    d = x.shape.index(None)
+    y = broadcasting(w, x)
+    if y.varying - x.varying:
+        raise Unfit
+    y = w.together(x, y)[1]
+    longer, shorter = w.choice([(f"({x} * {y}).tanh().sin()", f"{x} + {y}"), (f"{x}.cos() * {y}", f"{x} * 2")])
+    w.assign(f"{longer} if {x}.shape[{d}] % 2 else {shorter}", x.varying)
+
+
 def matmul(w):
     x = w.pick(lambda x: x.ndim)
     k, n = x.shape[-1], w.size()

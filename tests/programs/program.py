@@ -5,7 +5,7 @@ import linecache
 import attrs
 
 from tests.programs import prelude
-from tests.programs.promise import Stored, hold
+from tests.programs.promise import RTOL, RTOL_WITH_FLOAT32, Stored, hold
 
 
 @attrs.frozen
@@ -38,6 +38,10 @@ class Program:
         body = [*self.body, "return " + " ".join(f"{name}," for name, _ in self.results)]
         return "\n".join([*self.outside, f"def program({parameters}) -> ({types}):", *(f"    {s}" for s in body), ""])
 
+    @property
+    def rtol(self):
+        return RTOL_WITH_FLOAT32 if ".float()" in self.source else RTOL
+
     def function(self):
         source, scope = self.source, dict(vars(prelude))
         linecache.cache["<program>"] = (len(source), None, source.splitlines(keepends=True), "<program>")
@@ -45,9 +49,9 @@ class Program:
         return scope["program"]
 
     def hold(self):
-        hold(self.function(), self.mesh, self.arguments, **self.options)
+        hold(self.function(), self.mesh, self.arguments, self.rtol, **self.options)
 
     def __repr__(self):
         options = "".join(f", {name}={value!r}" for name, value in self.options.items())
-        call = f"hold(program, {self.mesh}, {self.arguments}{options})"
+        call = f"hold(program, {self.mesh}, {self.arguments}, {self.rtol}{options})"
         return f"\nfrom tests.programs.prelude import *\n{self.source}{call}\n"

@@ -8,6 +8,7 @@ from shardlang.testing.strategies import random_value
 
 RTOL = 1e-7
 """Programs are float64, and a long one can amplify rounding. A fault changes the leading digits."""
+RTOL_WITH_FLOAT32 = 1e-3
 
 
 @attrs.frozen
@@ -27,6 +28,6 @@ def values(mesh, arguments):
     ]
 
 
-def hold(function, shape, arguments, **options):
+def hold(function, shape, arguments, rtol=RTOL, **options):
     mesh = sl.Mesh.simulated(shape)
-    sl.testing.check(sl.shard_fn(function, **options), *values(mesh, arguments), mesh=mesh, rtol=RTOL)
+    sl.testing.check(sl.shard_fn(function, **options), *values(mesh, arguments), mesh=mesh, rtol=rtol)

@@ -1,0 +1,82 @@
+"""Runs a program on the simulator and on real ranks, and holds both, and the plan, to each other."""
+
+import math
+
+import torch
+
+import shardlang as sl
+from shardlang.testing.pieces import place, scatter
+from tests.programs.promise import values
+from tests.ranks import counting
+from tests.reference import randn
+
+MESHES = [{"dp": 4}, {"dp": 2, "tp": 2}, {"dp": 2, "tp": 2}, {"dp": 1, "tp": 4}, {"dp": 2, "tp": 1, "cp": 2}]
+
+
+def _cotangents(result, seed):
+    mesh, layout = result.mesh, result.spec.layout
+    places = [place(layout, coords) for coords in mesh.backend.coords]
+    pieces = {at: randn(*shape, seed=hash((seed, at)) % 2**31) for at, shape in zip(places, result.spec.shapes)}
+    return scatter(pieces, layout.dual, mesh).shards
+
+
+def _backward(results):
+    seeded = [(y, _cotangents(y, index)) for index, y in enumerate(results) if y.requires_grad]
+    torch.autograd.backward([s for y, _ in seeded for s in y.shards], [s for _, seeds in seeded for s in seeds])
+
+
+def _observe(program, mesh):
+    """For each local rank, its results and gradients; the plan; and the calls to torch.distributed."""
+    fn, arguments = sl.shard_fn(program.function(), **program.options), values(mesh, program.arguments)
+    with mesh, counting() as calls:
+        plan = [(c.kind, c.axes, c.phase, c.bytes) for c in fn.plan(*arguments).collectives]
+        results = fn(*arguments)
+        forward = len(calls)
+        _backward(results)
+    held = [
+        {f"result {i}": y.shards[rank].detach() for i, y in enumerate(results)}
+        | {f"gradient of {p.name}": x.shards[rank].grad for p, x in zip(program.parameters, arguments)}
+        for rank in range(len(mesh.backend.ranks))
+    ]
+    return held, plan, [(call, "forward" if index < forward else "backward") for index, call in enumerate(calls)]
+
+
+def _on_a_rank(program):
+    return _observe(program, sl.Mesh.distributed(program.mesh))
+
+
+def _ring_elements(call):
+    ways = len(call.ranks)
+    share = {"all_reduce": 2 * (ways - 1) / ways, "all_gather": ways - 1}
+    return call.numel * share.get(call.kind, (ways - 1) / ways)
+
+
+def agree(ranks, program):
+    """Returns the kinds and phases of the collectives that ran."""
+    program.hold()
+    mesh = sl.Mesh.simulated(program.mesh)
+    simulated, simulated_plan, _ = _observe(program, mesh)
+    observed, grid = ranks.run(_on_a_rank, program, timeout=60), mesh.backend.shape
+    for rank, ((held,), plan, calls) in enumerate(observed):
+        torch.testing.assert_close(held, simulated[rank], rtol=program.rtol, atol=program.rtol)
+        # A ppermute is one all-to-all with empty parts.
+        planned = [
+            (
+                kind.replace("ppermute", "all_to_all"),
+                tuple(map(grid.rank, grid.members(grid.coords(rank), axes))),
+                phase,
+            )
+            for kind, axes, phase, _ in plan
+        ]
+        ran = [(call.kind, call.ranks, phase) for call, phase in calls]
+        assert ran == planned, f"The calls are not the plan's.\nRank {rank} ran {ran},\nbut planned {planned}."
+    plans = [plan for _, plan, _ in observed]
+    assert simulated_plan in plans, f"The simulator's plan is no rank's.\n{simulated_plan}\n{plans}"
+    if not program.ragged:
+        for (kind, _, _, planned), *calls in zip(simulated_plan, *(calls for _, _, calls in observed)):
+            sent = max(call.numel if kind == "ppermute" else _ring_elements(call) for call, _ in calls)
+            fits = any(math.isclose(planned, sent * itemsize, abs_tol=1) for itemsize in (1, 4, 8, 16))
+            assert fits or (kind, planned) == ("ppermute", 0), (
+                f"The plan's bytes are not those sent.\n{kind}: {planned}, {sent}"
+            )
+    return {(kind, phase) for kind, _, phase, _ in simulated_plan}

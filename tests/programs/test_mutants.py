@@ -1,0 +1,140 @@
+"""The random programs bite: each rule and each backward collective that is broken on purpose is caught."""
+
+import contextlib
+import functools
+from unittest import mock
+
+import attrs
+import pytest
+import torch
+import torch.distributed as dist
+
+from shardlang.graph.transfers import Transfer
+from shardlang.rules.table import RULES, aten, look_up
+from shardlang.tracing import decisions
+from tests.programs import generator, real_ranks
+from tests.programs.faults import outcome, smallest
+from tests.programs.program import Program
+
+PROGRAMS = 400
+
+
+@contextlib.contextmanager
+def broken_rule(op, change):
+    """`change` gives the fields to replace in the op's `Factoring`."""
+    real = look_up(RULES, op)
+    decisions.forget()
+    try:
+        with mock.patch.dict(RULES, {op: lambda call: attrs.evolve(real(call), **change(call))}):
+            yield
+    finally:
+        decisions.forget()
+
+
+def broken_backward(source, target, change):
+    """`change` alters the backward of every step from the kind `source` to the kind `target`."""
+    real = Transfer.dual.func
+
+    def dual(step):
+        kinds = step.source.kind(step.axes[0]), step.target.kind(step.axes[0])
+        return change(real(step)) if kinds == (source, target) else real(step)
+
+    return mock.patch.object(Transfer, "dual", property(dual))
+
+
+def as_linear(call):
+    return {"linear": call.operands}
+
+
+def on_each_shard_alone(call):
+    return {"when_split": (), "whole": ()}
+
+
+def without_the_sum(step):
+    return attrs.evolve(step, source=step.source.with_kind(step.axes, "R"))
+
+
+def kept_everywhere(step):
+    return attrs.evolve(step, target=step.target.with_kind(step.axes, "R"))
+
+
+def not_inverted(step):
+    return attrs.evolve(step, pairs=tuple((to, start) for start, to in step.pairs))
+
+
+def catch(mutant, word="", test=Program.hold, generate=generator.numbered):
+    """A program that is right, but fails a comparison under the mutant; and that failure."""
+    for seed in range(PROGRAMS):
+        if word in (program := generate(seed)).source:
+            with mutant():
+                kind = outcome(program, test)
+            if kind.startswith("AssertionError") and outcome(program, test) == "right":
+                return program, kind
+    pytest.fail(f"None of {PROGRAMS} programs caught it.")
+
+
+RULE_MUTANTS = {
+    "tanh passes a pending sum on": (aten.tanh.default, as_linear, "tanh"),
+    "every rank adds a number to its term": (aten.add.Tensor, as_linear, " + "),
+    "every rank adds the bias": (aten.linear.default, on_each_shard_alone, "linear"),
+    "mean is a sum of the ranks' means": (aten.mean.dim, on_each_shard_alone, "mean"),
+    "softmax normalises each shard": (aten.softmax.int, on_each_shard_alone, ".softmax"),
+    "rms_norm normalises each shard": (aten.rms_norm.default, on_each_shard_alone, "rms_norm"),
+    "cumsum starts again on each rank": (aten.cumsum.default, on_each_shard_alone, "cumsum"),
+}
+
+
+@pytest.mark.parametrize("name", RULE_MUTANTS)
+def test_a_broken_rule_is_caught(name):
+    op, change, word = RULE_MUTANTS[name]
+    catch(functools.partial(broken_rule, op, change), word)
+
+
+BACKWARD_MUTANTS = {
+    "I to R skips its all-reduce": ("I", "R", without_the_sum, ""),
+    "P to R skips its all-reduce": ("P", "R", without_the_sum, ""),
+    "S to R slices in place of a reduce-scatter": ("S", "R", without_the_sum, ""),
+    "R to I keeps the gradient on every rank": ("R", "I", kept_everywhere, ""),
+    "ppermute sends the gradient the same way": ("V", "V", not_inverted, "ppermute"),
+}
+
+
+@pytest.mark.parametrize("name", BACKWARD_MUTANTS)
+def test_a_broken_backward_collective_is_caught_in_a_gradient(name):
+    *mutation, word = BACKWARD_MUTANTS[name]
+    _, kind = catch(functools.partial(broken_backward, *mutation), word)
+    assert "the gradient of" in kind
+
+
+def test_a_fault_is_cut_down_to_a_program_that_still_shows_it():
+    mutant = functools.partial(broken_rule, aten.softmax.int, on_each_shard_alone)
+    program, kind = catch(mutant, ".softmax")
+    with mutant():
+        small = smallest(program, Program.hold)
+        assert outcome(small, Program.hold) == kind
+    assert len(small.body) < len(program.body) and len(small.results) == 1 and ".softmax" in small.source
+
+
+def taking_the_maximum(real, tensor, *args, **kwargs):
+    return real(tensor, dist.ReduceOp.MAX, *args[1:], **{name: arg for name, arg in kwargs.items() if name != "op"})
+
+
+def with_a_call_of_its_own(real, tensor, *args, **kwargs):
+    if work := real(torch.zeros(1), *args, **kwargs):
+        work.wait()
+    return real(tensor, *args, **kwargs)
+
+
+def under(all_reduce, function, *args):
+    with mock.patch.object(dist, "all_reduce", functools.partial(all_reduce, dist.all_reduce)):
+        return function(*args)
+
+
+@pytest.mark.parametrize(
+    ("all_reduce", "message"), [(taking_the_maximum, "not close"), (with_a_call_of_its_own, "not the plan's")]
+)
+def test_a_broken_collective_on_real_ranks_is_caught(ranks, all_reduce, message):
+    mutant = functools.partial(mock.patch.object, ranks, "run", functools.partial(ranks.run, under, all_reduce))
+    generate = functools.partial(generator.generate, meshes=real_ranks.MESHES)
+    _, kind = catch(mutant, "linear", functools.partial(real_ranks.agree, ranks), generate)
+    assert message in kind

@@ -13,8 +13,11 @@ from shardlang.graph.collective import Collective
 from shardlang.language.placement import DUAL
 from shardlang.language.types import Type
 
-_GRADIENT = "gradient: "
-_CHANGE = re.compile(r"(.*): (<\w+: [^<>]*>) to (<\w+: [^<>]*>)", re.DOTALL)
+_REASON = re.compile(
+    r"(?:(?P<occasion>gradient|gathered again|checkpoint repeats): )?(?:bucket of (?P<bucket>\d+), from )?"
+    r"(?P<subject>.*?)(?:: (?P<before><\w+: [^<>]*>) to (?P<after><\w+: [^<>]*>))?",
+    re.DOTALL,
+)
 _INDEX = re.compile(r"(?<=[\[. ])\d+(?=[\].])")
 _NAME = re.compile(r"(argument |the weight )(\S+)( of .*|)", re.DOTALL)
 _MOST_NAMES = 5
@@ -26,12 +29,18 @@ class Reason:
     """What moves, such as "argument q, k, v of attention()"."""
     change: tuple[Type, Type] | None = None
     """Its types before and after; in backward, those of the gradient."""
-    gradient: bool = False
+    occasion: str = ""
+    """Why it runs in backward."""
+    companions: int = 0
+    """How many other values share its bucket."""
+
+    def words(self, gradient_of: str) -> str:
+        """All but the change of type."""
+        occasion = gradient_of if self.occasion == "gradient" else self.occasion and f"{self.occasion}: "
+        return occasion + self.subject + f" + {self.companions:,} more in a bucket" * bool(self.companions)
 
     def __str__(self) -> str:
-        return (
-            "gradient of " * self.gradient + self.subject + (": {} to {}".format(*self.change) if self.change else "")
-        )
+        return self.words("gradient of ") + (": {} to {}".format(*self.change) if self.change else "")
 
 
 def reasons_of(records: Iterable[Collective]) -> tuple[Reason, ...]:
@@ -46,14 +55,15 @@ def reasons_of(records: Iterable[Collective]) -> tuple[Reason, ...]:
 
 
 def _read(text: str, axes: Sequence[str]) -> Reason:
-    gradient, text = text.startswith(_GRADIENT), text.removeprefix(_GRADIENT)
-    found = _CHANGE.fullmatch(text)
-    if found is None:
-        return Reason(text, None, gradient)
-    before, after = Type(found[2]), Type(found[3])
-    if _on(before, axes) != _on(after, axes):
-        before, after = _on(before, axes), _on(after, axes)
-    return Reason(found[1], (_dual(after), _dual(before)) if gradient else (before, after), gradient)
+    found = _REASON.fullmatch(text)
+    assert found is not None
+    change = None
+    if found["before"]:
+        before, after = Type(found["before"]), Type(found["after"])
+        if _on(before, axes) != _on(after, axes):
+            before, after = _on(before, axes), _on(after, axes)
+        change = (_dual(after), _dual(before)) if found["occasion"] == "gradient" else (before, after)
+    return Reason(found["subject"], change, found["occasion"] or "", int(found["bucket"] or 1) - 1)
 
 
 def _on(type: Type, axes: Sequence[str]) -> Type:

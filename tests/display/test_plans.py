@@ -157,3 +157,14 @@ def test_a_method_has_its_class_and_a_long_header_keeps_only_its_types():
     page = Page(sl.shard_fn(Block().forward).plan(sl.shard(torch.zeros(8), "<tp: S(0)>", MESH)))
     assert 'def Block.forward(self, hidden: "<tp: I>", mask, positions, n):' in page.text
     assert "all_gather" in page.row("# its arguments")
+
+
+def test_buckets_and_repeated_gathers_say_what_they_are():
+    @sl.shard_fn
+    def two(x: "<tp: S(0)>", first: "<tp: R>", second: "<tp: R>"):
+        return x @ first @ second
+
+    plan = two.plan(*sl.shard([torch.zeros(8, 8, requires_grad=True) for _ in range(3)], "<tp: S(0)>", MESH))
+    bucket = "argument first of two() + 1 more in a bucket"
+    assert f"gradient of {bucket}: <tp: P> to <tp: S(0)>" in str(plan)
+    assert f"gathered again: {bucket}: S(0) \u2192 R" in Page(plan).row("# its arguments")

@@ -86,7 +86,9 @@ def extreme(call: Call) -> Factoring:
         dims = reduced_dims(a)
         best = getattr(a.self.detach(), f"a{combine}")(dims, True)
         ties = a.self == best
-        share = torch.where(ties, a.self, 0).sum(dims, True) / ties.sum(dims, True)
+        # A NaN takes the gradient of `max` and `min`, and makes that of `amax` and `amin` NaN.
+        ties = ties | a.self.isnan() if compat.op_name(call.op) == combine else ties
+        share = (a.self * ties).sum(dims, True) / ties.sum(dims, True)
         return with_gradient_of(best, share).reshape(call.out.shape)
 
     return reduction(call, across)

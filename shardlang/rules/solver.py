@@ -70,7 +70,7 @@ class _Solver:
             Extent(n, splits[factor]): None
             for operand, factors in self.factors.items()
             for factor, n in zip(factors, operand.shape)
-            if factor in splits and splits[factor][0].axis in summed
+            if factor in splits and splits[factor][0].axis in summed and any(s.ways > 1 for s in splits[factor])
         }
         return Solution(splits, tuple(operands), results, tuple(contracted))
 

@@ -47,6 +47,16 @@ def test_the_first_of_tied_extremes_is_found_without_gathering(function):
     assert {kind for kind, _ in sent(function, (TIES, "S(0)"))[1]} == {"all_reduce"}
 
 
+@pytest.mark.parametrize("odd", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("function", [lambda x: x.amax(0), lambda x: x.max()], ids=["amax", "max"])
+def test_an_extreme_has_one_devices_gradient_beside_a_value_that_is_not_finite(function, odd):
+    x = X.detach().index_fill(0, torch.tensor(5), odd).requires_grad_()
+    y = sl.shard(x, "a: S(0)", sl.Mesh.simulated({"a": 3}))
+    function(x).sum().backward()
+    sl.shard_fn(lambda y: function(y).sum())(y).backward()
+    torch.testing.assert_close(y.grad.full(), x.grad, equal_nan=True)
+
+
 def test_searching_keeps_the_split_of_the_values():
     edges = torch.tensor([-1.0, 0, 1], dtype=torch.float64)
     assert sent(lambda x, edges: torch.bucketize(x, edges), (X, "S(0)"), (edges, "I")) == ("S(0)", [])

@@ -55,6 +55,8 @@ class Trace:
         self.nodes: list[Node] = []
         self.closed_over: dict[int, tuple[Any, Any]] = {}
         """By `id`, each tensor that the function found outside its arguments, and its tracer."""
+        self.arrays: list[tuple[torch.Tensor, torch.Tensor, Source]] = []
+        """Each tensor that shares a NumPy array's memory, a copy of it, and where it was made."""
         self.facts: dict[Extent, int] = {}
         """The sizes that tie this trace to `coords`. It serves every rank that has the same ones."""
         self.named_axes: dict[str, set[str]] = {}

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from shardlang import compat
 from shardlang.errors import refuse
 from shardlang.graph.nodes import Op, Value
 from shardlang.language.layout import Layout, Shape
@@ -50,4 +51,15 @@ def literal(trace: Trace, tensor: torch.Tensor) -> Tracer:
         Op(inputs=(), outputs=(value,), name="tensor", target=torch.clone, args=(tensor,), reaches=((),), **place)
     )
     trace.constants.note_literal(value, tensor)
-    return Tracer.of(trace, value)
+    with compat.plain_eager():
+        if tensor.untyped_storage().resizable():
+            return Tracer.of(trace, value)
+        trace.arrays.append((tensor, tensor.clone(), trace.source))
+    return Tracer.of(trace, value, tensor.stride(), owner="a tensor that shares its memory with a NumPy array")
+
+
+def check_arrays(trace: Trace) -> None:
+    """A NumPy array is held by reference, so each call reads it as the function left it."""
+    for tensor, before, source in trace.arrays:
+        if not torch.allclose(tensor, before, 0, 0, equal_nan=True):
+            raise refuse("This NumPy array is changed after it became a tensor.", "Pass a copy() of it.", source)

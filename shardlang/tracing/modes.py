@@ -17,7 +17,7 @@ from shardlang.tracing.apply import apply
 from shardlang.tracing.builder import Trace, active
 from shardlang.tracing.constants import tensors_in
 from shardlang.tracing.draws import draw_whole
-from shardlang.tracing.lifting import lift, literal
+from shardlang.tracing.lifting import check_arrays, lift, literal
 from shardlang.tracing.mutation import mutate, raw_data, written
 from shardlang.tracing.patches import patched
 from shardlang.tracing.reads import from_tensors, subscript, with_constant_masks
@@ -25,7 +25,7 @@ from shardlang.tracing.tracer import Tracer, needs_data
 from shardlang.tracing.trials import apply_custom
 
 _Tensor: Any = torch.Tensor
-_READS_DATA = {_Tensor.tolist, _Tensor.numpy, _Tensor.__array__}
+_READS_DATA = {getattr(_Tensor, name) for name in ["tolist", "numpy", "__array__", "__float__", "__int__", "__index__"]}
 _SHARES_DATA = {_Tensor.__dlpack__, _Tensor.apply_, _Tensor.map_}
 _FROM_PYTHON = {torch.tensor, torch.as_tensor, torch.asarray, _Tensor.new_tensor}
 _OUTSIDE = "Differentiate outside the shard_fn, with backward() or sl.value_and_grad."
@@ -70,6 +70,8 @@ class _Functions(TorchFunctionMode):
         if function == _Tensor.data.__get__:
             return raw_data(lift(trace, args[0]))
         trace.note_autocast()
+        if kwargs.get("requires_grad"):
+            return self.__torch_function__(function, (), args, {**kwargs, "requires_grad": False}).requires_grad_()
         if function in _FROM_PYTHON:
             return from_tensors(function, args, kwargs)
         if function is _Tensor.__getitem__ or function is _Tensor.__setitem__:
@@ -93,12 +95,17 @@ def _read_only(data: Any) -> Any:
 class _Ops(compat.DispatchMode):
     """Sees each aten op whole, after autocast and before autograd would decompose it."""
 
+    supports_higher_order_operators = True
+
     def __init__(self, trace: Trace) -> None:
         super().__init__()
         self.trace = trace
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         trace, kwargs = self.trace, kwargs or {}
+        if not isinstance(op, compat.OpOverload):
+            advice = "Write it in plain ops; for a branch, compute both sides and use torch.where."
+            raise refuse(f"The higher-order op {op.name()} cannot be traced inside a shard_fn.", advice)
         if op.namespace == "profiler":
             return op(*args, **kwargs)
         if op.namespace in ("c10d", "_c10d_functional"):
@@ -155,6 +162,7 @@ def running(trace: Trace) -> Iterator[None]:
     try:
         with patched(), compat.below_autograd(), _Functions(trace), _Ops(trace):
             yield
+        check_arrays(trace)
     finally:
         active.trace = None
         torch.clear_autocast_cache()

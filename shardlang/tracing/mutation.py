@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ import attrs
 import torch
 
 from shardlang import compat
+from shardlang.graph.nodes import Value
 from shardlang.rules.factoring import named
 from shardlang.rules.reductions import with_gradient_of
 from shardlang.rules.table import aten
@@ -32,7 +34,9 @@ def written(op: compat.OpOverload) -> tuple[str, ...]:
 @functools.cache
 def _pure_form(op: compat.OpOverload) -> compat.OpOverload | None:
     def parameters(overload: compat.OpOverload) -> list[str]:
-        return [str(p.type) for p in compat.schema(overload).arguments if not p.is_out]
+        # With `out=`, a factory takes these from that tensor.
+        options = ("dtype", "layout", "device", "pin_memory") if _takes(overload, "pin_memory") else ()
+        return [str(p.type) for p in compat.schema(overload).arguments if not p.is_out and p.name not in options]
 
     name = compat.op_name(op)
     name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
@@ -54,9 +58,10 @@ def mutate(trace: Trace, op: compat.OpOverload, args: Sequence[Any], kwargs: Map
     kwargs = {key: arg for key, arg in kwargs.items() if key not in names}
     # The pure form may lack a default that this one has.
     args = [*args, *(p.default_value for p in compat.schema(op).arguments[len(args) :] if not p.kwarg_only)]
-    if len(outs) == 1 and _takes_dtype(pure) and kwargs.get("dtype") is None:
-        # A reduction accumulates in the dtype of `out`.
-        kwargs = {**kwargs, "dtype": targets[0].dtype}
+    for option in ("dtype", "device") if len(outs) == 1 else ():
+        # A reduction accumulates in the dtype of `out`, and a factory makes it.
+        if _takes(pure, option) and kwargs.get(option) is None:
+            kwargs = {**kwargs, option: getattr(targets[0], option)}
     for target, result in zip(targets, tensors_in(pure(*args, **kwargs)), strict=True):
         if op is aten.detach_.default or torch.Tag.inplace_view in op.tags:
             _rebind(trace, target, result, name)
@@ -71,8 +76,8 @@ def mutate(trace: Trace, op: compat.OpOverload, args: Sequence[Any], kwargs: Map
     return targets[0] if len(targets) == 1 else tuple(targets)
 
 
-def _takes_dtype(op: compat.OpOverload) -> bool:
-    return any(p.name == "dtype" and p.kwarg_only for p in compat.schema(op).arguments)
+def _takes(op: compat.OpOverload, option: str) -> bool:
+    return any(p.name == option and p.kwarg_only for p in compat.schema(op).arguments)
 
 
 def _fitted(trace: Trace, target: Tracer, result: Any, name: str) -> Any:
@@ -107,8 +112,8 @@ def write(trace: Trace, target: Tracer, new: Any, name: str) -> None:
     if _overlaps(target):
         what = f"{name} writes into an expanded or unfolded tensor, whose elements share memory."
         raise trace.error(what, "clone() it first.")
-    if memory.value.requires_grad and any(view.unseen for view in target.views):
-        what = f"{name} writes into the .data of a tensor with a gradient, which changes what autograd has saved."
+    if any(view.unseen for view in target.views) and _may_be_saved(trace, memory.value):
+        what = f"{name} writes into the .data of a tensor that autograd may have saved."
         raise trace.error(what, "Write under torch.no_grad(), or compute a new tensor.")
     detached = any(_name(view) == "detach" or (trace.grad_enabled and not view.grad_enabled) for view in target.views)
     if detached and lift(trace, new).value.requires_grad:
@@ -127,6 +132,12 @@ def write(trace: Trace, target: Tracer, new: Any, name: str) -> None:
             new = with_gradient_of(new.detach(), chain[0])
     memory.value = lift(trace, new).value
     memory.writes += 1
+
+
+def _may_be_saved(trace: Trace, value: Value) -> bool:
+    """Whether it has a gradient, or anything with one has been computed since it was."""
+    since = itertools.takewhile(lambda node: value not in node.outputs, reversed(trace.nodes))
+    return value.requires_grad or any(output.requires_grad for node in since for output in node.outputs)
 
 
 def _overlaps(x: Tracer) -> bool:

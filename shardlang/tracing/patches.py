@@ -122,7 +122,7 @@ def _drawing(real: Callable[..., Any], name: str) -> Callable[..., Any]:
 
 _SEEDING = "Call mesh.manual_seed(n) outside the shard_fn."
 _GLOBAL_STATE = [
-    (torch, "set_default_dtype", "Pass dtype= instead, or set it around the call."),
+    *((torch, f"set_default_{name}", "Pass dtype=, or set it around the call.") for name in ("dtype", "tensor_type")),
     *((owner, name, _SEEDING) for owner in (torch, torch.random) for name in ("manual_seed", "seed", "set_rng_state")),
     *((torch.cuda, name, _SEEDING) for name in ("manual_seed", "manual_seed_all", "set_rng_state")),
 ]
@@ -149,6 +149,10 @@ def _install() -> None:
     _patch(hooks, "__enter__", _refusing(hooks.__enter__, "saved_tensors_hooks or save_on_cpu", advice))
     for owner, name, advice in _GLOBAL_STATE:
         _patch(owner, name, _refusing(getattr(owner, name), f"{owner.__name__}.{name}", advice))
+    if "torch._dynamo" in sys.modules:
+        # A compiled function is traced as the plain one. Within a compiled caller the stance cannot be changed.
+        with contextlib.suppress(RuntimeError):
+            _installed.enter_context(torch.compiler.set_stance("force_eager"))
     for module, name in _PYTHON_DRAWS:
         _patch(module, name, _drawing(getattr(module, name), f"{module.__name__}.{name}"))
 

@@ -30,7 +30,7 @@ def from_tensors(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapp
         return torch.tensor(item, dtype=wanted, device=tensors[0].device)
 
     device = kwargs.get("device") or (args[0].device if at else "cpu")
-    return torch.as_tensor(stacked(data), dtype=wanted, device=device).requires_grad_(bool(kwargs.get("requires_grad")))
+    return torch.as_tensor(stacked(data), dtype=wanted, device=device)
 
 
 def _is_position(trace: Trace, item: Any) -> bool:

@@ -38,6 +38,7 @@ READS = {
     "unique": lambda x: torch.tensor([3, 1, 3]).unique().sum(),
     "repeats": lambda x: torch.arange(2).repeat_interleave(torch.tensor([1, 3])),
     "one_hot": lambda x: F.one_hot(torch.tensor(3)),
+    "requires_grad": lambda x: 1 + torch.zeros(2, requires_grad=True).requires_grad,
     "view": written_through_a_view,
 }
 
@@ -58,6 +59,7 @@ SCALE = torch.tensor(2.0)
         lambda x: SCALE.tolist(),
         lambda x: SCALE.numpy(),
         lambda x: bool(SCALE),
+        lambda x: torch.Tensor([SCALE]),
         lambda x: torch.full((2,), SCALE).sum().item(),
         lambda x: torch.rand(()).item(),
         lambda x: torch.ones(2).bernoulli_(0.5).tolist(),

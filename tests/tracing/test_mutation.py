@@ -1,5 +1,6 @@
 """In-place updates, through views too, and what shares memory with what."""
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -95,6 +96,11 @@ def with_out(x):
     torch.sort(x.detach(), 1, out=(values, order))
     torch.add(x.detach()[0], 1, out=values[1])
     return x * total + values * order
+
+
+def with_a_factorys_out(x):
+    steps = torch.arange(0.1, 0.45, 0.1, out=torch.empty(4, dtype=x.dtype))
+    return x @ torch.nn.init.eye_(torch.empty(4, 4, dtype=x.dtype)) * steps
 
 
 def with_wider_out(x):
@@ -261,6 +267,9 @@ OUTSIDE = torch.zeros(4)
         (lambda x: F.batch_norm(x.float(), OUTSIDE, OUTSIDE, training=True), "a tensor from outside"),
         (lambda x: F.embedding(torch.tensor([0]), x, max_norm=1.0), "writes into the argument x"),
         (lambda x: (x * 2).data.clamp_(0), r"\.data"),
+        (lambda x: (mask := torch.ones(4), x * mask, mask.data.zero_()), r"\.data"),
+        (lambda x: torch.from_numpy(numpy.ones(2)).add_(1), "NumPy array"),
+        (lambda x: (array := numpy.ones(2), torch.tensor(array), array.fill(0))[1], "NumPy array is changed"),
         (lambda x: (x * 2).detach().add_(x), "detached"),
         (lambda x: (x[0] * 2).expand(3, 4).add_(1), "expanded"),
         (lambda x: (x * 2).unfold(0, 2, 1).add_(1), "unfolded"),

@@ -1,6 +1,7 @@
 """What a trace cannot honour is refused by name, at the user's line, and leaves PyTorch as it was."""
 
 import dataclasses
+import functools
 import random
 
 import numpy
@@ -54,6 +55,7 @@ def dual(x):
         (lambda x: torch.func.grad(torch.sum)(x), "torch.func"),
         (lambda x: torch.func.jacrev(torch.sin)(x), "torch.func"),
         (lambda x: torch.func.jvp(torch.sin, (x,), (x,)), "torch.func"),
+        (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), "higher-order op cond"),
         (dual, "Forward-mode"),
         (within(torch.autograd.graph.save_on_cpu), "save_on_cpu"),
         (within(torch.random.fork_rng), "set_rng_state"),
@@ -75,6 +77,11 @@ def test_what_cannot_be_traced_is_refused_by_name(function, name):
     x = torch.ones(2, requires_grad=True)
     torch.utils.checkpoint.checkpoint(torch.exp, x, use_reentrant=True).sum().backward()
     assert x.grad.dtype == torch.float32 and type(random.random).__name__ == "builtin_function_or_method"
+
+
+def test_a_compiled_function_is_traced_as_the_plain_one():
+    compiled = torch.compile(lambda x: x.sin() * x.sum(), backend="eager")
+    agrees(lambda x: compiled(x), MESH, (randn(5), "<tp: S(0)>"))
 
 
 def test_a_tensor_operator_does_not_swallow_a_refusal():
@@ -114,10 +121,10 @@ def test_a_transform_around_a_call_is_refused(transform):
 
 
 def test_a_tracer_that_a_lazy_cache_keeps_is_refused_wherever_it_is_used():
-    cache = {}
-    fn = sl.shard_fn(lambda x: x * cache.setdefault("table", torch.arange(4)))
+    table = functools.cache(torch.arange)
+    fn = sl.shard_fn(lambda x: x * table(4))
     fn(sl.shard(randn(4), "<tp: S(0)>", MESH))
-    for use in (lambda: cache["table"] + 1, cache["table"].tolist, lambda: fn(sl.shard(randn(4), "<>", MESH))):
+    for use in (lambda: table(4) + 1, table(4).tolist, lambda: fn(sl.shard(randn(4), "<>", MESH))):
         with pytest.raises(sl.ShardTypeError, match="outlived"):
             use()
 

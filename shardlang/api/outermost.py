@@ -18,7 +18,8 @@ from shardlang.graph.per_rank import Extent
 from shardlang.language.layout import Layout, Shape
 from shardlang.language.types import Type
 from shardlang.planning.explicit import check_explicit
-from shardlang.planning.passes import drop_dead, optimise
+from shardlang.planning.passes import optimise
+from shardlang.planning.simplifying import drop_dead
 from shardlang.runtime import dtensors
 from shardlang.runtime.mesh import Mesh
 from shardlang.runtime.sharded import Sharded

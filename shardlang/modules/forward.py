@@ -68,7 +68,8 @@ class Forward:
     @contextlib.contextmanager
     def _weights_swapped(self, trace: Trace) -> Iterator[None]:
         tracers = {name: lift(trace, weight.value) for weight in self.weights for name in weight.names}
-        if odd := tracers.keys() ^ named_tensors(self.module).keys():
+        originals = named_tensors(self.module)
+        if odd := tracers.keys() ^ originals.keys():
             what = f"{min(odd)} has been added to the module, or taken from it, since it was sharded."
             raise refuse(what, "Call sl.shard_module again.")
         by_tracer = {id(tracers[weight.names[0]]): weight for weight in self.weights}
@@ -95,6 +96,9 @@ class Forward:
         finally:
             for holder, table, own, _, _ in swaps:
                 holder[table] = own
+        if stale := [name for name, tensor in originals.items() if id(tensor) in trace.closed_over]:
+            advice = "That is the original's tensor, not the sharded one. Read it as an attribute of its module."
+            raise refuse(f"forward reaches {stale[0]} through a reference of its own, such as a list.", advice)
         # An assignment may read what another one replaces, so all are read before any is written.
         assigned = [
             (prefix + name, _assignable(prefix + name, tracers.get(prefix + name), new))

@@ -47,7 +47,12 @@ def match_types(
     if not isinstance(types, Mapping):
         advice = 'It reads like {"*.q_proj.weight": "<tp: S(0)>"}, and {} leaves every weight whole.'
         raise refuse(f"types must be a dict from patterns to types, but is a {type(types).__name__}.", advice)
-    submodules = [name for name, _ in module.named_modules(remove_duplicate=False)]
+    # A container, such as a ModuleList, is never called.
+    submodules = [
+        n
+        for n, sub in module.named_modules(remove_duplicate=False)
+        if type(sub).forward is not nn.Module.forward or "forward" in vars(sub)
+    ]
     placed: dict[str, Type] = {}
     boundaries: dict[str, Boundary] = {}
     for pattern, text in types.items():
@@ -71,12 +76,18 @@ def match_types(
         if len(sides) == 1:
             placed |= dict.fromkeys(found, Type.of(text))
         else:
-            boundaries |= dict.fromkeys(found, Boundary(*(Type(side.strip()) for side in sides)))
+            boundaries |= dict.fromkeys(_outermost(found), Boundary(*(Type(side.strip()) for side in sides)))
     return placed, boundaries
 
 
 def _matching(pattern: str, names: Collection[str]) -> list[str]:
-    return [name for name in names if fnmatch.fnmatchcase(name, pattern.strip())]
+    return [name for name in names if fnmatch.fnmatchcase(name, pattern.strip()) and (name or not pattern.strip())]
+
+
+def _outermost(paths: Collection[str]) -> list[str]:
+    """Leaves out the submodules of others, so that "layers.*" means the layers and not all of their parts."""
+    every = set(paths)
+    return [path for path in paths if not any(path[:at] in every for at, c in enumerate(path) if c == ".")]
 
 
 def positional_names(module: nn.Module) -> tuple[str, ...]:

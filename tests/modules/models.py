@@ -70,7 +70,7 @@ TENSOR_PARALLEL = {
         "cls.predictions.bias": COLUMN,
     },
 }
-BLOCKS = {llama: "model.layers.?", gpt2: "transformer.h.?", phi3: "model.layers.?", bert: "bert.encoder.layer.?"}
+BLOCKS = {llama: "model.layers.*", gpt2: "transformer.h.*", phi3: "model.layers.*", bert: "bert.encoder.layer.*"}
 INPUTS = dict.fromkeys(("input_ids", "attention_mask", "labels"), "<dp: S(0), cp: S(1)>")
 
 

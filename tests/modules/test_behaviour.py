@@ -105,10 +105,12 @@ def test_train_then_eval_are_each_right():
         assert sharded.eval()(**arguments).loss.item() == pytest.approx(expected, abs=2e-6)
 
 
-def test_accumulation_clipping_and_an_optimiser_train_as_on_one_device():
+@pytest.mark.parametrize("clipped", ["params", "parameters"])
+def test_accumulation_clipping_and_an_optimiser_train_as_on_one_device(clipped):
     model = build(llama)
     sharded = sharded_llama(model)
-    clips = {model: (nn.utils.clip_grad_norm_, list(model.parameters())), sharded: (sl.clip_grad_norm_, sharded.params)}
+    ours = sharded.params if clipped == "params" else list(sharded.parameters())
+    clips = {model: (nn.utils.clip_grad_norm_, list(model.parameters())), sharded: (sl.clip_grad_norm_, ours)}
     norms = {model: [], sharded: []}
     for module, (clip, parameters) in clips.items():
         groups = [[p for name, p in module.named_parameters() if ("norm" in name) == bare] for bare in (False, True)]
@@ -211,6 +213,7 @@ class Running(nn.Module):
         super().__init__()
         self.body, self.total = body, torch.zeros(())
         self.weight = nn.Parameter(torch.ones(3))
+        self.aliases = [self.weight]
         self.register_buffer("table", torch.ones(3))
 
     def forward(self, x, notes=None):
@@ -221,6 +224,7 @@ class Running(nn.Module):
     ("body", "message"),
     [
         (lambda m, x, notes: m.weight.detach().mul_(2), "writes into the parameter weight"),
+        (lambda m, x, notes: x * m.aliases[0], "reaches weight through a reference of its own"),
         (lambda m, x, notes: x.mul_(2), "writes into the argument"),
         (lambda m, x, notes: setattr(m, "table", torch.ones(4)), "gives table another shape"),
         (lambda m, x, notes: m.table.add_(m.weight), "gradient"),
@@ -265,6 +269,19 @@ def test_pytorchs_own_transformer_layer_is_right_in_training_and_in_inference():
     with torch.no_grad():
         torch.testing.assert_close(sharded.eval()(x).full(), model(x))
         assert sharded.plan(x).fallbacks == []
+
+
+@pytest.mark.parametrize(
+    "wrap", [nn.utils.parametrizations.weight_norm, nn.utils.parametrizations.spectral_norm], ids=lambda f: f.__name__
+)
+def test_a_parametrised_weight_is_right_call_after_call(wrap):
+    model, reference = (build(lambda: wrap(nn.Linear(6, 4))) for _ in range(2))
+    sharded = sl.shard_module(model, {}, {"input": "<dp: S(0)>"}, "dp", MESH)
+    for rows in (3, 4, 4):
+        sharded(randn(rows, 6)).full().square().sum().backward()
+        reference(randn(rows, 6)).square().sum().backward()
+    assert_same_gradients(sharded, reference, 1e-10)
+    torch.testing.assert_close(sharded.full_state_dict(), reference.state_dict())
 
 
 def test_the_options_of_shard_fn_pass_through():

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.tensor import Shard, distribute_tensor
 
 import shardlang as sl
 from tests.modules.models import (
@@ -110,6 +111,12 @@ def test_tensor_parallelism_takes_two_all_reduces_a_layer_and_gathers_nothing(ma
     assert set(kinds_on(plan, "tp", "backward")) == {"all_reduce"}
 
 
+@pytest.mark.parametrize("make", MODELS)
+def test_data_parallelism_moves_no_mask(make):
+    plan = agrees(build(make), sl.Mesh.simulated({"dp": 2}), {})
+    assert all("cross_entropy" in c.reason for c in plan.collectives if c.phase == "forward")
+
+
 def test_sequence_parallelism_gathers_and_scatters_around_each_block():
     plan = agrees(build(llama), sl.Mesh.simulated({"tp": 2}), types_for(llama, True))
     kinds = [c.kind for c in plan.collectives if c.phase == "forward" and "cross_entropy" not in c.reason]
@@ -199,6 +206,22 @@ def on_real_ranks(make, shape, fsdp):
 def test_real_ranks_match_one_device_and_run_the_collectives_of_the_plan(ranks, make, shape, fsdp):
     for ran, planned in ranks.run(on_real_ranks, make, shape, fsdp):
         assert sorted(ran) == sorted(planned)
+
+
+def with_dtensors():
+    mesh, model = sl.Mesh.distributed({"dp": 4}), build(convolutional)
+    sharded, images = sl.shard_module(model, {}, fsdp="dp", mesh=mesh), torch.randn(6, 3, 6, 6, dtype=torch.float64)
+    result = sharded(distribute_tensor(images, mesh.device_mesh, [Shard(0)])).full_tensor()
+    expected = model(images)
+    torch.testing.assert_close(result, expected)
+    for scores in (result, expected):
+        scores.square().sum().backward()
+    assert_same_gradients(sharded, model, 1e-10)
+    torch.testing.assert_close(sharded.full_state_dict(), model.state_dict())
+
+
+def test_batch_norm_on_real_ranks_takes_and_gives_dtensors(ranks):
+    ranks.run(with_dtensors)
 
 
 def with_own_rows():

@@ -2,10 +2,11 @@
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import shardlang as sl
-from tests.modules.models import agrees, bert, build, llama, mlp, phi3
+from tests.modules.models import SIZES, TOKENS, agrees, bert, build, llama, mlp, phi3
 from tests.reference import randn
 
 MESH = sl.Mesh.simulated({"dp": 2, "tp": 2})
@@ -19,6 +20,7 @@ MESH = sl.Mesh.simulated({"dp": 2, "tp": 2})
         ({"*.q_proj": "<tp: S(0)>"}, "It matches a submodule"),
         ({"*.q_proj.weight": "<tp: I> -> <tp: I>"}, "It matches a parameter"),
         ({"*.mlpp": "<tp: I> -> <tp: I>"}, r"matches no submodule(.|\n)*'model.layers.\*.mlp'"),
+        ({"model.layers": "<tp: I> -> <tp: I>"}, r"matches no submodule(.|\n)*'model.layers.\*'"),
         ({"*.mlp": "<tp: I> -> <tp: I> -> <tp: I>"}, "more than one arrow"),
         ({"*.norm.weight": "<tp: S(1)>"}, r"model.norm.weight has shape \[16\]"),
         ({"*.norm.weight": "<tp: V>"}, "a weight is one value"),
@@ -82,6 +84,16 @@ def test_llamas_own_plan_splits_its_layers_and_gathers_no_activation(tied):
     assert types["model.layers.*.mlp.down_proj.weight"] == "<tp: S(1)>"
     assert "model.layers.*.self_attn.o_proj.bias" not in types
     plan = agrees(model, MESH, types, fsdp="dp")
+    assert {c.kind for c in plan.collectives if "tp" in c.axes} == {"all_reduce"}
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma2", "gpt_neox"])
+def test_the_plans_of_other_families_need_only_all_reduces(family):
+    config = transformers.AutoConfig.for_model(
+        family, **SIZES, **TOKENS, vocab_size=37, num_key_value_heads=2, head_dim=4
+    )
+    model = build(lambda: transformers.AutoModelForCausalLM.from_config(config))
+    plan = agrees(model, MESH, sl.types_from_tp_plan(model))
     assert {c.kind for c in plan.collectives if "tp" in c.axes} == {"all_reduce"}
 
 

@@ -1,0 +1,69 @@
+"""How far a rank's resident memory rises while a Llama is loaded on 4 ranks, beside loading it whole. Needs Linux."""
+
+import argparse
+import pathlib
+import re
+import tempfile
+
+import torch
+import transformers
+
+import shardlang as sl
+from tests.benchmarks.hugging_face import SHAPE, make_llama
+from tests.ranks import Ranks
+
+WAYS = ("meta, load_safetensors", "meta, load_checkpoint", "from_pretrained")
+
+
+def resident(field):
+    return int(re.search(rf"{field}:\s+(\d+) kB", pathlib.Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def load(folder, way, mesh):
+    if way == "from_pretrained":
+        model = transformers.LlamaForCausalLM.from_pretrained(folder)
+    else:
+        with torch.device("meta"):
+            model = transformers.LlamaForCausalLM(transformers.LlamaConfig.from_pretrained(folder))
+    types = {"*.embed_tokens.weight": "<tp: S(0)>", **sl.types_from_tp_plan(model)}
+    sharded = sl.shard_module(model, types, fsdp="dp", mesh=mesh)
+    if way != "from_pretrained":
+        getattr(sharded, way.removeprefix("meta, "))(folder)
+    return sharded
+
+
+def rise(small, large, way):
+    """The rise in this process's peak, mapped files included, and the bytes of its share."""
+    transformers.logging.disable_progress_bar()
+    mesh = sl.Mesh.distributed(SHAPE, device="cpu")
+    load(small, way, mesh)  # leaves imports out of the figure
+    pathlib.Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = resident("VmRSS")
+    sharded = load(large, way, mesh)
+    return resident("VmHWM") - before, sum(shard.nbytes for shard in sharded.parameters())
+
+
+def write(folder, model):
+    """Safetensors, and a checkpoint from another mesh than the one that loads it."""
+    model.save_pretrained(folder)
+    sl.shard_module(model, fsdp="dp", mesh=sl.Mesh.simulated({"dp": 4})).save_checkpoint(folder)
+    return sum(weight.nbytes for weight in model.parameters())
+
+
+def main(argv=None):
+    options = argparse.ArgumentParser(description=__doc__)
+    options.add_argument("--layers", type=int, default=16)
+    args = options.parse_args(argv)
+    transformers.logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory() as small, tempfile.TemporaryDirectory() as large:
+        write(small, make_llama(64))
+        size = write(large, make_llama(1024, args.layers, vocab=8192))
+        print(f"Loading a Llama of {size / 2**20:.0f} MiB at dp=2, tp=2: the largest rise on any rank")
+        for way in WAYS:
+            with Ranks(4) as pool:
+                peak, share = max(pool.run(rise, small, large, way, timeout=600))
+            print(f"  {way:<24}{peak / 2**20:8.0f} MiB  {peak / share:.2f}x its share")
+
+
+if __name__ == "__main__":
+    main()

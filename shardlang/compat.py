@@ -213,3 +213,12 @@ def tracing_saved_tensors_hooks() -> Iterator[None]:
             yield
     finally:
         _C._autograd._saved_tensors_hooks_set_tracing(before)
+
+
+def shares_memory(tensor: torch.Tensor) -> bool:
+    """Whether anything else holds this tensor or its storage, apart from a base that only it keeps alive."""
+    held = [tensor] if tensor._base is None else [tensor, tensor._base]
+    # A view holds its base, and the storage object that is made to ask holds the storage.
+    if any(t._use_count() > 1 + (t is not tensor) for t in held):
+        return True
+    return _C._storage_Use_Count(tensor.untyped_storage()._cdata) > len(held) + 1

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
+from collections.abc import Iterator, ValuesView
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from shardlang import compat, trees
+from shardlang.api.entering import is_tensor
 from shardlang.api.refusals import public
 from shardlang.api.values import outside_a_trace
 from shardlang.errors import refuse
@@ -23,27 +26,48 @@ from shardlang.runtime.sharded import Sharded
 
 @public
 def broadcast_(tree: Any, src: int = 0, mesh: Mesh | None = None) -> None:
-    """Makes the replicas of every plain tensor, `Sharded` and DTensor in a pytree equal, in place.
+    """Makes the replicas of every plain tensor, `Sharded` and DTensor in a pytree or module equal, in place.
 
     Each rank copies from the rank that has `src`'s coordinates on the value's `I` and `R` axes, and its own on the
     others, so shards and pieces stay distinct. `src` is a rank of `mesh`, which defaults to that of the `Sharded`
     values, the one in force, the root mesh of the DTensors, or all processes. Every rank must call it.
     """
     outside_a_trace("broadcast_")
-    if isinstance(tree, torch.nn.Module):
-        tree = [*tree.parameters(), *tree.buffers()]
-    elif trees.branch(tree) is None and not hasattr(tree, "__iter__") and not isinstance(tree, Sharded):
-        raise refuse(f"sl.broadcast_ takes tensors or pytrees of them, but got a {type(tree).__name__}.")
-    values = list({id(x): x for x in trees.leaves(tree) if isinstance(x, torch.Tensor | Sharded)}.values())
+    if not (trees.branch(tree) or isinstance(tree, Iterator | ValuesView | torch.nn.Module) or is_tensor(tree)):
+        raise refuse(f"sl.broadcast_ takes tensors, modules or pytrees of them, but got a {type(tree).__name__}.")
+    values = list({id(x): x for x in _tensors(list(tree) if isinstance(tree, ValuesView) else tree)}.values())
     mesh = _default_mesh(values) if mesh is None else required_mesh(mesh)
     if not hasattr(src, "__index__") or not 0 <= operator.index(src) < mesh.size:
         raise refuse(f"src must be a rank of {mesh}, from 0 to {mesh.size - 1}, but is {src!r}.")
     # Every value is checked before the first is sent.
     work = [_replicas(value, mesh) for value in values]
+    if mesh.check_ranks:
+        _check_alike(values, operator.index(src), mesh)
     with torch.no_grad():
         for shards, axes in work:
             if axes and shards[0].device.type != "meta":
                 _broadcast(shards, axes, operator.index(src), mesh)
+
+
+def _tensors(tree: Any) -> Iterator[Any]:
+    for leaf in trees.leaves(tree):
+        if isinstance(leaf, torch.nn.Module):
+            yield from (*leaf.parameters(), *leaf.buffers())
+        elif is_tensor(leaf):
+            yield leaf
+
+
+def _check_alike(values: list[Any], src: int, mesh: Mesh) -> None:
+    """Pieces may differ in shape from rank to rank, so only the type of a value with a `V` axis is compared."""
+    forms = [
+        f"{x.dtype} {x.type if isinstance(x, Sharded) and 'V' in x.spec.layout.kinds else list(x.shape)}"
+        for x in values
+    ]
+    calls = mesh.backend.share([[f"src={src}", *forms]])
+    for rank, call in enumerate(calls):
+        for first, other in itertools.zip_longest(calls[0], call, fillvalue="nothing"):
+            if first != other:
+                raise refuse(f"Ranks 0 and {rank} do not broadcast the same: one has {first}, and the other {other}.")
 
 
 def _default_mesh(values: list[Any]) -> Mesh:

@@ -102,12 +102,11 @@ class Importer:
             raise refuse(f"{subject} has its own order of uneven splits, which its gradient could not have.")
         self.gradient = _Wrapper(device_mesh, summed if shown else placements_of(layout.dual, axes), shape, dtype)
 
-    def local(self, dt: DTensor) -> torch.Tensor:
+    def data(self, dt: DTensor) -> torch.Tensor:
+        """The local tensor of `spec`, which may be the very one that `dt` holds."""
         if self._reduced is not None:
             dt = cast(DTensor, dt.detach()).redistribute(placements=self._reduced)
         local = compat.local_of(dt)
-        # A write to a DTensor counts only on the DTensor, and autograd must see it wherever it saved the local tensor.
-        local = local.detach() if dt.is_inference() or local.is_inference() else compat.with_version_of(dt, local)
         if local.shape != self._local_shape:
             if local.numel() or math.prod(self._local_shape):
                 raise refuse(
@@ -117,6 +116,12 @@ class Importer:
                 )
             local = local.reshape(self._local_shape)
         return local if self._divisor == 1 else local / self._divisor
+
+    def local(self, dt: DTensor) -> torch.Tensor:
+        """As `data`, but a tensor of its own, outside autograd."""
+        data = self.data(dt)
+        # A write to a DTensor counts only on the DTensor, and autograd must see it wherever it saved the local tensor.
+        return data.detach() if dt.is_inference() or data.is_inference() else compat.with_version_of(dt, data)
 
     def __call__(self, dt: DTensor, mesh: Mesh) -> Sharded:
         local = _Import.apply(dt, self) if dt.requires_grad and torch.is_grad_enabled() else self.local(dt)
@@ -132,12 +137,15 @@ class Importer:
 class _Import(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, dt: DTensor, importer: Importer) -> torch.Tensor:
-        ctx.importer = importer
+        ctx.importer, ctx.leaf = importer, dt.is_leaf
         return importer.local(dt)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[DTensor, None]:
         check_first_order()
+        # Autograd keeps a new DTensor as .grad without a copy, although its local tensor may be another's gradient too.
+        if ctx.leaf and compat.shares_memory(gradient):
+            gradient = gradient.clone()
         return ctx.importer.gradient(gradient), None
 
 
@@ -215,8 +223,8 @@ class _Export(torch.autograd.Function):
         if gradient is None:
             return None, None, None
         # DTensor's ops may hand back a gradient in any placements.
-        given = imported(gradient, ctx.mesh, ctx.exporter.lacking, "The gradient")
-        return relayout(given.spec, given.shards, ctx.exporter.spec.layout.dual)[0], None, None
+        given = importer_of(gradient, ctx.mesh, ctx.exporter.lacking, "The gradient")
+        return relayout(given.spec, [given.data(gradient)], ctx.exporter.spec.layout.dual)[0], None, None
 
 
 def without_varying(layout: Layout, device_meshes: Sequence[DeviceMesh]) -> DeviceMesh | None:

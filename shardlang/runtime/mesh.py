@@ -82,7 +82,7 @@ class Mesh:
         defaults to the GPU of LOCAL_RANK where NCCL is in use. `check_ranks` compares the ranks' calls before
         each one runs. `timeout` is how many seconds a collective waits for the other ranks.
         """
-        limit = datetime.timedelta(seconds=timeout) if isinstance(timeout, int | float) else timeout
+        limit = _time_limit(timeout)
         if not dist.is_initialized() and "RANK" not in os.environ:
             advice = "Start this script with torchrun, or use Mesh.simulated(...) in one process."
             raise refuse("Mesh.distributed needs one process for each rank, but RANK is not set.", advice)
@@ -99,6 +99,7 @@ class Mesh:
             ranks = torch.tensor(processes, device="cpu").view(grid.sizes)
             device_mesh = DeviceMesh.from_group(lines, place.type, ranks, mesh_dim_names=grid.axes)
             made[key] = Mesh(Distributed(grid, place, processes, groups), device_mesh=device_mesh)
+            made[_identity(device_mesh)] = made[key]
         return Mesh(made[key].backend, check_ranks, made[key].device_mesh)
 
     @staticmethod
@@ -108,11 +109,10 @@ class Mesh:
         Every rank of it must call this, since groups that span several axes may have to be made. Without
         `check_ranks` it is the very mesh on which DTensors of that `DeviceMesh` run, so its seed is theirs.
         """
-        grid = grid_of(device_mesh)
-        # Equal slices of different roots have different axes beside them.
-        made, name = _made.setdefault(dist.group.WORLD, {}), (device_mesh, compat.root_mesh(device_mesh))
+        grid, processes = grid_of(device_mesh), processes_of(device_mesh)
+        made, name = _made.setdefault(dist.group.WORLD, {}), _identity(device_mesh)
         if name not in made:
-            processes, place = processes_of(device_mesh), _device_of(device_mesh)
+            place = _device_of(device_mesh)
             key = (grid, place, processes, None)
             if key not in made:
                 backend = Distributed(grid, place, processes, groups_of(device_mesh, grid, processes))
@@ -175,6 +175,18 @@ class Mesh:
 
     def _repr_html_(self) -> str:
         return mesh_html(self.backend.shape, self.backend.kind, self.rank)
+
+
+def _identity(device_mesh: DeviceMesh) -> tuple[Any, ...]:
+    """Equal DeviceMeshes may have different axes beside them, and process groups with different time-outs."""
+    return device_mesh, compat.root_mesh(device_mesh), *device_mesh.get_all_groups()
+
+
+def _time_limit(timeout: Any) -> datetime.timedelta | None:
+    seconds = timeout.total_seconds() if isinstance(timeout, datetime.timedelta) else timeout
+    if seconds is not None and not (isinstance(seconds, int | float) and 0 < seconds < 1e9):
+        raise refuse(f"timeout must be a positive number of seconds, but is {timeout!r}.")
+    return None if seconds is None else datetime.timedelta(seconds=seconds)
 
 
 def _device_of(device_mesh: DeviceMesh) -> torch.device:

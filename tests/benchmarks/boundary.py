@@ -14,6 +14,11 @@ def by_dtensor(dt):
     return DTensor.from_local(dt.to_local(), dt.device_mesh, dt.placements, shape=dt.shape, stride=dt.stride())
 
 
+def by_dtensor_without_shape(dt):
+    """Right only on even shards."""
+    return DTensor.from_local(dt.to_local(), dt.device_mesh, dt.placements)
+
+
 def by_shardlang(dt):
     return sl.to_dtensor(sl.from_dtensor(dt))
 
@@ -29,7 +34,12 @@ def with_backward(trip, dt, gradient):
 
 def main(argv=None):
     args = harness.parse(harness.parser(__doc__), argv)
-    trips = {"to_local, from_local": by_dtensor, "from_dtensor, to_dtensor": by_shardlang, "a whole shard_fn": identity}
+    trips = {
+        "DTensor": by_dtensor,
+        "DTensor, without shape=": by_dtensor_without_shape,
+        "shardlang": by_shardlang,
+        "a whole shard_fn": identity,
+    }
     with harness.fake_ranks(4):
         device_mesh = init_device_mesh(args.device, (2, 2), mesh_dim_names=("dp", "tp"))
         whole = torch.randn(8, 8, device=args.device)

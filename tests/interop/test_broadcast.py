@@ -64,7 +64,7 @@ def test_plain_tensors_alone_are_broadcast_to_every_process():
     layer, expanded = nn.BatchNorm1d(2), torch.tensor([rank], dtype=torch.int16).expand(3)
     nn.init.constant_(layer.weight, rank)
     layer.running_mean += rank
-    sl.broadcast_(layer, src=2)
+    sl.broadcast_([layer], src=2)
     sl.broadcast_({"a": [expanded, torch.empty(0)], "note": "static"}, src=1)
     assert layer.weight.tolist() == layer.running_mean.tolist() == [2, 2] and expanded.tolist() == [1, 1, 1]
 
@@ -81,6 +81,15 @@ def test_src_is_a_rank_of_the_mesh_whatever_the_order_of_its_processes():
     for src in (4, -1, "0"):
         with refused("src must be a rank"):
             sl.broadcast_(plain, src, root)
+
+
+@on_ranks
+def test_what_cannot_be_broadcast_is_refused_on_every_rank():
+    with refused("but got a set"):
+        sl.broadcast_({torch.ones(2)})
+    mesh = sl.Mesh.from_device_mesh(grid(tp=4), check_ranks=True)
+    with pytest.raises(sl.ShardTypeError, match=r"Ranks 0 and 3 .* \[2\], and the other .* \[3\]"):
+        sl.broadcast_([torch.ones(2), torch.ones(2 + (dist.get_rank() == 3))], mesh=mesh)
 
 
 def test_simulated_replicas_agree_and_shards_stay():

@@ -7,9 +7,10 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.utils.checkpoint import checkpoint
 
 import shardlang as sl
-from tests.interop.support import grid, on_ranks, randn, refused, same, silent, spread
+from tests.interop.support import grid, on_eight_ranks, on_ranks, randn, refused, same, silent, spread
 from tests.ranks import counting
 
 
@@ -273,3 +274,33 @@ def test_clipping_and_stepping_count_each_element_once_over_values_of_every_kind
         torch.optim.SGD(tensors, lr=1).step()
     for actual, expected in zip(params, wholes):
         same(actual, expected)
+
+
+@on_ranks
+def test_a_call_under_activation_checkpointing_and_inference_mode():
+    wholes = randn(3, 8), randn(7, 8), randn(8, 7)
+    args = [spread(whole, grid(tp=4), Shard(dim), grad=True) for whole, dim in zip(wholes, (1, 0, 1))]
+    expected, gradients = on_one_device(mlp.__wrapped__, *wholes)
+    with torch.inference_mode():
+        same(mlp(spread(wholes[0], grid(tp=4), Shard(1)), *args[1:]), expected)
+    checkpoint(mlp, *args, use_reentrant=False).to_local().square().sum().backward()
+    for arg, gradient in zip(args, gradients):
+        same(arg.grad, gradient)
+
+
+@on_eight_ranks
+def test_each_stage_of_a_pipeline_runs_on_its_own_two_axes():
+    root = grid(pp=2, dp=2, tp=2)
+    wholes = randn(5, 4, seed=root.get_local_rank("pp")), randn(7, 4), randn(4, 7)
+    stage = root["dp", "tp"]
+    args = [spread(wholes[0], stage, Shard(0), Shard(1), grad=True)]
+    args += [spread(w, root["tp"], Shard(dim), grad=True) for w, dim in zip(wholes[1:], (0, 1))]
+    expected, gradients = on_one_device(lambda *args: mlp(*args).sum(), *wholes)
+    total = sl.shard_fn(lambda *args: sl.reinterpret(mlp(*args).sum(), "<dp: P>"))(*args)
+    assert (total.device_mesh, total.placements) == (stage, (Replicate(), Replicate()))
+    total.square().backward()
+    for actual, wanted in zip([total, *(arg.grad for arg in args)], [expected, *gradients]):
+        same(actual, wanted)
+    pieces = center(spread(randn(7, 4), root, Replicate(), Shard(1), Shard(0)))
+    assert (pieces.device_mesh, pieces.placements) == (root["pp", "tp"], (Replicate(), Shard(0)))
+    same(pieces, center(randn(7, 4)).chunk(2, 1)[root.get_local_rank("dp")])

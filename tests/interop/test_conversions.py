@@ -210,6 +210,10 @@ def test_a_mesh_and_its_device_mesh_lead_to_each_other():
     dt = spread(randn(5), mesh.device_mesh["tp"], Shard(0))
     same(dt, randn(5))
     same(sl.from_dtensor(dt, mesh), randn(5))
+    patient = sl.Mesh.distributed({"dp": 2, "cp": 1, "tp": 2}, timeout=600)
+    assert sl.Mesh.from_device_mesh(patient.device_mesh) == patient
+    with refused("timeout must be a positive number"):
+        sl.Mesh.distributed({"tp": 4}, timeout="60")
     shuffled = grid(dp=2, tp=2, order=(3, 1, 0, 2))
     assert sl.Mesh.from_device_mesh(shuffled).rank == (3, 1, 0, 2).index(dist.get_rank())
     assert sl.Mesh.from_device_mesh(shuffled).device_mesh == shuffled
@@ -243,3 +247,23 @@ def test_the_partial_results_of_dtensors_own_ops_come_in_reduced():
     rows = spread(table, grid(tp=4), Shard(0))
     same(sl.from_dtensor(F.embedding(spread(tokens, grid(tp=4), Replicate()), rows)), table[tokens])
     same(sl.from_dtensor(torch.linalg.vector_norm(rows)), table.norm())
+
+
+@on_ranks
+def test_two_leaves_that_get_one_gradient_accumulate_it_apart():
+    dtensors = [spread(randn(8), grid(tp=4), Shard(0), grad=True) for _ in range(2)]
+    values = [sl.shard(randn(8).requires_grad_(), "<tp: S(0)>", grid(tp=4)) for _ in range(2)]
+    for _ in range(2):
+        (3 * sl.shard_fn(lambda x, y: x + y)(*dtensors)).to_local().sum().backward()
+        (3 * (sl.to_dtensor(values[0]) + sl.to_dtensor(values[1]))).to_local().sum().backward()
+    for leaf in dtensors + values:
+        same(leaf.grad, torch.full((8,), 6.0).double())
+
+
+@on_ranks
+def test_a_gradient_that_nothing_else_holds_is_not_copied():
+    w, addresses = spread(randn(8, 3), grid(tp=4), Shard(0), grad=True), []
+    local = sl.from_dtensor(w).local
+    local.register_hook(lambda gradient: addresses.append(gradient.data_ptr()))
+    F.linear(randn(5, 3), local).sum().backward()
+    assert addresses == [w.grad.to_local().data_ptr()]

@@ -90,8 +90,10 @@ def einsum(call: Call) -> Factoring | None:
 
 def _plus_bias(a: Args, product: Any) -> Any:
     """The last step of `addmm` and its kin. With beta=0 the bias is ignored, its NaNs too."""
-    product = product if a.alpha == 1 else product * a.alpha
-    return torch.add(product, a.self if a.beta else a.self.nan_to_num(0.0, 0.0, 0.0), alpha=a.beta)
+    exact = not (product.is_floating_point() or product.is_complex())
+    alpha, beta = (int(scale) if exact else scale for scale in (a.alpha, a.beta))
+    product = product if alpha == 1 else product * alpha
+    return torch.add(product, a.self if beta else a.self.nan_to_num(0.0, 0.0, 0.0), alpha=beta)
 
 
 @rule_for(aten.addmv.default)

@@ -101,7 +101,8 @@ def ctc(call: Call) -> Factoring:
     x, targets, *lengths = call.operands
     if x.ndim != 3 or any(operand.ndim != 1 for operand in lengths):
         return Factoring({}, [[None] * call.out.ndim])
-    factors = {x: [None, "n", None], targets: ["n", None], **{operand: ["n"] for operand in lengths}}
+    factors: dict[Operand, list[Factor]] = {x: [None, "n", None], targets: ["n", None]}
+    factors |= {operand: ["n"] for operand in lengths}
     return Factoring(factors, [["n"] * call.out.ndim], when_split=[(["n"], from_terms)])
 
 

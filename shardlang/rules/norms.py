@@ -10,7 +10,7 @@ from shardlang import compat
 from shardlang.rules.batches import along
 from shardlang.rules.factoring import Args, Call, Factoring, dims_of, trailing
 from shardlang.rules.reductions import widened, with_gradient_of
-from shardlang.rules.table import aten, rule_for
+from shardlang.rules.table import aten, rule_for, shaped_by_trial
 
 
 @rule_for(aten.softmax.int, aten._softmax, aten.log_softmax.int, aten._log_softmax)
@@ -41,6 +41,10 @@ def norm(call: Call) -> Factoring:
 
     operands = {operand: trailing(operand.ndim) for operand in call.operands}
     return Factoring(operands, [trailing(call.out.ndim)], when_split=[(trailing(count), across)])
+
+
+# The meta kernel gives the statistics a GPU's dtype.
+shaped_by_trial("native_layer_norm", lambda a: a.input.device.type == "cpu" and a.input.dtype.itemsize < 4)
 
 
 @rule_for(aten.native_layer_norm.default)

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from shardlang import compat, trees
 from shardlang.api.entering import is_tensor
 from shardlang.api.refusals import public
+from shardlang.api.training import owner
 from shardlang.api.values import outside_a_trace
 from shardlang.errors import refuse
 from shardlang.runtime.distributed import Distributed
@@ -35,7 +36,9 @@ def broadcast_(tree: Any, src: int = 0, mesh: Mesh | None = None) -> None:
     outside_a_trace("broadcast_")
     if not (trees.branch(tree) or isinstance(tree, Iterator | ValuesView | torch.nn.Module) or is_tensor(tree)):
         raise refuse(f"sl.broadcast_ takes tensors, modules or pytrees of them, but got a {type(tree).__name__}.")
-    values = list({id(x): x for x in _tensors(list(tree) if isinstance(tree, ValuesView) else tree)}.values())
+    values = list(
+        {id(x): x for x in map(owner, _tensors(list(tree) if isinstance(tree, ValuesView) else tree))}.values()
+    )
     mesh = _default_mesh(values) if mesh is None else required_mesh(mesh)
     if not hasattr(src, "__index__") or not 0 <= operator.index(src) < mesh.size:
         raise refuse(f"src must be a rank of {mesh}, from 0 to {mesh.size - 1}, but is {src!r}.")

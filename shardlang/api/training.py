@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -21,6 +22,15 @@ from shardlang.runtime.mesh import Mesh
 from shardlang.runtime.sharded import Sharded
 from shardlang.runtime.spec import Spec
 from shardlang.tracing.builder import active
+
+_owners: weakref.WeakValueDictionary[int, Sharded] = weakref.WeakValueDictionary()
+"""By `id`, the value of which each tensor from `local_tensors` is a shard."""
+
+
+def owner(leaf: Any) -> Any:
+    """The value that a tensor from `local_tensors` stands for, since it is no whole tensor. Anything else as it is."""
+    value = _owners.get(id(leaf))
+    return value if value is not None and any(shard is leaf for shard in value.shards) else leaf
 
 
 def _shards(x: Sharded | torch.Tensor) -> list[torch.Tensor]:
@@ -109,6 +119,7 @@ def local_tensors(tree: Any) -> list[torch.Tensor]:
             if shard.data_ptr() in seen and shard.is_leaf:
                 shard.data = shard.detach().clone()
             seen.add(shard.data_ptr())
+            _owners[id(shard)] = leaf
             tensors.append(shard)
     return tensors
 
@@ -123,7 +134,7 @@ def clip_grad_norm_(tree: Any, max_norm: float, norm_type: float = 2.0) -> torch
     norm_type = float(norm_type)
     if not norm_type > 0:
         raise refuse(f"norm_type must be positive, but is {norm_type}.")
-    leaves = _parameters(tree, "clip_grad_norm_")
+    leaves = _parameters(map(owner, trees.leaves(tree)), "clip_grad_norm_")
     plain = [t.grad for t in leaves if not isinstance(t, Sharded | DTensor)]
     spread = [_gradient(x) for x in leaves if isinstance(x, Sharded) or (isinstance(x, DTensor) and x.grad is not None)]
     norms = [_norm(plain, norm_type)]

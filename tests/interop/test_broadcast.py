@@ -92,6 +92,16 @@ def test_what_cannot_be_broadcast_is_refused_on_every_rank():
         sl.broadcast_([torch.ones(2), torch.ones(2 + (dist.get_rank() == 3))], mesh=mesh)
 
 
+@on_ranks
+def test_the_shards_of_a_sharded_module_are_not_taken_for_whole_tensors():
+    layer = nn.Linear(3, 4, bias=False, dtype=torch.float64)
+    layer.weight.data = randn(4, 3, seed=dist.get_rank() // 2)
+    for select in (lambda module: module.params, lambda module: module.parameters()):
+        module = sl.shard_module(layer, {"weight": "<tp: S(0)>"}, mesh=sl.Mesh.from_device_mesh(grid(dp=2, tp=2)))
+        sl.broadcast_(select(module))
+        same(module.params["weight"], randn(4, 3))
+
+
 def test_simulated_replicas_agree_and_shards_stay():
     x = sl.shard(randn(4), "<dp: R, tp: S(0)>", sl.Mesh.simulated({"dp": 2, "tp": 2}))
     for rank, shard in enumerate(x.shards):

@@ -50,14 +50,12 @@ def name_of(op: Any) -> str:
 def infer(op: Any, given: Local, operands: Sequence[Operand]) -> Inferred:
     # An enclosing checkpoint counts the tensors that are saved, and must not count these.
     with compat.plain_eager(), torch.autograd.graph.saved_tensors_hooks(_drop, _drop):
-        trial = look_up(SHAPED_BY_TRIAL, op)
-        stand_in = _with_values if trial and trial(named(op, given.args, given.kwargs)) else _stand_in
-        tensors = [stand_in(operand) for operand in operands]
+        tensors = _stand_ins(given, operands)
         versions = [compat.version(tensor) for tensor in tensors]
         try:
             returned = _run(given, tensors)
         except Exception as error:
-            if stand_in is _stand_in and (refusal := _refusal(op, given, operands, error)):
+            if all(t.is_meta for t in tensors) and (refusal := _refusal(op, given, operands, error)):
                 raise refusal from None
             raise
         if versions != [compat.version(tensor) for tensor in tensors]:
@@ -86,7 +84,7 @@ def inner_ops(given: Local, operands: Sequence[Operand]) -> list[Any]:
     """The ops that a call runs, composite ones too, up to any that fails."""
     spy = _Spy()
     with compat.plain_eager():
-        tensors = [_stand_in(attrs.evolve(operand, requires_grad=False)) for operand in operands]
+        tensors = _stand_ins(given, [attrs.evolve(operand, requires_grad=False) for operand in operands])
         with compat.below_autograd(), spy:
             try:
                 _run(given, tensors)
@@ -99,7 +97,13 @@ def _drop(_: Any) -> Any:
     return None
 
 
-def _stand_in(operand: Operand) -> torch.Tensor:
+def _stand_ins(given: Local, operands: Sequence[Operand]) -> list[torch.Tensor]:
+    trial = look_up(SHAPED_BY_TRIAL, given.target)
+    real = trial and trial(named(given.target, given.args, given.kwargs))
+    return [_with_values(operand) if real else _on_meta(operand) for operand in operands]
+
+
+def _on_meta(operand: Operand) -> torch.Tensor:
     tensor = torch.empty_strided(operand.shape, operand.stride, dtype=operand.dtype, device=_META)
     return tensor.requires_grad_(operand.requires_grad)
 
@@ -109,7 +113,7 @@ def _with_values(operand: Operand) -> torch.Tensor:
     values = torch.ones(operand.shape, device="cpu")
     if operand.dtype.is_floating_point or operand.dtype.is_complex:
         values += torch.rand(operand.shape, generator=torch.Generator().manual_seed(0), device="cpu")
-    tensor = torch.empty_like(_stand_in(operand), device=operand.device).copy_(values)
+    tensor = torch.empty_like(_on_meta(operand), device=operand.device).copy_(values)
     return tensor.requires_grad_(operand.requires_grad)
 
 

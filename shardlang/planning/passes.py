@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from shardlang.graph.nodes import Graph
 from shardlang.planning.buckets import fill_buckets, lift_out_of_checkpoints, sink_weights
+from shardlang.planning.folding import fold_rows
 from shardlang.planning.fusing import cast_before_gathers, reduce_in_place, shorten_chains
 from shardlang.planning.overlap import overlap
 from shardlang.planning.regathering import regather
@@ -15,6 +16,7 @@ PASSES = (
     merge_repeats,
     shorten_chains,
     cast_before_gathers,
+    fold_rows,
     hoist_constants,
     lift_out_of_checkpoints,
     sink_weights,

@@ -83,7 +83,8 @@ def _backward(entries: Sequence[Entry], reached: set[Value]) -> Iterator[Schedul
         if isinstance(entry, Region):
             yield from _forward(entry.nodes, "backward", "checkpoint repeats")
             yield from _backward(entry.nodes, reached)
-        elif isinstance(entry, Reshard | Bucket | Finish):
+            continue
+        if isinstance(entry, Reshard | Bucket | Finish):
             yield Scheduled(entry.parts, "backward", "gradient")
         reached.update(value for value in entry.inputs if value.requires_grad)
 

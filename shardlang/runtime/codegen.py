@@ -19,6 +19,7 @@ import attrs
 import torch
 
 from shardlang import compat
+from shardlang.graph.flow import gradient_sources
 from shardlang.graph.nodes import Finish, Graph, Joint, Node, Op, Ref, Regather, Release, Reshard, Start, Value
 from shardlang.graph.per_rank import PerRank
 from shardlang.graph.regions import Entry, Region, with_regions
@@ -91,7 +92,7 @@ class _NoWork(torch.autograd.Function):
 
 def generate(graph: Graph, backend: Backend, coords: Coords, name: str = "program", sites: Sites | None = None) -> Code:
     """With `sites`, the code is for the compiler to trace."""
-    writer = _Writer(backend, coords)
+    writer = _Writer(backend, coords, gradient_sources(graph))
     read = {value for node in graph.nodes for value in node.inputs}
     hoisted = [value for node in graph.constants for value in node.outputs if value in read]
     names = writer.hoisted(graph.constants, hoisted) if hoisted else ()
@@ -112,8 +113,8 @@ def _tuple(names: Sequence[str]) -> str:
 
 
 class _Writer:
-    def __init__(self, backend: Backend, coords: Coords) -> None:
-        self.backend, self.coords = backend, coords
+    def __init__(self, backend: Backend, coords: Coords, sources: Mapping[Value, int]) -> None:
+        self.backend, self.coords, self.sources = backend, coords, sources
         self.constants: dict[str, Any] = {}
         self.functions: list[str] = []
         self.regions: dict[str, tuple[str, tuple[bool, ...]]] = {}
@@ -218,9 +219,14 @@ class _Writer:
     def call(self, step: str, arguments: str) -> str:
         return f"yield {step}, {arguments}" if self.backend.lock_step else f"{step}({arguments})"
 
+    def connected(self, inputs: Sequence[Value], reached: Sequence[Value]) -> list[str]:
+        """The arguments of one autograd node. Backward would visit the makers of those that get no gradient too."""
+        cut = [value.requires_grad and not (self.sources[value] and value in reached) for value in inputs]
+        return [name + ".detach()" * flag for name, flag in zip(self.bind(inputs), cut)]
+
     def region(self, region: Region) -> str:
         # Two inputs may be one variable here, and each is a parameter of its own there.
-        arguments, outer = self.bind(region.inputs), dict(self.names)
+        arguments, outer = self.connected(region.inputs, region.inputs), dict(self.names)
         self.names = {value: f"v{index}" for index, value in enumerate(region.inputs)}
         own = _tuple(self.bind(region.inputs))
         first = [f"{own} = {self.held('fresh', self.sites.fresh)}({own})"] if self.sites else []
@@ -259,12 +265,15 @@ class _Writer:
         return self.sites.step(function) if self.sites else function
 
     def opaque_op(self, node: Op, sites: Sites) -> str:
-        name, parameters = self.fresh(f"opaque_{node.name}"), ", ".join(dict.fromkeys(["rng", *self.bind(node.inputs)]))
-        outputs = _tuple(self.bind(node.outputs))
-        self.functions.append(f"def {name}({parameters}):\n    {self.op(node)}\n    return ({outputs})\n")
+        name, inputs = self.fresh(f"opaque_{node.name}"), list(dict.fromkeys(node.inputs))
+        arguments = self.connected(inputs, [node.inputs[index] for own in node.reaches for index in own])
+        outer, self.names = self.names, {value: f"v{index}" for index, value in enumerate(inputs)}
+        header = f"def {name}({', '.join(['rng', *self.bind(inputs)])}):"
+        self.functions.append(f"{header}\n    {self.op(node)}\n    return ({_tuple(self.bind(node.outputs))})\n")
+        self.names = outer
         forms = [(v.layout.local_shape(v.shape, self.coords), v.dtype, v.device) for v in node.outputs]
         self.opaque[name] = lambda function: sites.op(function, forms, [v.requires_grad for v in node.outputs])
-        return f"{outputs} = {name}({parameters})"
+        return f"{_tuple(self.bind(node.outputs))} = {name}({', '.join(['rng', *arguments])})"
 
     def op(self, node: Op) -> str:
         inputs, outputs = self.bind(node.inputs), self.bind(node.outputs)

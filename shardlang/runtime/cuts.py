@@ -49,7 +49,8 @@ class Cut:
         if not self.regular:
             x = x.index_select(dim, self.tables(x.device)[0].view(-1))
         if not self.regular or self.blocks == 1:
-            return x.unflatten(dim, (self.ways, self.chunk)).movedim(dim, 0)
+            x = torch.unflatten(x, dim, (self.ways, self.chunk))
+            return x.movedim(dim, 0) if dim else x
         parts = x.unflatten(dim, (self.blocks, self.ways, self.chunk // self.blocks))
         return parts.movedim(dim + 1, 0).flatten(dim + 1, dim + 2)
 
@@ -59,7 +60,7 @@ class Cut:
         if self.regular and self.blocks > 1:
             parts = stacked.unflatten(dim + 1, (self.blocks, self.chunk // self.blocks))
             return parts.movedim(0, dim + 1).flatten(dim, dim + 2)
-        x = stacked.movedim(0, dim).flatten(dim, dim + 1)
+        x = (stacked.movedim(0, dim) if dim else stacked).flatten(dim, dim + 1)
         return x if self.regular else x.index_select(dim, self.tables(x.device)[1])
 
     def take(self, x: torch.Tensor, member: int) -> torch.Tensor:

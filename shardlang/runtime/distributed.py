@@ -16,7 +16,7 @@ from shardlang.runtime.backend import Backend
 from shardlang.runtime.exchange import Exchange
 from shardlang.runtime.groups import Groups
 from shardlang.runtime.packing import Packing, Tensors
-from shardlang.runtime.steps import Route, Wait
+from shardlang.runtime.steps import Route, Wait, local_route
 
 _T = TypeVar("_T")
 _COMBINE = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
@@ -97,6 +97,20 @@ class _Wire(Route):
         return self.receive(reply)
 
 
+class _Sum(_Wire):
+    """The short way for a plain sum."""
+
+    def __init__(self, packing: Packing, group: Group) -> None:
+        super().__init__(packing, group)
+        self.spare, self.process_group = packing.spare, group.process_group
+
+    def __call__(self, tensors: Tensors) -> Tensors:
+        (x,) = tensors
+        x = x.contiguous() if self.spare else x.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(x, _COMBINE["sum"], self.process_group)
+        return (x,)
+
+
 class Distributed(Backend):
     kind = "distributed"
 
@@ -107,7 +121,9 @@ class Distributed(Backend):
         self.groups = {axes: Group(*group) for axes, group in groups.items()}
 
     def _route(self, packing: Packing) -> Route:
-        return _Wire(packing, self.groups[packing.first.group]) if packing.first.communicates else Route([packing])
+        if not packing.first.communicates:
+            return local_route([packing])
+        return (_Sum if packing.plain_sum else _Wire)(packing, self.groups[packing.first.group])
 
     def step(self, function: Callable[..., Any], forward: Packing, backward: Packing | None) -> Any:
         return functools.partial(function, self._route(forward), backward and self._route(backward))

@@ -52,7 +52,7 @@ class Exchange:
             x = self.new.stack(x)
         if x.dtype != self.wire_dtype:
             return x.to(self.wire_dtype, memory_format=torch.contiguous_format)
-        return x.resolve_conj().resolve_neg()
+        return x.resolve_conj().resolve_neg() if x.is_conj() or x.is_neg() else x
 
     def receive(self, x: torch.Tensor) -> torch.Tensor:
         if self.as_bits:

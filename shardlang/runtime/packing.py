@@ -28,6 +28,10 @@ class Packing:
         pieces = [exchange.piece for exchange in self.exchanges]
         self._sizes = [math.prod(piece) for piece in pieces]
         self._shapes = [(*self._rows_received, *piece) for piece in pieces]
+        first = transfers[0]
+        self.plain_sum = len(transfers) == 1 and first.action == "all_reduce" and first.combine == "sum"
+        """Whether it sums one real tensor as it is, which is most of what tensor parallelism does."""
+        self.plain_sum &= first.dtype == first.wire_dtype == self.results[0][1] and not first.dtype.is_complex
 
     def local(self, tensors: Tensors) -> Tensors:
         return [exchange.local(x) for exchange, x in zip(self.exchanges, tensors)]

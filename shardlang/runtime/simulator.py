@@ -14,7 +14,7 @@ from shardlang.runtime.backend import Backend, Shards
 from shardlang.runtime.checkpoints import Checkpoint, recomputed
 from shardlang.runtime.exchange import Exchange, check_first_order
 from shardlang.runtime.packing import Packing, Tensors
-from shardlang.runtime.steps import Route
+from shardlang.runtime.steps import Route, local_route
 
 _COMBINE: dict[str, Any] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 
@@ -52,7 +52,7 @@ class _Wire(Route):
 
 
 def _route(packings: list[Any]) -> Route | None:
-    return packings[0] and (_Wire if packings[0].first.communicates else Route)(packings)
+    return packings[0] and (_Wire if packings[0].first.communicates else local_route)(packings)
 
 
 def _run_step(steps: Sequence[_Step], given: Sequence[Sequence[Any]]) -> list[Sequence[Any]]:

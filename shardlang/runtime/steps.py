@@ -33,6 +33,15 @@ class Route:
         return [(packing, tensors[i * count : (i + 1) * count]) for i, packing in enumerate(self.packings)]
 
 
+class _Nothing(Route):
+    def __call__(self, tensors: Tensors) -> Tensors:
+        return tensors
+
+
+def local_route(packings: list[Packing]) -> Route:
+    return (_Nothing if packings[0].first.action == "none" else Route)(packings)
+
+
 class _Whole(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, forward: Route, backward: Route, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:

@@ -14,7 +14,9 @@ def main():
         ["step", "--sequence-parallel", *widths],
         ["step", "--compile", "--ranks", "fake", "--widths", "64", "256"],
         ["data_parallel", *widths],
+        ["hugging_face", *widths],
         ["call"],
+        ["boundary"],
         ["simulator"],
         ["planning"],
     ]

@@ -10,6 +10,7 @@ from shardlang.display.listing import Listing, listing
 from shardlang.display.plan_html import plan_html
 from shardlang.display.plan_text import plan_text
 from shardlang.graph.nodes import Graph, Op
+from shardlang.planning.memory import peak_bytes
 from shardlang.planning.schedule import collectives
 from shardlang.runtime.backend import Backend
 from shardlang.runtime.codegen import generate
@@ -44,6 +45,15 @@ class Plan:
         """One rank's generated source."""
         return generate(self.graph, self._backend, self._coords, self.name).source
 
+    @functools.cached_property
+    def peak_bytes(self) -> int:
+        """An estimate of the most memory that the first rank holds during one forward and backward.
+
+        It counts arguments, their gradients, saved activations and the collectives' buffers, and leaves out
+        optimiser state and kernels' scratch space.
+        """
+        return peak_bytes(self.graph)
+
     def estimate(self, bandwidth: PerAxis, latency: PerAxis = 0.0) -> Estimate:
         """The seconds that the collectives take, one after another, each on a ring.
 
@@ -58,7 +68,7 @@ class Plan:
 
     @functools.cached_property
     def _listing(self) -> Listing:
-        return listing(self.name, self._checked, self.collectives, self.dropped, 0)
+        return listing(self.name, self._checked, self.collectives, self.dropped, self.peak_bytes)
 
     def __repr__(self) -> str:
         return plan_text(self._listing)

@@ -54,6 +54,12 @@ def test_the_text_says_the_same(plan):
     assert "tp 2 768 B 768 B" in lines and str(plan).isascii()
 
 
+def test_both_forms_give_the_peak_memory(plan):
+    assert plan.peak_bytes > 2 * 2 * 1024  # A rank's two weights, and their gradients.
+    assert f"{byte_size(plan.peak_bytes)}peak memory" in Page(plan).text
+    assert str(plan).endswith(f"Peak memory of a rank: {byte_size(plan.peak_bytes)}")
+
+
 def test_fallbacks_and_dropped_axes_come_before_the_source(plan):
     gathered = sl.shard_fn(lambda x: mystery(x)).plan(sl.shard(torch.zeros(8), "<tp: S(0)>", MESH))
     for text in (str(gathered), Page(gathered).text):

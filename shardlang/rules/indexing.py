@@ -8,10 +8,11 @@ from typing import Any
 import attrs
 import torch
 
+from shardlang.errors import ShardTypeError
 from shardlang.graph.per_rank import Positions
 from shardlang.rules.factoring import Args, Call, Factor, Factoring, Local, Operand, Solution, trailing
 from shardlang.rules.lookups import localise, sum_into_rows
-from shardlang.rules.table import aten, expansion_for, rule_for
+from shardlang.rules.table import aten, expansion_for, local_op, rule_for
 
 _MASKS = (torch.bool, torch.uint8)
 
@@ -75,9 +76,38 @@ class _Indexed:
         return [Positions(n, solution.splits[d]) if d in split else None for d, n in enumerate(x.shape)]
 
 
-def index_own_rows(x: torch.Tensor, indices: list[Any], positions: list[Any], after: int) -> torch.Tensor:
+def _counting(x: torch.Tensor, indices: Sequence[Any], dim: int | None) -> list[Any]:
+    """`indices`, with that of `dim` counting the rows that `x` has here."""
+    return [torch.arange(x.shape[d], device=i.device).view(i.shape) if d == dim else i for d, i in enumerate(indices)]
+
+
+@local_op("(Tensor self, Tensor?[] indices, int counted) -> Tensor")
+def index_row_by_row(x: torch.Tensor, indices: list[Any], counted: int) -> torch.Tensor:
+    return aten.index.Tensor(x, _counting(x, indices, counted))
+
+
+@expansion_for(aten.index.Tensor)
+def keep_rows(a: Args) -> Any:
+    """In `x[arange(n), y]` each rank reads its own rows, so a split batch stays where it is."""
+    given = [(dim, index) for dim, index in enumerate(a.indices) if index is not None]
+    if not given or any(index.dtype in _MASKS for _, index in given):
+        return NotImplemented
+    dim, rows = given[0]
+    if not a.self.sharding.splits[dim] or not 1 < a.self.shape[dim] == rows.numel() == max(rows.shape, default=1):
+        return NotImplemented
+    try:
+        in_order = rows.flatten().tolist() == list(range(rows.numel()))
+    except ShardTypeError:
+        # Only a constant can be read while tracing.
+        return NotImplemented
+    return index_row_by_row(a.self, a.indices, dim) if in_order else NotImplemented
+
+
+def index_own_rows(
+    x: torch.Tensor, indices: list[Any], counted: int | None, positions: list[Any], after: int
+) -> torch.Tensor:
     """`positions` has an entry for each split dimension; `after` counts the dimensions that follow the picks."""
-    local, elsewhere = list(indices), x.new_zeros((), dtype=torch.bool)
+    local, elsewhere = _counting(x, indices, counted), x.new_zeros((), dtype=torch.bool)
     for dim, held in enumerate(positions):
         if held is not None:
             found = held[indices[dim]]
@@ -85,20 +115,23 @@ def index_own_rows(x: torch.Tensor, indices: list[Any], positions: list[Any], af
     return aten.index.Tensor(x, local).masked_fill(elsewhere.view((*elsewhere.shape, *[1] * after)), 0)
 
 
-@rule_for(aten.index.Tensor, aten._unsafe_index.Tensor)
+@rule_for(aten.index.Tensor, aten._unsafe_index.Tensor, index_row_by_row)
 def index(call: Call) -> Factoring:
-    x, indices = call.x, call.args.indices
-    dims = _Indexed.of(x, indices)
+    x, indices, counted = call.x, call.args.indices, call.get("counted")
+    dims, own = _Indexed.of(x, indices), list[Factor](range(x.ndim))
+    if counted is not None:
+        rows = indices[counted]
+        own[counted] = trailing(rows.ndim)[rows.shape.index(x.shape[counted])]
 
     def local(solution: Solution) -> Local:
         positions = dims.positions(x, solution)
         if not any(positions):
             return call.given
         after = len(dims.result) - 1 - dims.result.index(dims.picks[-1]) if dims.picks else 0
-        return Local(index_own_rows, (x, list(indices), positions, after))
+        return Local(index_own_rows, (x, list(indices), counted, positions, after))
 
     return Factoring(
-        {x: range(x.ndim), **{index: trailing(index.ndim) for index in call.operands[1:]}},
+        {x: own, **{index: trailing(index.ndim) for index in call.operands[1:]}},
         [dims.result],
         whole=[] if _sums_exactly(x) else dims.taken,
         linear=[x],

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import shardlang as sl
-from tests.reference import randn
+from tests.reference import agrees, randn
 from tests.rules.moving import sent, summing
 
 TABLE, ROWS = randn(10, 4), randn(5, 4)
@@ -38,6 +38,28 @@ def test_reading_split_rows_sends_only_those_that_were_asked_for(name):
     assert sent(READS[name], (TABLE, "S(0)"), (PICKS, "I")) == ("I", summing(5 * 4))
     assert sent(READS[name], (TABLE, "S(1)"), (PICKS, "I")) == ("S(1)", [])
     assert sent(READS[name], (TABLE, "I"), (PICKS, "S(0)")) == ("S(0)", [])
+
+
+def test_counting_the_rows_of_a_split_batch_sends_nothing():
+    labels = (torch.arange(10) % 4, "S(0)")
+    assert sent(lambda x, labels: x[torch.arange(10), labels], (TABLE, "S(0)"), labels) == ("S(0)", [])
+    assert sent(lambda x: (x > 0)[torch.arange(10)[:, None, None], torch.arange(4)], (TABLE, "S(0)")) == ("S(0)", [])
+
+
+@pytest.mark.parametrize("type", ["a: S(0), b: S(1)", "b: S(0), a: S(0)", "a: S(1, blocks=2), b: P"])
+@pytest.mark.parametrize(
+    "index",
+    [
+        lambda rows: (rows, rows),
+        lambda rows: (rows[:, None], rows),
+        lambda rows: (rows.flip(0), rows),
+        lambda rows: (rows, rows % 2),
+        lambda rows: (slice(None), rows.view(2, 3)),
+    ],
+    ids=["diagonal", "grid", "reversed", "one", "folded"],
+)
+def test_indices_that_count_rows_or_nearly_do_are_right_over_two_axes(index, type):
+    agrees(lambda x: x[index(torch.arange(6))], sl.Mesh.simulated({"a": 2, "b": 4}), (randn(6, 6, 2), type))
 
 
 @pytest.mark.parametrize("placement", ["S(0)", "S(0, blocks=2)", "S(1)"])

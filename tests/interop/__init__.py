@@ -1,0 +1,1 @@
+"""DTensor, FSDP2 and distributed checkpoints, on real ranks."""

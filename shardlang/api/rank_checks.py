@@ -16,6 +16,7 @@ from shardlang.graph.fingerprint import fingerprint
 from shardlang.graph.nodes import Value
 from shardlang.language.layout import Layout
 from shardlang.language.mesh_shape import MeshShape
+from shardlang.planning.schedule import agreed_calls
 from shardlang.runtime.agreement import checksum, neighbours
 from shardlang.runtime.backend import Backend
 from shardlang.runtime.sharded import Sharded
@@ -29,7 +30,10 @@ Fingerprints = Mapping[str, Sequence[tuple[str, Source]]]
 @functools.lru_cache(maxsize=64)
 def _fingerprints(traced: Traced) -> Fingerprints:
     statics = (f"return {[_printed(leaf) for leaf in trees.leaves(traced.results)]}", Source.here())
-    return {axis: [*fingerprint(traced.checked, axis), statics] for axis in traced.checked.mesh.axes}
+    return {
+        axis: [*fingerprint(traced.checked, axis), statics, *agreed_calls(traced.graph, axis)]
+        for axis in traced.checked.mesh.axes
+    }
 
 
 def _printed(value: Any) -> str:

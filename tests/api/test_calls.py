@@ -117,7 +117,7 @@ def test_a_nested_signature_is_enforced_where_it_is_called():
 
     x, w = sl.shard(randn(4, 3), "tp: S(0)", TP), sl.shard(randn(3), "tp: S(0)", TP)
     plan = sl.shard_fn(lambda x, w: x * inner(w)).plan(x, w)
-    assert (kinds(plan, "forward"), kinds(plan, "backward")) == (["all_gather"], ["reduce_scatter"])
+    assert (kinds(plan, "forward"), kinds(plan, "backward")) == (["all_gather"], ["all_gather", "reduce_scatter"])
     assert "argument w of inner()" in plan.collectives[0].reason
     assert plan.collectives[0].source.startswith("test_calls.py:")
 
@@ -222,7 +222,7 @@ def test_values_from_two_meshes_are_refused():
 def test_an_abstract_mesh_plans_and_does_not_run():
     with sl.Mesh.abstract({"dp": 2**20, "tp": 8}):
         args = [torch.empty(shape, device="meta") for shape in [(4, 64), (256, 64), (64, 256)]]
-        assert kinds(mlp.plan(*args), "forward") == ["all_gather", "reduce_scatter"]
+        assert kinds(mlp.plan(*args), "forward") == ["reduce_scatter"]
         with pytest.raises(sl.ShardTypeError, match="only plans"):
             mlp(*args)
 

@@ -32,7 +32,7 @@ class Compiled:
         self.paths = [argument.path for argument in arguments]
         self.keys = {a.path: leaf_key(a.value) for a in arguments} | {path: leaf_key(s) for path, s in statics}
         """What the cache key says of each argument."""
-        watched = guards.snapshot(body.function, statics)
+        watched = guards.Snapshot(body.function, statics)
 
         def trace(index: int) -> Traced:
             return announced_if_need_be(functools.partial(trace_rank, body, mesh, index, slots, arguments))
@@ -52,9 +52,9 @@ class Compiled:
                 if (traced := next(fitting, None)) is None:
                     known.append(traced := trace(index))
                     if index == 0:
-                        guards.check_stateless(self.name, watched, functools.partial(trace, 0))
+                        watched.check_pure(self.name, functools.partial(trace, 0))
                 self.traces.append(traced)
-        self.guards = guards.Guards(watched)
+        self.guards = guards.Guards(watched.guards)
         self.closed_over = list({id(t): t for traced in set(self.traces) for t in traced.closed_over}.values())
         self._closed_over_keys = [leaf_key(tensor) for tensor in self.closed_over]
         first = self.traces[0]

@@ -10,12 +10,15 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
+import pickle
+import random
 import sysconfig
 import types
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import attrs
+import numpy
 import torch
 
 from shardlang import trees
@@ -25,8 +28,10 @@ from shardlang.tracing.tracer import Tracer
 _MISSING = object()
 _PLAIN = (int, float, complex, str, bytes, bool, type(None), torch.dtype, torch.device)
 _INSTALLED = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
+_GENERATORS = (random.Random, numpy.random.RandomState, numpy.random.Generator)
 _MOST_ITEMS = 4096
-_MODULE_STATE = ("training", "_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_MODULE_STATE = ("training", "_parameters", "_buffers", "_modules", *_HOOKS)
 _MODULE_PLUMBING = vars(torch.nn.Module()).keys() - set(_MODULE_STATE)
 
 
@@ -99,6 +104,8 @@ class _Walk:
         """Every attribute and global that the code met so far names."""
         self.objects: list[tuple[str, Any, set[str]]] = []
         self.todo: list[tuple[str, Any]] = []
+        self.generators: list[tuple[str, Any, bytes]] = []
+        """Python's and NumPy's random generators, each with its state."""
         self.watched: set[tuple[int, str]] = set()
 
     def run(self, function: Any, statics: Iterable[tuple[str, Any]]) -> None:
@@ -140,7 +147,10 @@ class _Walk:
         if isinstance(value, (*_PLAIN, torch.Tensor)) or id(value) in self.seen:
             return
         self.seen[id(value)] = value
-        if isinstance(value, types.FunctionType):
+        owner = value.__self__ if isinstance(value, types.MethodType | types.BuiltinMethodType) else value
+        if type(owner) in _GENERATORS:
+            self.generators.append((name, owner, pickle.dumps(owner)))
+        elif isinstance(value, types.FunctionType):
             self.function(name, value)
         elif isinstance(value, list | tuple | dict | set):
             self.container(name, value)
@@ -195,29 +205,34 @@ class _Walk:
             yield type(value)
 
 
-def snapshot(function: Any, statics: Iterable[tuple[str, Any]]) -> list[Guard]:
-    """Guards on all that the function and its static arguments reach, as it is now."""
-    walk = _Walk()
-    walk.run(function, statics)
-    return walk.guards
+class Snapshot:
+    """All that a function and its static arguments reach, as it is before the function is traced."""
 
+    def __init__(self, function: Any, statics: Iterable[tuple[str, Any]]) -> None:
+        walk = _Walk()
+        walk.run(function, statics)
+        self.guards, self._generators = walk.guards, walk.generators
 
-def check_stateless(name: str, guards: Sequence[Guard], trace_again: Callable[[], Any]) -> None:
-    """Refuses a function that has just stored a traced tensor, if its next call would read that."""
-    changed = [guard for guard in guards if not guard.holds()]
-    stores = [guard for guard in changed if any(isinstance(leaf, Tracer) for leaf in trees.leaves(guard.read()))]
-    if not stores:
-        return
-    try:
-        trace_again()
-    except ShardTypeError:
-        for guard in changed:
-            guard.write(guard.value)
-        raise refuse(
-            f"{name}() stores a tensor in {stores[0].name}, which its next call would read.",
-            "A shard_fn is pure: take it as an argument, and return the new value. "
-            "Under shard_module, keep it in a buffer.",
-        ) from None
+    def check_pure(self, name: str, trace_again: Callable[[], Any]) -> None:
+        """Refuses a function whose trace drew a random number in Python, or stored a tensor for its next call."""
+        for subject, generator, state in self._generators:
+            if pickle.dumps(generator) != state:
+                advice = "Use PyTorch's random ops, or draw outside and pass the number in."
+                raise refuse(f"{name}() draws from {subject}, which would happen only once, when it is traced.", advice)
+        changed = [guard for guard in self.guards if not guard.holds()]
+        stores = [guard for guard in changed if any(isinstance(leaf, Tracer) for leaf in trees.leaves(guard.read()))]
+        if not stores:
+            return
+        try:
+            trace_again()
+        except ShardTypeError:
+            for guard in changed:
+                guard.write(guard.value)
+            raise refuse(
+                f"{name}() stores a tensor in {stores[0].name}, which its next call would read.",
+                "A shard_fn is pure: take it as an argument, and return the new value. "
+                "Under shard_module, keep it in a buffer.",
+            ) from None
 
 
 class Guards:

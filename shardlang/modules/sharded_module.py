@@ -256,12 +256,19 @@ class ShardedModule:
         if name.startswith("_") or name == "module" or not hasattr(self.module, name):
             raise AttributeError(f"'ShardedModule' object has no attribute {name!r}")
         found = getattr(self.module, name)
-        if callable(found) or isinstance(found, torch.Tensor | torch.device):
+        if name == "device":
+            return self.mesh.device
+        if callable(found) or isinstance(found, torch.Tensor):
             raise AttributeError(
                 f"A ShardedModule has no {name!r}. Its weights are in .params, on .mesh. "
                 f".module.{name} is the original's, and does not see them."
             )
         return found
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A setting is read from the original, so it is written there too.
+        is_setting = "_forward" in vars(self) and name not in vars(self) and name in vars(self.module)
+        object.__setattr__(self.module if is_setting else self, name, value)
 
     def __repr__(self) -> str:
         counts: dict[tuple[str, Type], int] = {}

@@ -1,7 +1,9 @@
 """Python state that a trace has read, or has stored a tensor in, is never silently reused."""
 
+import random
 import types
 
+import numpy
 import pytest
 import torch
 
@@ -51,6 +53,13 @@ def test_a_stored_tensor_that_is_never_read_does_no_harm():
 
     for value in (1.0, 2.0):
         assert double(sl.shard(torch.full((2,), value), "<dp: S(0)>", MESH)).full().tolist() == [2 * value] * 2
+
+
+@pytest.mark.parametrize("draw", [random.Random(0).random, random.uniform, numpy.random.default_rng(0).random])
+def test_a_number_that_python_or_numpy_would_draw_only_once_is_refused(draw):
+    bounds = (0, 1) if draw is random.uniform else ()
+    with pytest.raises(sl.ShardTypeError, match="draws from draw"):
+        sl.shard_fn(lambda x: x * draw(*bounds))(sl.shard(torch.ones(2), "<dp: S(0)>", MESH))
 
 
 def test_an_instance_that_comes_to_override_the_default_of_its_class_is_traced_again():

@@ -156,6 +156,20 @@ def test_a_change_to_the_settings_of_the_original_is_seen():
     assert sharded(**arguments).logits.full().any()
 
 
+def test_a_setting_is_read_and_written_through_the_sharded_module():
+    sharded, x = sl.shard_module(nn.LeakyReLU(0.5), mesh=MESH), -torch.ones(1)
+    assert (sharded.negative_slope, sharded(x).item()) == (0.5, -0.5)
+    sharded.negative_slope = 2.0
+    assert sharded(x).item() == -2.0
+
+
+def test_a_backward_hook_is_refused_rather_than_ignored():
+    model = build(mlp)
+    model[2].register_full_backward_hook(lambda module, inputs, outputs: (0 * inputs[0],))
+    with pytest.raises(sl.ShardTypeError, match="backward hook"):
+        sl.shard_module(model, mesh=MESH)(randn(4, 6))
+
+
 def test_the_original_is_left_as_it_was_and_may_give_up_its_weights():
     model = build(llama)
     before, arguments = list(model.parameters()), batch(model)

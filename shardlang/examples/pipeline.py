@@ -33,7 +33,8 @@ def pipeline(microbatches: Whole, up: Layers, down: Layers) -> Whole:
     up, down = (sl.reinterpret(weights, "<pp: V>") for weights in (up, down))
     # Marking all microbatches at once makes their gradients one all-reduce.
     microbatches = sl.reinterpret(microbatches, "<pp: V>")
-    received, finished = torch.zeros_like(microbatches[0]), []
+    received = torch.zeros_like(microbatches[0])
+    finished: list[Tensor] = []
     for tick in range(len(microbatches) + stages - 1):
         if finished:
             received = sl.ppermute(finished[-1], "pp", [(i, i + 1) for i in range(stages - 1)])

@@ -64,7 +64,7 @@ class Custom:
         return self.call([arg.clone() if i in self.dirty else arg for i, arg in enumerate(args)], kwargs)
 
     def _first_run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """No trial sees inside a custom op's kernel, where each process would draw from its own seed."""
+        """Checks what no trial can see: the real kernel's dtypes, and that it draws nothing from its process's seed."""
         gpus = {tensor.device for tensor in tensors_in(args, kwargs) if tensor.is_cuda}
         generators = [torch.default_generator, *(torch.cuda.default_generators[gpu.index] for gpu in gpus)]
         before = [generator.get_state() for generator in generators]
@@ -77,6 +77,11 @@ class Custom:
             if not same:
                 advice = "Define the custom op with tags=(torch.Tag.nondeterministic_seeded,)."
                 raise refuse(f"{self.name} draws random numbers, but does not say so.", advice)
+        traced = self.returned if isinstance(self.returned, tuple | list) else [self.returned]
+        got, wanted = [t.dtype for t in tensors_in(returned)], [out.dtype for out in traced if isinstance(out, Output)]
+        if got != wanted:
+            advice = "Its results on meta tensors, or those of its register_fake, must be like the real ones."
+            raise refuse(f"{self.name} returns {got}, but returned {wanted} when it was traced.", advice)
         self._ran.append(True)
         return returned
 

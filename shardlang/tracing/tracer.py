@@ -181,9 +181,9 @@ class Tracer(torch.Tensor):
     def _in_memory(self, *_: Any) -> NoReturn:
         raise refuse("A tensor has no address or storage while a shard_fn is traced.", "Pass the tensor itself.")
 
-    data_ptr = untyped_storage = storage = storage_offset = is_set_to = _in_memory
+    data_ptr = untyped_storage = storage = storage_offset = is_set_to = _in_memory  # type: ignore[assignment]
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"traced({self._value.dtype}, {list(self._value.shape)}, {self._value.layout})"
 
     def __format__(self, spec: str) -> str:

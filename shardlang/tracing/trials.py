@@ -84,6 +84,9 @@ def _trial(trace: Trace, custom: Custom, given: Any, operands: Sequence[Tracer],
         args, kwargs = with_leaves(lambda arg: next(rest) if isinstance(arg, torch.Tensor) else arg, *given)
         with _Watch(custom.name, stand_ins) as watch:
             returned = custom.call(args, kwargs)
+        if custom.autocast:
+            # Under a dispatch mode, a custom op's kernel runs without autocast.
+            returned = custom.call(args, kwargs)
         flat = list(returned) if isinstance(returned, tuple | list) else [returned]
         changed = [tensor for tensor, version in zip(stand_ins, versions) if compat.version(tensor) != version]
         dirty = {

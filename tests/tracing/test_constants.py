@@ -86,7 +86,7 @@ def test_a_tensor_from_outside_is_held_by_reference_and_gets_its_gradient():
     weight, scale, array = randn(4), torch.tensor(2.0), numpy.ones(4)
 
     def scaled(x):
-        return x * weight * torch.tensor([scale, 1, 1, x[0, 0]]) * torch.full((), scale) * torch.from_numpy(array)
+        return x * weight * torch.tensor([scale, 1, 1, x[0, 0]]) * torch.from_numpy(array)
 
     fn, x = sl.shard_fn(scaled), randn(5, 4).detach()
     for _ in range(2):

@@ -181,6 +181,13 @@ def test_a_function_that_reaches_beyond_its_arguments_is_refused(call, message):
     assert torch.equal(TABLE, randn(4))
 
 
+def test_a_kernel_that_is_not_as_it_was_traced_is_refused_when_it_runs():
+    x = sl.shard(torch.tensor([0.5, 2, 3]), "<>", MESH)
+    for forward, message in [(lambda y: y.double() if y.is_cpu else y * 2, "float64"), (lambda y: y[y > 1], "shapes")]:
+        with pytest.raises(sl.ShardTypeError, match=message):
+            sl.shard_fn(lambda x, forward=forward: function(forward)(x))(x)
+
+
 def unlisted_collectives():
     def summed(x):
         dist.all_reduce(x := x.clone())

@@ -77,7 +77,8 @@ def _panel(tiling: Tiling, panel: Panel) -> Html:
     parts = [f"dim {dim} = {run}" for dim, run in panel.fixed.items()]
     parts += [f"term {position(panel.coords, tiling.axes('P'))}"] if tiling.axes("P") else []
     corner = f"dim {down} \\ {across}" if len(panel.shape) > 2 else ""
-    heads = [tag("td", _LABEL + "text-align:center;vertical-align:bottom", label) for label in _labels(panel.columns)]
+    above = _LABEL + "text-align:center;vertical-align:bottom;padding:0 4px"
+    heads = [tag("td", above, label) for label in _labels(panel.columns)]
     rows = [tag("tr", "", tag("td", _LABEL, corner), heads)] if across is not None else []
     for row, label in zip(panel.rows, _labels(panel.rows)):
         head = tag("td", _LABEL + "text-align:right;vertical-align:middle", label if down is not None else "")

@@ -58,7 +58,7 @@ def check(
         raise refuse(f"sl.testing.check takes a shard_fn, but got {fn!r}.", "Wrap it in sl.shard_fn(...).")
     # A copy has a cache of its own, and does not warn of the many shapes that a property test goes through.
     body, fn = fn._body, ShardFn(fn._body, warns=False)
-    mesh = copy.copy(_mesh_of(mesh, trees.leaves((args, kwargs))))
+    mesh = copy.copy(_mesh_of(mesh, list(trees.leaves((args, kwargs)))))
     inputs: list[Pair] = []
     bound = body.signature.bind(args, dict(kwargs or {}), functools.partial(_argument, mesh, inputs))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,7 @@ from shardlang.language.chunks import Split, local_sizes
 from shardlang.language.layout import Layout, Shape, resolve
 from shardlang.language.placement import ONE_BLOCK, Placement
 from shardlang.language.types import Type
-from shardlang.runtime.mesh import Mesh
+from shardlang.runtime.mesh import Mesh, required_mesh
 from shardlang.runtime.sharded import Sharded
 from shardlang.testing.pieces import scatter
 
@@ -30,6 +31,13 @@ def _hypothesis() -> Any:
     except ImportError as error:
         raise ImportError('The strategies of sl.testing need Hypothesis: pip install "shardlang[testing]"') from error
     return strategies
+
+
+def _shape(sizes: int | Sequence[int]) -> Shape:
+    shape = tuple(map(operator.index, [sizes] if isinstance(sizes, int) else sizes))
+    if min(shape, default=0) < 0:
+        raise refuse(f"A size or a number of dimensions cannot be negative, but got {sizes}.")
+    return shape
 
 
 def meshes(
@@ -58,12 +66,12 @@ def types(mesh: Mesh, ndim: int | Sequence[int], *, kinds: str = "IRPS") -> Sear
     `kinds` has the letters of the placements to draw. Given a shape in place of `ndim`, it also draws `blocks`
     that fit the shape.
     """
-    st, count = _hypothesis(), ndim if isinstance(ndim, int) else len(ndim)
+    st, mesh = _hypothesis(), required_mesh(mesh)
+    sizes: Sequence[int | None] = [None] * _shape(ndim)[0] if isinstance(ndim, int) else _shape(ndim)
     if not set(kinds) <= set("IRPSV"):
         raise refuse(f'kinds takes letters of "IRPSV", but is {kinds!r}.')
-    if not kinds or (set(kinds) == {"S"} and not count):
-        raise refuse(f"No placement of kinds={kinds!r} fits a tensor of {count} dimensions.")
-    sizes = [None] * ndim if isinstance(ndim, int) else list(ndim)
+    if not kinds or (set(kinds) == {"S"} and not sizes):
+        raise refuse(f"No placement of kinds={kinds!r} fits a tensor of {len(sizes)} dimensions.")
 
     def type_(draw: Any) -> Type:
         return chosen_type(lambda options: draw(st.sampled_from(options)), mesh, sizes, kinds)
@@ -100,7 +108,12 @@ def sharded(
     The terms of a `P` value differ, and along a `V` axis each rank has a piece of `shape`. Floats are standard
     normal and require a gradient unless told otherwise; integers run from 0 to 9.
     """
-    st, value = _hypothesis(), functools.partial(random_value, mesh, tuple(shape), dtype, requires_grad)
+    st, mesh, shape = _hypothesis(), required_mesh(mesh), _shape(shape)
+    if mesh.backend.kind == "abstract":
+        raise refuse("An abstract mesh holds no data.", "Use sl.Mesh.simulated(...).")
+    if type is not None:
+        resolve(Type.of(type), Layout.whole(mesh.backend.shape, len(shape)), shape, "The value")
+    value = functools.partial(random_value, mesh, shape, dtype, requires_grad)
     return st.builds(value, types(mesh, shape) if type is None else st.just(Type.of(type)), st.integers(0, 2**16))
 
 

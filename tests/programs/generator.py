@@ -37,14 +37,8 @@ STEPS = [
     *(ops.unary, ops.along, ops.view, ops.binary, moves.reshard, effects.update) * 4,
     *(ops.reshape, ops.linear, ops.layers, ops.matmul, checkpoint, nested_call) * 2,
     *(ops.split, ops.alike, ops.concatenate, ops.einsum, ops.norm, ops.batch_norm, ops.look_up, ops.cross_entropy),
-    *(
-        ops.attention,
-        ops.convolution,
-        ops.mixed_precision,
-        ops.random_numbers,
-        effects.without_gradients,
-        moves.absent_axis,
-    ),
+    *(ops.attention, ops.convolution, ops.mixed_precision, ops.random_numbers),
+    *(effects.without_gradients, moves.absent_axis),
 ]
 STEPS_ON_PIECES = [
     *(moves.into_pieces, moves.all_reduce, moves.as_chunks) * 3,

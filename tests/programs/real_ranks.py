@@ -45,10 +45,23 @@ def _on_a_rank(program):
     return _observe(program, sl.Mesh.distributed(program.mesh))
 
 
-def _ring_elements(call):
-    ways = len(call.ranks)
-    share = {"all_reduce": 2 * (ways - 1) / ways, "all_gather": ways - 1}
-    return call.numel * share.get(call.kind, (ways - 1) / ways)
+def _check_calls(grid, rank, plan, calls):
+    def group(axes):
+        return tuple(map(grid.rank, grid.members(grid.coords(rank), axes)))
+
+    # A ppermute is one all-to-all with empty parts.
+    planned = [(kind.replace("ppermute", "all_to_all"), group(axes), phase) for kind, axes, phase, _ in plan]
+    ran = [(call.kind, call.ranks, phase) for call, phase in calls]
+    assert ran == planned, f"The calls are not the plan's.\nRank {rank} ran {ran},\nbut planned {planned}."
+
+
+def _check_bytes(kind, planned, calls):
+    """The listener counts elements, so the plan must be right for elements of some size."""
+    ways = len(calls[0].ranks)
+    share = {"all_reduce": 2 * (ways - 1) / ways, "all_gather": ways - 1, "ppermute": bool(planned)}
+    sent = max(call.numel for call in calls) * share.get(kind, (ways - 1) / ways)
+    fits = any(math.isclose(planned, sent * itemsize, abs_tol=1) for itemsize in (1, 4, 8, 16))
+    assert fits, f"The plan's bytes are not those sent.\nA {kind} of {planned} bytes sent {sent} elements."
 
 
 def agree(ranks, program):
@@ -56,27 +69,12 @@ def agree(ranks, program):
     program.hold()
     mesh = sl.Mesh.simulated(program.mesh)
     simulated, simulated_plan, _ = _observe(program, mesh)
-    observed, grid = ranks.run(_on_a_rank, program, timeout=60), mesh.backend.shape
-    for rank, ((held,), plan, calls) in enumerate(observed):
-        torch.testing.assert_close(held, simulated[rank], rtol=program.rtol, atol=program.rtol)
-        # A ppermute is one all-to-all with empty parts.
-        planned = [
-            (
-                kind.replace("ppermute", "all_to_all"),
-                tuple(map(grid.rank, grid.members(grid.coords(rank), axes))),
-                phase,
-            )
-            for kind, axes, phase, _ in plan
-        ]
-        ran = [(call.kind, call.ranks, phase) for call, phase in calls]
-        assert ran == planned, f"The calls are not the plan's.\nRank {rank} ran {ran},\nbut planned {planned}."
-    plans = [plan for _, plan, _ in observed]
+    held, plans, calls = zip(*ranks.run(_on_a_rank, program, timeout=60))
+    for rank in range(mesh.size):
+        torch.testing.assert_close(held[rank][0], simulated[rank], rtol=program.rtol, atol=program.rtol)
+        _check_calls(mesh.backend.shape, rank, plans[rank], calls[rank])
     assert simulated_plan in plans, f"The simulator's plan is no rank's.\n{simulated_plan}\n{plans}"
     if not program.ragged:
-        for (kind, _, _, planned), *calls in zip(simulated_plan, *(calls for _, _, calls in observed)):
-            sent = max(call.numel if kind == "ppermute" else _ring_elements(call) for call, _ in calls)
-            fits = any(math.isclose(planned, sent * itemsize, abs_tol=1) for itemsize in (1, 4, 8, 16))
-            assert fits or (kind, planned) == ("ppermute", 0), (
-                f"The plan's bytes are not those sent.\n{kind}: {planned}, {sent}"
-            )
+        for (kind, _, _, planned), *made in zip(simulated_plan, *calls):
+            _check_bytes(kind, planned, [call for call, _ in made])
     return {(kind, phase) for kind, _, phase, _ in simulated_plan}

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from shardlang.testing import check
 from shardlang.tracing.builder import active
 
 MESH = sl.Mesh.simulated({"dp": 2, "tp": 3})
+WEIGHT = sl.shard(torch.ones(2), "<tp: S(0)>", MESH)
 
 
 def randn(*shape, dtype=torch.float64):
@@ -65,6 +67,43 @@ def test_cotangents_are_random_so_a_gradient_that_is_right_only_in_sum_fails():
         check(fn, randn(4), mesh=MESH)
 
 
+def test_a_gradient_that_is_wrong_only_from_one_result_alone_names_that_result():
+    def function(x):
+        ghost = (x - x.detach()) * traced()
+        return x.sin(), x.cos() + ghost
+
+    with pytest.raises(AssertionError, match=r"gradient of x from the result\[1\]"):
+        check(sl.shard_fn(function), randn(4), mesh=MESH)
+
+
+def test_zeros_where_one_device_has_no_gradient_fail():
+    with pytest.raises(AssertionError, match=r"gradient of w .* is zeros, but None on one device"):
+        check(sl.shard_fn(lambda x, w: x + w * 0 if traced() else x * 1), randn(4), randn(4), mesh=MESH)
+
+
+def test_a_kernel_that_is_wrong_only_on_a_later_call_fails():
+    class Drifts(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x + offsets[0]
+
+        @staticmethod
+        def backward(ctx, gradient):
+            offsets[0] = int(not gradient.is_meta)
+            return gradient
+
+    offsets = [0]
+    with pytest.raises(AssertionError, match="result of a second call"):
+        check(sl.shard_fn(lambda x: Drifts.apply(x)), randn(4), mesh=MESH)
+
+
+def test_many_shapes_do_not_count_as_retracing():
+    fn = sl.shard_fn(lambda x: x * 2)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert [check(fn, randn(n), mesh=MESH).shape[0] for n in range(10)] == list(range(10))
+
+
 def test_replicas_that_differ_fail():
     x = sl.shard(randn(4).detach(), "<tp: R>", MESH)
     x.shards[2][1] += 1
@@ -115,6 +154,7 @@ COLLECTIVES = {
     "absent": lambda x: sl.all_reduce(x, "ep") * sl.axis_size("ep"),
     "pending": lambda x: sl.reinterpret(x, "<tp: P>").sin(),
     "chunks": lambda x: sl.reinterpret(x, "<tp: S(1, blocks=2)>", size=12).cumsum(1),
+    "reentrant": lambda x: checkpoint(lambda x: sl.all_gather(x.sin(), "tp").cos(), x, use_reentrant=True),
     "checkpoint": lambda x: checkpoint(lambda x: sl.all_gather(x.sin(), "tp").cos(), x, use_reentrant=False),
 }
 
@@ -155,6 +195,13 @@ def test_methods_keywords_pytrees_and_the_mesh_in_force_are_taken():
     assert y.shape == (3, 2)
 
 
+def test_every_piece_finds_the_same_whole_stream():
+    def function(x, w):
+        return sl.all_reduce(x * F.dropout(w), "dp") * F.dropout(w)
+
+    check(sl.shard_fn(function, in_types=("<dp: V>", "<tp: S(0)>"), rng="whole"), randn(4, 9), randn(9), mesh=MESH)
+
+
 def test_random_ops_are_compared_under_whole_rng_and_otherwise_refused():
     state = torch.get_rng_state()
     check(sl.shard_fn(lambda x: F.dropout(x), in_types="<tp: S(0)>", rng="whole"), randn(7, 4), mesh=MESH, seed=3)
@@ -166,6 +213,7 @@ def test_random_ops_are_compared_under_whole_rng_and_otherwise_refused():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
+        (lambda: check(sl.shard_fn(lambda x: x * WEIGHT), randn(2), mesh=MESH), "closes over a sharded value"),
         (lambda: check(torch.sin, randn(2), mesh=MESH), "takes a shard_fn"),
         (lambda: check(wrong_value, randn(5)), "mesh"),
         (lambda: check(wrong_value, randn(5), mesh=sl.Mesh.abstract({"tp": 2})), "only plans"),
@@ -182,6 +230,8 @@ def check_on_ranks():
     mesh = sl.Mesh.distributed({"dp": 2, "tp": 2})
     check(mlp, randn(5, 4), randn(7, 4), randn(4, 7), mesh=mesh)
     check(sl.shard_fn(lambda x: sl.all_to_all(x, "dp", 1, 0), in_types="<dp: V>"), randn(4, 5), mesh=mesh)
+    x = sl.to_dtensor(sl.shard(randn(5, 4), "<dp: S(0), tp: S(1)>", mesh))
+    check(sl.shard_fn(lambda x: x.softmax(0)), x)
     with pytest.raises(AssertionError) as failure:
         check(wrong_value, randn(5), mesh=mesh)
     return str(failure.value)

@@ -1,0 +1,62 @@
+"""Faults that random programs found, each cut down by the campaign."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+import shardlang as sl
+from tests.programs.promise import Stored, hold
+
+
+@pytest.mark.parametrize(("source", "target"), [(0, 1), (1, 0)])
+def test_one_call_over_two_axes_cuts_what_the_outer_blocks_left_contiguously(source, target):
+    types = ["<dp: S(0, blocks=3), tp: S(0)>", "<dp: I, tp: I>"]
+    hold(lambda x: x * 2, {"dp": 2, "tp": 3}, [Stored((72,), types[source])], out_types=types[target])
+
+
+def test_the_bias_survives_an_empty_contraction_that_one_rank_splits():
+    arguments = [Stored((3, 0), "<dp: S(1)>"), Stored((2, 0), "<>"), Stored((2,), "<>")]
+    hold(lambda x, w, b: F.linear(x, w, b), {"dp": 1}, arguments)
+
+
+@pytest.mark.parametrize(
+    "scatter", [lambda x: sl.reduce_scatter(x, "dp", 0), lambda x: sl.all_to_all(x[:, None], "dp", 0, 1)]
+)
+def test_a_named_collective_cuts_a_dimension_whose_blocks_do_not_divide_its_chunks(scatter):
+    hold(scatter, {"dp": 3, "tp": 2}, [Stored((14,), "<dp: V, tp: S(0, blocks=7)>")])
+
+
+def test_a_draw_that_nothing_reads_still_moves_the_whole_stream_on():
+    def program(x):
+        F.dropout(x)
+        return F.dropout(x)
+
+    hold(program, {"dp": 2}, [Stored((5, 4), "<dp: S(0)>")], rng="whole")
+
+
+@pytest.mark.parametrize("mesh", [{"dp": 2}, {"tp": 2}])
+@pytest.mark.parametrize("make", [lambda x: sl.reinterpret(x, "<dp: P>"), lambda x: sl.all_reduce(x, "dp")])
+def test_writing_into_what_a_collective_or_reinterpret_gave_leaves_its_operand_alone(mesh, make):
+    def program(x):
+        h = x * 2
+        return h, make(h).add_(1), make(x).add_(1)
+
+    x = torch.ones(3)
+    assert program(x)[0].tolist() == [2] * 3 and x.tolist() == [1] * 3
+    hold(program, mesh, [Stored((3,), "<dp: V>")])
+
+
+def test_a_checkpoint_gives_no_gradient_to_an_input_that_it_reads_only_detached():
+    def program(x, w):
+        return checkpoint(lambda x, w: x.sin() * w.detach(), x, sl.reshard(w, "<dp: R>"), use_reentrant=False)
+
+    hold(program, {"dp": 2}, [Stored((4, 3), "<dp: S(0)>"), Stored((3,), "<dp: S(0)>")])
+
+
+def test_a_checkpoint_gives_no_gradient_through_a_result_that_is_read_only_detached():
+    def program(x, w):
+        y, z = checkpoint(lambda x, w: (x.sin(), w.sin()), x, sl.reshard(w, "<dp: R>"), use_reentrant=False)
+        return y * z.detach()
+
+    hold(program, {"dp": 2}, [Stored((4, 3), "<dp: S(0)>"), Stored((3,), "<dp: S(0)>")])

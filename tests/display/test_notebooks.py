@@ -14,9 +14,9 @@ def outputs(notebook):
 
 
 def kinds(notebook):
-    """What each cell shows. Errors have their class, and printed text its stream."""
+    """What each cell shows, but for stderr, where a new machine reports such things as building a font cache."""
     return [
-        [output.get("ename") or output.get("name") or sorted(output.data) for output in cell.outputs]
+        [o.get("ename") or o.get("name") or sorted(o.data) for o in cell.outputs if o.get("name") != "stderr"]
         for cell in notebook.cells
         if cell.cell_type == "code"
     ]

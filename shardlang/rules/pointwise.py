@@ -9,16 +9,18 @@ import torch
 
 from shardlang import compat
 from shardlang.rules.factoring import Args, Call, Factoring, Operand, trailing
-from shardlang.rules.table import aten, expansion_for, ops_named, rewrite_for, rule_for
+from shardlang.rules.table import aten, expansion_for, ops_named, rewrite_for, rule_for, shaped_by_trial
 
 _UNTAGGED = """
     alias contiguous detach to _to_copy positive resolve_conj resolve_neg where masked_fill rsub dropout
     native_dropout gelu silu mish softplus elu leaky_relu hardtanh hardswish hardsigmoid log_sigmoid
     floor_divide __and__ __or__ __xor__ __lshift__ __rshift__ complex polar _conj _neg_view _conj_physical
     _prelu_kernel hardshrink softshrink threshold celu rrelu_with_noise_functional normal isclose
-    bernoulli uniform normal_functional exponential random cauchy log_normal geometric poisson
+    bernoulli uniform normal_functional exponential random cauchy log_normal geometric poisson binomial
 """
 _KEEP_SUMS = {"alias", "clone", "contiguous", "detach", "neg", "positive", "to", "_to_copy"}
+
+shaped_by_trial("binomial")
 
 
 @rule_for(torch.Tag.pointwise, *ops_named(_UNTAGGED))

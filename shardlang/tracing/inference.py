@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -128,7 +129,10 @@ def _run(given: Local, tensors: Sequence[torch.Tensor]) -> Any:
             kwargs["device"] = _META
         # Strides on the meta device are not always the real kernel's, and each rank reshapes anyway.
         target = aten.reshape.default if target is aten.view.default else target
-    return target(*map_args(fill, given.args), **kwargs)
+    # A trial on real tensors must leave the generators as they were.
+    gpus, real = {t.device for t in tensors if t.is_cuda}, not all(t.is_meta for t in tensors)
+    with torch.random.fork_rng(list(gpus)) if real else contextlib.nullcontext():
+        return target(*map_args(fill, given.args), **kwargs)
 
 
 def _device(given: Local, operands: Sequence[Operand]) -> torch.device:

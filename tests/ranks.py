@@ -28,8 +28,9 @@ class RankError(AssertionError):
 class Ranks:
     """`size` processes in one process group. They start on first use, and again after a failure."""
 
-    def __init__(self, size, backend="gloo"):
+    def __init__(self, size, backend="gloo", grace=GRACE_SECONDS):
         self.size = size
+        self.grace = grace
         self.backend = backend
         self._workers = []
         self._pipes = []
@@ -95,7 +96,7 @@ class Ranks:
                     succeeded, value = False, f"The process died with code {self._workers[rank].exitcode}."
                 (results if succeeded else failures)[rank] = value
                 if not succeeded:
-                    deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
+                    deadline = min(deadline, time.monotonic() + self.grace)
         if failures:
             raise RankError("\n".join(f"{name} failed on rank {r}:\n{text}" for r, text in failures.items()))
         if waiting:

@@ -78,32 +78,50 @@ def _gaps_as_traced(chain: Sequence[_Gather], end: int, prefetch: bool) -> dict[
 
 
 def _gathers(graph: Graph, entries: Sequence[Entry], sources: dict[Value, int]) -> list[_Gather]:
-    tuning, stored, leaving = graph.tuning, stored_values(graph), escaping(graph)
+    stored, leaving, ragged = stored_values(graph), escaping(graph), ragged_axes(graph)
     steps = {
         index: entry
         for index, entry in enumerate(entries)
         if isinstance(entry, Reshard | Bucket | Finish) and entry.parts[0].transfer.action == "all_gather"
     }
-    gathered = {value: value for step in steps.values() for value in step.outputs if value not in leaving}
-    keepers: dict[Value, set[int]] = collections.defaultdict(set)
-    weights: set[Value] = set()
-    for index, entry in enumerate(entries):
-        if gathered.keys().isdisjoint(entry.inputs):
-            continue
-        gathered |= {value: gathered[of] for value, of in _views(entry) if of in gathered}
-        for position in _kept(entry) if any(sources[value] for value in entry.outputs) else ():
-            if root := gathered.get(entry.inputs[position]):
-                keepers[root].add(index)
-                # In the first op of a function both operands are arguments, and the weight is the second.
-                if root in stored and (position or isinstance(entry, Region) or not stored.issuperset(entry.inputs)):
-                    weights.add(root)
+    uses = _uses(entries, {value for step in steps.values() for value in step.outputs} - leaving, sources)
+
+    def is_weight(entry: Entry, position: int) -> bool:
+        # In a function's first op both operands are arguments, and the weight is the second.
+        return bool(position) or isinstance(entry, Region) or not stored.issuperset(entry.inputs)
+
     found = []
     for index, step in steps.items():
-        for kind, wanted in ((True, tuning.regather_weights), (False, tuning.regather_activations)):
-            parts = tuple(p for p in step.parts if p.outputs[0] in keepers and (p.outputs[0] in weights) == kind)
-            if parts and wanted:
-                found.append(_Gather(index, parts, frozenset().union(*(keepers[p.outputs[0]] for p in parts)), kind))
+        kinds: dict[bool, list[Reshard]] = {True: [], False: []}
+        for part in step.parts:
+            value = part.outputs[0]
+            # Ragged ranks may not all keep a value, but all reduce its gradient. So all of them gather it again.
+            certain = sources[value] and value in uses and not ragged.isdisjoint(part.transfer.group)
+            if certain or uses.get(value):
+                kinds[
+                    value in stored and (bool(certain) or any(is_weight(entries[i], p) for i, p in uses[value]))
+                ].append(part)
+        for weights, parts in kinds.items():
+            if parts and (graph.tuning.regather_weights if weights else graph.tuning.regather_activations):
+                keepers = frozenset(keeper for part in parts for keeper, _ in uses[part.outputs[0]])
+                found.append(_Gather(index, tuple(parts), keepers, weights))
     return found
+
+
+def _uses(
+    entries: Sequence[Entry], values: set[Value], sources: dict[Value, int]
+) -> dict[Value, list[tuple[int, int]]]:
+    """For each value, the entries that would keep it or a view of it for backward, and as which input."""
+    bases = {value: value for value in values}
+    uses: dict[Value, list[tuple[int, int]]] = {value: [] for value in values}
+    for index, entry in enumerate(entries):
+        if bases.keys().isdisjoint(entry.inputs):
+            continue
+        bases |= {value: bases[of] for value, of in _views(entry) if of in bases}
+        for position in _kept(entry) if any(sources[value] for value in entry.outputs) else ():
+            if base := bases.get(entry.inputs[position]):
+                uses[base].append((index, position))
+    return uses
 
 
 def _views(entry: Entry) -> list[tuple[Value, Value]]:

@@ -4,21 +4,30 @@ import statistics
 
 import attrs
 import torch
+from torch.utils._pytree import tree_map
 
 import shardlang as sl
 from shardlang.examples import llama
 from tests.benchmarks import harness
 
+TP, LENGTH = 8, 4096
 
-def planner(layers, dp):
-    """A function that plans the loss, with FSDP and tp=8, from nothing each time."""
-    config, mesh = attrs.evolve(llama.LLAMA_70B, layers=layers), sl.Mesh.abstract({"dp": dp, "tp": 8})
+
+def split_by_width(types):
+    """`dp` takes the width: split 2,048 ways, the 128 rows that `tp` leaves of a key's weight need padding."""
+    column = llama.FSDP_STORAGE["column"]
+    return tree_map(lambda type: "<tp: S(0), dp: S(1)>" if type == column else type, types)
+
+
+def planner(layers, dp, **options):
+    """A function that plans the loss of one sequence a rank, with FSDP and tp=8, as a new `shard_fn` each time."""
+    config, mesh = attrs.evolve(llama.LLAMA_70B, layers=layers), sl.Mesh.abstract({"dp": dp, "tp": TP})
     whole = llama.init(config, dtype=torch.bfloat16, device="meta")
-    params = sl.shard(whole, llama.storage_types(config), mesh=mesh)
-    tokens = sl.shard(torch.empty(dp, 4096, dtype=torch.long, device="meta"), llama.BATCH, mesh=mesh)
+    params = sl.shard(whole, split_by_width(llama.storage_types(config)), mesh=mesh)
+    tokens = sl.shard(torch.empty(dp, LENGTH, dtype=torch.long, device="meta"), llama.BATCH, mesh=mesh)
 
     def plan():
-        @sl.shard_fn
+        @sl.shard_fn(**options)
         def loss(params, tokens):
             return llama.loss(params, tokens, tokens, config)
 

@@ -76,7 +76,8 @@ def training_step(forward, parameters, finish=lambda: None):
     return step
 
 
-def with_shardlang(work, mesh, fsdp=False, **options):
+def sharded_loss(work, mesh, fsdp=False, **options):
+    """The loss as a `shard_fn`, and its arguments."""
     config = work.config
 
     # Like its peers, it leaves the loss unreduced over `dp`.
@@ -85,7 +86,11 @@ def with_shardlang(work, mesh, fsdp=False, **options):
         return llama.decoder(layers, x, config).square().mean()
 
     layers = sl.shard(work.layers, llama.storage_types(config, fsdp)["layers"], mesh=mesh)
-    x = sl.shard(work.x, config.residual, mesh=mesh)
+    return loss, (layers, sl.shard(work.x, config.residual, mesh=mesh))
+
+
+def with_shardlang(work, mesh, fsdp=False, **options):
+    loss, (layers, x) = sharded_loss(work, mesh, fsdp, **options)
     step = training_step(lambda: loss(layers, x), sl.local_tensors(layers))
     return Contender(step, lambda: [step().full(), *(weight.grad.full() for weight in leaves(layers))])
 

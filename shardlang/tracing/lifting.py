@@ -46,16 +46,22 @@ def literal(trace: Trace, tensor: torch.Tensor) -> Tracer:
     if tensor.layout != torch.strided or tensor.is_quantized:
         raise refuse("Sparse and quantised tensors cannot be traced.")
     value = Value(tuple(tensor.shape), tensor.dtype, tensor.device, Layout.whole(trace.mesh, tensor.ndim), False)
-    place: dict[str, Any] = {"source": trace.source, "region": trace.region}
-    trace.add(
-        Op(inputs=(), outputs=(value,), name="tensor", target=torch.clone, args=(tensor,), reaches=((),), **place)
-    )
-    trace.constants.note_literal(value, tensor)
     with compat.plain_eager():
-        if tensor.untyped_storage().resizable():
-            return Tracer.of(trace, value)
-        trace.arrays.append((tensor, tensor.clone(), trace.source))
-    return Tracer.of(trace, value, tensor.stride(), owner="a tensor that shares its memory with a NumPy array")
+        shared = not tensor.untyped_storage().resizable()
+        if shared:
+            trace.arrays.append((tensor, tensor.clone(), trace.source))
+    place: dict[str, Any] = {"source": trace.source, "region": trace.region}
+    target = _array_now if shared else torch.clone
+    trace.add(Op(inputs=(), outputs=(value,), name="tensor", target=target, args=(tensor,), reaches=((),), **place))
+    trace.constants.note_literal(value, tensor)
+    if shared:
+        return Tracer.of(trace, value, tensor.stride(), owner="a tensor that shares its memory with a NumPy array")
+    return Tracer.of(trace, value)
+
+
+def _array_now(tensor: torch.Tensor) -> torch.Tensor:
+    """Passes cannot see into this, so they do not take the array's contents for a constant."""
+    return tensor.clone()
 
 
 def check_arrays(trace: Trace) -> None:

@@ -152,6 +152,12 @@ def test_state_that_the_function_reads_and_rebinds_is_refused():
         sl.shard_fn(running_mean)(sl.shard(randn(4), "<tp: S(0)>", MESH))
 
 
+@pytest.mark.parametrize("generator", [random.Random(0), numpy.random.default_rng(0)])
+def test_drawing_from_a_python_generator_object_is_refused(generator):
+    with pytest.raises(sl.ShardTypeError, match="draws from"):
+        sl.shard_fn(lambda x: x * generator.random())(sl.shard(randn(4), "<tp: S(0)>", MESH))
+
+
 def test_traced_sizes_and_views_are_rewritten_for_each_rank():
     def sizes(x):
         y = (x.T * 2).T.view(5, 2, 2) + torch.arange(5).view(5, 1, 1).expand(5, 2, 2) + torch.zeros(5, 2, 2)

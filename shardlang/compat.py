@@ -222,3 +222,9 @@ def shares_memory(tensor: torch.Tensor) -> bool:
     if any(t._use_count() > 1 + (t is not tensor) for t in held):
         return True
     return _C._storage_Use_Count(tensor.untyped_storage()._cdata) > len(held) + 1
+
+
+# In the newest releases `Function.apply` is native, and so never comes to `FunctionBase.apply`.
+NATIVE_APPLY = not isinstance(vars(torch.autograd.Function)["apply"], classmethod)
+FunctionMeta: Any = type(FunctionBase)
+CONTEXT_CLASS = "_backward_cls"

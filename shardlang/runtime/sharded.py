@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from shardlang.display.tensors import tensor_html, tensor_text
 from shardlang.display.tiling import Tiling
@@ -123,6 +124,8 @@ class Sharded:
 
     def seeds(self, gradient: Sharded | torch.Tensor | None) -> list[torch.Tensor]:
         """Each shard's cotangent, given the whole value's."""
+        if isinstance(gradient, DTensor):
+            raise refuse("The gradient of a Sharded cannot be a DTensor.", "Convert it with sl.from_dtensor.")
         dual, backend = self.spec.layout.dual, self.spec.backend
         if gradient is None:
             if any(torch.Size(shape).numel() != 1 for shape in self.spec.shapes):

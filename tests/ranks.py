@@ -1,4 +1,4 @@
-"""A pool of persistent Gloo ranks on loopback, and a record of the collectives that a rank calls."""
+"""A pool of persistent ranks on loopback, and a record of the collectives that a rank calls."""
 
 import contextlib
 import datetime
@@ -28,7 +28,9 @@ class RankError(AssertionError):
 class Ranks:
     """`size` processes in one process group. They start on first use, and again after a failure."""
 
-    def __init__(self, size, backend="gloo", grace=GRACE_SECONDS):
+    def __init__(self, size, backend="gloo", grace=GRACE_SECONDS, prepare=None):
+        """`prepare` is a module-level function that each process calls before its first job."""
+        self.prepare = prepare
         self.size = size
         self.grace = grace
         self.backend = backend
@@ -75,7 +77,7 @@ class Ranks:
         store = os.path.join(self._folder.name, "store")
         for rank in range(self.size):
             ours, theirs = context.Pipe()
-            job = (rank, self.size, self.backend, store, theirs)
+            job = (rank, self.size, self.backend, store, theirs, self.prepare)
             worker = context.Process(target=_serve, args=job, daemon=True)
             worker.start()
             theirs.close()
@@ -104,7 +106,16 @@ class Ranks:
         return [results[rank] for rank in range(self.size)]
 
 
-def _serve(rank, size, backend, store, pipe):
+def _take_a_gpu(rank, size):
+    gpus = torch.cuda.device_count()
+    os.environ["LOCAL_RANK"] = str(rank % gpus)
+    if size > gpus:
+        # NCCL refuses two ranks of one host on one GPU. As hosts of their own, they talk through sockets.
+        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_IB_DISABLE="1", NCCL_NVLS_ENABLE="0")
+    torch.cuda.set_device(rank % gpus)
+
+
+def _serve(rank, size, backend, store, pipe, prepare):
     os.environ.update(
         RANK=str(rank),
         LOCAL_RANK=str(rank),
@@ -114,11 +125,13 @@ def _serve(rank, size, backend, store, pipe):
         NCCL_SOCKET_IFNAME=LOOPBACK,
     )
     torch.set_num_threads(1)
-    if backend == "nccl":
-        torch.cuda.set_device(rank)
+    if "nccl" in backend:
+        _take_a_gpu(rank, size)
     dist.init_process_group(
         backend, store=dist.FileStore(store, size), rank=rank, world_size=size, timeout=GROUP_TIMEOUT
     )
+    if prepare:
+        prepare()
     while True:
         try:
             job = pipe.recv_bytes()

@@ -23,8 +23,9 @@ def stack_inputs(mesh, stored="<dp: S(0)>", layers=4, rows=8, width=8):
 
 def assert_same_gradients(args, whole):
     (x, weights), (whole_x, whole_weights) = args, whole
-    gradients = [None if leaf.grad is None else leaf.grad.full().cpu() for leaf in (x, *weights)]
-    torch.testing.assert_close(gradients, [leaf.grad for leaf in (whole_x, *whole_weights)], rtol=1e-10, atol=1e-10)
+    gradients = [None if leaf.grad is None else leaf.grad.full() for leaf in (x, *weights)]
+    expected = [leaf.grad for leaf in (whole_x, *whole_weights)]
+    torch.testing.assert_close(gradients, expected, rtol=1e-10, atol=1e-10, check_device=False)
 
 
 def step_as_planned(fn, *args):

@@ -58,7 +58,7 @@ def _describe(node: Node, inputs: list[int | None]) -> str:
     assert isinstance(node, Reshard)
     transfer = node.transfer
     details = [transfer.combine] * (transfer.combine != "sum") + [text(transfer.pairs)] * bool(transfer.pairs)
-    return f"{node.reason} ({', '.join(names + details)}) -> {outputs}"
+    return f"reshard from {transfer.source.type_on(transfer.axes)} ({', '.join(names + details)}) -> {outputs}"
 
 
 def _value(value: Value) -> str:

@@ -14,6 +14,11 @@ from shardlang.language.mesh_shape import Coords, MeshShape
 from shardlang.language.placement import ONE_BLOCK
 
 
+def _select(x: torch.Tensor, dim: int, index: torch.Tensor) -> torch.Tensor:
+    # `index_select` has no kernel for vectors of the wider unsigned integers.
+    return x[index] if x.ndim == 1 and not x.is_floating_point() else x.index_select(dim, index)
+
+
 class Cut:
     """Some splits of a dimension of size `n`. Members are numbered row-major, and chunks padded to `chunk`."""
 
@@ -47,7 +52,7 @@ class Cut:
         """Every member's padded chunk, along a new first dimension. It may be a view of `x`."""
         dim = self.dim
         if not self.regular:
-            x = x.index_select(dim, self.tables(x.device)[0].view(-1))
+            x = _select(x, dim, self.tables(x.device)[0].view(-1))
         if not self.regular or self.blocks == 1:
             x = torch.unflatten(x, dim, (self.ways, self.chunk))
             return x.movedim(dim, 0) if dim else x
@@ -61,13 +66,13 @@ class Cut:
             parts = stacked.unflatten(dim + 1, (self.blocks, self.chunk // self.blocks))
             return parts.movedim(0, dim + 1).flatten(dim, dim + 2)
         x = (stacked.movedim(0, dim) if dim else stacked).flatten(dim, dim + 1)
-        return x if self.regular else x.index_select(dim, self.tables(x.device)[1])
+        return x if self.regular else _select(x, dim, self.tables(x.device)[1])
 
     def take(self, x: torch.Tensor, member: int) -> torch.Tensor:
         """A copy of one member's chunk."""
         if self.regular:
             return self.stack(x)[member].clone(memory_format=torch.contiguous_format)
-        return x.index_select(self.dim, self.tables(x.device)[0][member, : self.sizes[member]])
+        return _select(x, self.dim, self.tables(x.device)[0][member, : self.sizes[member]])
 
     def embed(self, chunk: torch.Tensor, member: int) -> torch.Tensor:
         """One member's chunk in its place among zeros."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -228,3 +229,8 @@ def shares_memory(tensor: torch.Tensor) -> bool:
 NATIVE_APPLY = not isinstance(vars(torch.autograd.Function)["apply"], classmethod)
 FunctionMeta: Any = type(FunctionBase)
 CONTEXT_CLASS = "_backward_cls"
+
+
+def compiler_is_loaded() -> bool:
+    """Whether any function can be under `torch.compile` yet."""
+    return "torch._dynamo" in sys.modules

@@ -19,6 +19,7 @@ import torch.utils.checkpoint
 
 from shardlang import compat
 from shardlang.errors import is_users, refuse
+from shardlang.tracing.aliases import attribute_reader
 from shardlang.tracing.builder import Trace, active
 from shardlang.tracing.constants import tensors_in
 from shardlang.tracing.trials import apply_custom
@@ -85,11 +86,16 @@ def _reentrant(trace: Trace, function: Callable[..., Any], args: tuple[Any, ...]
 
 
 def _apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if (trace := _traced()) is None:
+    # A native `apply` binds keywords itself, and comes back as an alias does.
+    if (trace := _traced()) is None or (kwargs and compat.NATIVE_APPLY):
         if _inlining.on and cls is _checkpoint.CheckpointFunction:
             with torch.set_grad_enabled(torch.is_grad_enabled() and _has_gradient(args[2:])):
                 return args[0](*args[2:])
         return super(compat.FunctionBase, cls).apply(*args, **kwargs)
+    return _apply_traced(trace, cls, args, kwargs)
+
+
+def _apply_traced(trace: Trace, cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if cls is _checkpoint.CheckpointFunction:
         return _reentrant(trace, args[0], args[2:])
     if cls.__name__ == "BackwardHookFunction":
@@ -143,13 +149,15 @@ def _patch(owner: Any, name: str, replacement: Any) -> None:
 
 
 def _install() -> None:
-    _patch(compat.FunctionBase, "apply", classmethod(_apply))
+    _patch(torch.autograd.Function if compat.NATIVE_APPLY else compat.FunctionBase, "apply", classmethod(_apply))
+    if compat.NATIVE_APPLY:
+        _patch(compat.FunctionMeta, "__getattribute__", attribute_reader(_traced, _apply_traced))
     _patch(_checkpoint, compat.CHECKPOINT_GENERATOR, _generator)
     hooks, advice = torch.autograd.graph.saved_tensors_hooks, "Put it around the call."
     _patch(hooks, "__enter__", _refusing(hooks.__enter__, "saved_tensors_hooks or save_on_cpu", advice))
     for owner, name, advice in _GLOBAL_STATE:
         _patch(owner, name, _refusing(getattr(owner, name), f"{owner.__name__}.{name}", advice))
-    if "torch._dynamo" in sys.modules:
+    if compat.compiler_is_loaded():
         # A compiled function is traced as the plain one. Within a compiled caller the stance cannot be changed.
         with contextlib.suppress(RuntimeError):
             _installed.enter_context(torch.compiler.set_stance("force_eager"))

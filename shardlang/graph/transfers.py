@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import attrs
 import torch
@@ -71,7 +72,7 @@ class Transfer:
     @functools.cached_property
     def dual(self) -> Transfer:
         pairs = tuple((to, start) for start, to in self.pairs)
-        dtypes = {"dtype": self.cast, "cast": self.dtype} if self.cast else {}
+        dtypes: dict[str, Any] = {"dtype": self.cast, "cast": self.dtype} if self.cast else {}
         return attrs.evolve(self, source=self.target.dual, target=self.source.dual, pairs=pairs, rounded=None, **dtypes)
 
     @functools.cached_property

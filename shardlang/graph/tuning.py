@@ -27,7 +27,7 @@ class Tuning:
 
     compile: bool = attrs.field(default=False, validator=_switch)
     """Hands each rank's program to `torch.compile`."""
-    bucket_mb: float = attrs.field(default=25, validator=_megabytes)
+    bucket_mb: float = attrs.field(default=25.0, validator=_megabytes)
     """The most MiB of weights, or of their gradients, that share one collective. 0 gives each its own."""
     overlap: bool = attrs.field(default=True, validator=_switch)
     """Starts collectives early and waits for them late, so that they run beside computation."""

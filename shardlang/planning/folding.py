@@ -17,7 +17,6 @@ from shardlang.graph.nodes import Graph, Node, Op, Ref, Reshard, Value
 from shardlang.language.chunks import Split, local_sizes
 from shardlang.language.layout import Layout
 from shardlang.planning.conduct import aten
-from shardlang.planning.simplifying import drop_no_ops
 
 _LINEAR = (aten.linear.default, aten.matmul.default)
 _NORMS = (aten.rms_norm.default, aten.layer_norm.default)
@@ -34,7 +33,7 @@ def fold_rows(graph: Graph) -> Graph:
         if value in folder.matrices and (value, 0) not in folder.unfolded:
             folder.restore(value, value, folder.makers[value], 0)
     outputs = tuple(folder.unfolded.get((value, 0), value) for value in graph.outputs)
-    return drop_no_ops(attrs.evolve(graph, nodes=tuple(folder.nodes), outputs=outputs))
+    return attrs.evolve(graph, nodes=tuple(folder.nodes), outputs=outputs)
 
 
 def _is_even(value: Value) -> bool:

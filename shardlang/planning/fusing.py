@@ -11,11 +11,12 @@ import torch
 from shardlang.graph.flow import readers
 from shardlang.graph.nodes import Graph, Node, Op, Ref, Reshard, Value
 from shardlang.graph.transfers import Transfer
-from shardlang.planning.conduct import CASTS, CONTRACTIONS, escaping
+from shardlang.planning.conduct import CASTS, CONTRACTIONS, aten, escaping
 from shardlang.planning.paths import path
 from shardlang.planning.simplifying import reading
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
+_REARRANGEMENTS = (aten.t, aten.numpy_T, aten.mT, aten.transpose, aten.permute, aten.reshape)
 
 
 def shorten_chains(graph: Graph) -> Graph:
@@ -89,22 +90,31 @@ def _steps(chain: Sequence[Reshard], transfers: Sequence[Transfer]) -> list[Resh
 def cast_before_gathers(graph: Graph) -> Graph:
     """Gathers in the lower precision where every reader casts to it. Gradients are still summed in the higher."""
     read_by, outputs = readers(graph.nodes), set(graph.outputs)
-    nodes, absorbed = [], set[Node]()
-    for node in graph.nodes:
-        if isinstance(node, Reshard) and node.transfer.action == "all_gather" and node.outputs[0] not in outputs:
-            casts = read_by[node.outputs[0]]
-            dtypes = {_narrows_to(cast, node.outputs[0]) for cast in casts}
-            if len(dtypes) == 1 and (dtype := dtypes.pop()):
-                reason = node.reason.replace(": <", f" as {str(dtype).removeprefix('torch.')}: <", 1)
-                if len(casts) == 1 and casts[0].region == node.region:
-                    absorbed.add(casts[0])
-                    transfer = attrs.evolve(node.transfer, cast=dtype)
-                    node = attrs.evolve(node, outputs=casts[0].outputs, transfer=transfer, reason=reason)
-                else:
-                    node = attrs.evolve(node, transfer=attrs.evolve(node.transfer, rounded=dtype), reason=reason)
-        if node not in absorbed:
-            nodes.append(node)
-    return attrs.evolve(graph, nodes=tuple(nodes))
+    replaced: dict[Node, list[Node]] = {}
+    for gather in graph.nodes:
+        if not isinstance(gather, Reshard) or gather.transfer.action != "all_gather":
+            continue
+        chain: list[Node] = [gather]
+        while len(casts := read_by[chain[-1].outputs[0]]) == 1 and _rearranges(casts[0]):
+            chain += casts
+        dtypes = {_narrows_to(cast, chain[-1].outputs[0]) for cast in casts}
+        if len(dtypes) != 1 or not (dtype := dtypes.pop()) or any(node.outputs[0] in outputs for node in chain):
+            continue
+        reason = gather.reason.replace(": <", f" as {str(dtype).removeprefix('torch.')}: <", 1)
+        if len(casts) > 1 or any(node.region != gather.region for node in (*chain, *casts)):
+            transfer = attrs.evolve(gather.transfer, rounded=dtype)
+            replaced[gather] = [attrs.evolve(gather, transfer=transfer, reason=reason)]
+            continue
+        values = [gather.inputs[0], *(attrs.evolve(n.outputs[0], dtype=dtype) for n in chain[:-1]), casts[0].outputs[0]]
+        narrow = [attrs.evolve(gather, transfer=attrs.evolve(gather.transfer, cast=dtype), reason=reason), *chain[1:]]
+        for old, new, before, after in zip(chain, narrow, values, values[1:]):
+            replaced[old] = [attrs.evolve(new, inputs=(before,), outputs=(after,))]
+        replaced[casts[0]] = []
+    return attrs.evolve(graph, nodes=tuple(new for node in graph.nodes for new in replaced.get(node, [node])))
+
+
+def _rearranges(node: Node) -> bool:
+    return isinstance(node, Op) and getattr(node.target, "overloadpacket", None) in _REARRANGEMENTS
 
 
 def _narrows_to(node: Node, value: Value) -> torch.dtype | None:

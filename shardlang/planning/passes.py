@@ -17,6 +17,7 @@ PASSES = (
     shorten_chains,
     cast_before_gathers,
     fold_rows,
+    drop_no_ops,
     hoist_constants,
     lift_out_of_checkpoints,
     sink_weights,

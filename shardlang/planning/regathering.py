@@ -44,13 +44,12 @@ def regather(graph: Graph) -> Graph:
     releases: dict[int, list[Entry]] = collections.defaultdict(list)
     regathers: dict[int, list[Entry]] = collections.defaultdict(list)
     for gather, gap in sorted(gaps.items(), key=lambda item: item[0].index):
-        parts = gather.parts
-        token, place = handle(parts[0].outputs[0], False), {"source": parts[0].source, "parts": parts}
+        parts, source = gather.parts, gather.parts[0].source
+        token = handle(parts[0].outputs[0], requires_grad=False)
         values = tuple(value for part in parts for value in (*part.inputs, *part.outputs))
-        releases[gather.index].append(
-            Release(inputs=values, outputs=(token,), once=once and not gather.weights, **place)
-        )  # type: ignore[arg-type]
-        regathers[gap].append(Regather(inputs=(token,), outputs=(), **place))  # type: ignore[arg-type]
+        release = Release(inputs=values, outputs=(token,), source=source, parts=parts, once=once and not gather.weights)
+        releases[gather.index].append(release)
+        regathers[gap].append(Regather(inputs=(token,), outputs=(), source=source, parts=parts))
     result: list[Entry] = []
     for index, entry in enumerate(entries):
         result += [*regathers.get(index, ()), _rereading(entry) if index in rereading else entry]
@@ -98,9 +97,8 @@ def _gathers(graph: Graph, entries: Sequence[Entry], sources: dict[Value, int]) 
             # Ragged ranks may not all keep a value, but all reduce its gradient. So all of them gather it again.
             certain = sources[value] and value in uses and not ragged.isdisjoint(part.transfer.group)
             if certain or uses.get(value):
-                kinds[
-                    value in stored and (bool(certain) or any(is_weight(entries[i], p) for i, p in uses[value]))
-                ].append(part)
+                weight = bool(certain) or any(is_weight(entries[at], position) for at, position in uses[value])
+                kinds[weight and value in stored].append(part)
         for weights, parts in kinds.items():
             if parts and (graph.tuning.regather_weights if weights else graph.tuning.regather_activations):
                 keepers = frozenset(keeper for part in parts for keeper, _ in uses[part.outputs[0]])

@@ -7,6 +7,7 @@ differently on a rank with an empty shard, and the ranks would hang.
 from __future__ import annotations
 
 import itertools
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -112,16 +113,16 @@ class _OpaqueRoute(Route):
         return self.sites.call(self.route, tensors, self._results(tensors))
 
     def start(self, tensors: Tensors) -> Wait:
-        results, waits = self._results(tensors), []
+        results, waits = self._results(tensors), dict[int, Wait]()
 
         def start(real: Tensors) -> Tensors:
             # The compiler uses an input's memory again as soon as this returns. A bucket is a copy already.
             copied = len(real) > 1 and self.packings[0].first.communicates
-            waits.append(self.route.start(real if copied else [tensor.clone() for tensor in real]))
+            waits[threading.get_ident()] = self.route.start(real if copied else [tensor.clone() for tensor in real])
             return [real[0].new_empty(0)]
 
         started = self.sites.call(start, tensors, [((0,), tensors[0].dtype, tensors[0].device)])
-        return lambda: self.sites.call(lambda _: waits.pop()(), started, results)
+        return lambda: self.sites.call(lambda _: waits.pop(threading.get_ident())(), started, results)
 
 
 class _Fresh(torch.autograd.Function):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -51,6 +52,6 @@ class Packing:
         if len(self.exchanges) == 1:
             return (self.first.receive(buffer),)
         # Gathered weights are freed one by one, so each gets memory of its own.
-        split = torch.split_with_sizes_copy if self._rows_received else torch.split_with_sizes
+        split: Any = torch.split_with_sizes_copy if self._rows_received else torch.split_with_sizes
         pieces = split(buffer, self._sizes, -1)
         return [e.receive(piece.view(shape)) for e, piece, shape in zip(self.exchanges, pieces, self._shapes)]

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -109,7 +110,8 @@ class Tape:
     """What one rank's backward has to do about released tensors, in the order of one call's forward."""
 
     def __init__(self) -> None:
-        self.events: list[Any] = []
+        self.events: list[Callable[[], None]] = []
+        self.released: list[Released] = []
         self.backward_pass: int | None = None
         self.position = 0
         pack = functools.partial(_pack, compat.saved_tensors_hooks_in_force())
@@ -117,6 +119,7 @@ class Tape:
         """A context for the ops that read a released tensor."""
 
     def free_here(self, released: Released) -> None:
+        self.released.append(released)
         self.events.append(released.free)
 
     def gather_here(self, released: Released) -> None:
@@ -140,5 +143,5 @@ class Tape:
             self.events[self.position]()
 
     def _free_all(self) -> None:
-        for event in self.events:
-            event.__self__.free()
+        for released in self.released:
+            released.free()

@@ -19,6 +19,7 @@ def main():
         ["boundary"],
         ["simulator"],
         ["planning"],
+        ["passes"],
     ]
     failed = []
     for name, *options in runs:

@@ -7,7 +7,8 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 
 import shardlang as sl
-from tests.benchmarks import harness, peers
+from shardlang.planning.passes import PASSES
+from tests.benchmarks import harness, passes, peers
 from tests.benchmarks.work import Contender, check, make_work, with_shardlang
 
 
@@ -39,6 +40,10 @@ def test_the_check_names_a_contender_with_a_wrong_gradient():
     *right, last = reference.results()
     with pytest.raises(AssertionError, match="skewed differs from one device in gradient 36"):
         check({"skewed": Contender(None, lambda: [*right, last * 1.01])}, reference)
+
+
+def test_every_pass_has_a_benchmark():
+    assert {run.__name__ for run in PASSES} == passes.CASES.keys()
 
 
 def check_tensor_parallel(sequence_parallel):

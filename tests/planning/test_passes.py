@@ -100,6 +100,21 @@ def test_a_gather_travels_in_the_lower_precision_and_its_gradient_in_the_higher(
     assert [(c.kind, c.bytes) for c in fn.plan(*args).collectives] == [("all_gather", 4), ("reduce_scatter", 8)]
 
 
+@pytest.mark.parametrize("product", [F.linear, lambda x, w: x @ w.T], ids=["linear", "transposed"])
+def test_under_autocast_a_weight_is_gathered_and_gathered_again_as_bfloat16(product):
+    def layer(x, w: "<dp: R>"):
+        with torch.autocast("cpu", torch.bfloat16):
+            return product(x, w)
+
+    whole = [torch.arange(12.0).view(4, 3).requires_grad_() for _ in range(2)]
+    fn, args = sl.shard_fn(layer), sl.shard(whole, "<dp: S(0)>", DP)
+    fn(*args).full().sum().backward()
+    layer(*whole).sum().backward()
+    torch.testing.assert_close([arg.grad.full() for arg in args], [leaf.grad for leaf in whole])
+    sent = [(c.kind, c.bytes) for c in fn.plan(*args).collectives]
+    assert sent == [("all_gather", 12), ("all_gather", 12), ("reduce_scatter", 24)]
+
+
 def test_a_gather_that_is_also_read_as_it_is_keeps_its_precision():
     def mixed(w: "<dp: I>"):
         return w.bfloat16().double() + w

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.utils.checkpoint
 from torch._ops import OpOverload as OpOverload
 from torch._ops import OpOverloadPacket as OpOverloadPacket
 from torch.autograd.function import _SingleLevelFunction
@@ -25,6 +26,8 @@ _Key = _C.DispatchKey
 
 FunctionBase: Any = _SingleLevelFunction
 CHECKPOINT_GENERATOR = "_checkpoint_without_reentrant_generator"
+# Newer releases keep that name, but call another.
+CHECKPOINT_GENERATOR += "_impl" * hasattr(torch.utils.checkpoint, f"{CHECKPOINT_GENERATOR}_impl")
 PYTREE_NODES: dict[Any, Any] = _pytree.SUPPORTED_NODES
 BINDING_MODULES = (_C._VariableFunctions, _C._nn, _C.TensorBase, _C._linalg, _C._special, _C._fft)
 make_wrapper = torch.Tensor._make_wrapper_subclass
@@ -197,8 +200,8 @@ def with_version_of(owner: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
     return alias
 
 
-def keep_calls_in_order(op: OpOverload) -> None:
-    """Tells the compiler never to drop, merge, repeat or reorder the calls of an op."""
+def keep_every_call(op: OpOverload) -> None:
+    """Tells the compiler never to drop, merge or repeat the calls of an op, or move them to the other phase."""
     from torch._higher_order_ops import effects
 
     effects._register_effectful_op(op, effects._EffectType.ORDERED)

@@ -55,11 +55,12 @@ def _region(trace: Trace) -> Iterator[None]:
         trace.region = outer
 
 
-def _generator(function: Any, preserve: Any, context_fn: Any, /, *args: Any, **kwargs: Any) -> Iterator[None]:
+def _generator(*args: Any, **kwargs: Any) -> Iterator[None]:
     if (trace := _traced()) is None:
-        yield from [None] if _inlining.on else _real_generator(function, preserve, context_fn, *args, **kwargs)
+        yield from [None] if _inlining.on else _real_generator(*args, **kwargs)
         return
-    if context_fn is not _checkpoint.noop_context_fn:
+    # Releases differ in how they pass it.
+    if kwargs.get("context_fn", args[2]) is not _checkpoint.noop_context_fn:
         advice = "Checkpoint the parts that should be recomputed, each by itself."
         raise refuse("A selective checkpoint, with a context_fn, cannot be traced inside a shard_fn.", advice)
     with _region(trace):

@@ -31,7 +31,11 @@ class Signature:
     @staticmethod
     def of(function: Callable[..., Any], in_types: Any, out_types: Any, scope: Mapping[str, Any]) -> Signature:
         name = getattr(function, "__name__", type(function).__name__)
-        python, inner = inspect.signature(function), inspect.unwrap(function)
+        inner = inspect.unwrap(function)
+        try:
+            python = inspect.signature(function)
+        except ValueError:  # a builtin has none
+            python = inspect.signature(lambda *args, **kwargs: None)
         found = read_types(inner, scope)
         result = found.pop("return", None) if out_types is None else parse_tree(out_types)
         if in_types is not None:

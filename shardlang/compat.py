@@ -10,7 +10,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.utils.checkpoint
-import torch.utils.checkpoint
 from torch._ops import OpOverload as OpOverload
 from torch._ops import OpOverloadPacket as OpOverloadPacket
 from torch.autograd.function import _SingleLevelFunction
@@ -26,8 +25,7 @@ _C: Any = torch._C
 _Key = _C.DispatchKey
 
 FunctionBase: Any = _SingleLevelFunction
-_GENERATOR = "_checkpoint_without_reentrant_generator"
-CHECKPOINT_GENERATOR = f"{_GENERATOR}_impl" if hasattr(torch.utils.checkpoint, f"{_GENERATOR}_impl") else _GENERATOR
+CHECKPOINT_GENERATOR = "_checkpoint_without_reentrant_generator"
 # Newer releases keep that name, but call another.
 CHECKPOINT_GENERATOR += "_impl" * hasattr(torch.utils.checkpoint, f"{CHECKPOINT_GENERATOR}_impl")
 PYTREE_NODES: dict[Any, Any] = _pytree.SUPPORTED_NODES
@@ -239,8 +237,3 @@ CONTEXT_CLASS = "_backward_cls"
 def compiler_is_loaded() -> bool:
     """Whether any function can be under `torch.compile` yet."""
     return "torch._dynamo" in sys.modules
-
-
-def context_fn_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The `context_fn` among the arguments of `CHECKPOINT_GENERATOR`."""
-    return args[2] if CHECKPOINT_GENERATOR == _GENERATOR else kwargs["context_fn"]

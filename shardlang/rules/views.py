@@ -10,14 +10,23 @@ import torch
 from shardlang.graph.nodes import map_args
 from shardlang.language import limits
 from shardlang.language.chunks import Splits
-from shardlang.rules.batches import packed
+from shardlang.rules.batches import along, packed
 from shardlang.rules.factoring import Args, Assignment, Call, Factor, Factoring, Local, dims_of, trailing
 from shardlang.rules.table import aten, expansion_for, ops_named, rule, rule_for
 
 _ROW_MAJOR = torch.contiguous_format
 
 rule(aten.view_as_real, "... -> ... _")
-rule((aten.tril, aten.triu), "... r c -> ... r c", whole="r c", linear="self")
+
+
+@rule_for(aten.tril, aten.triu)
+def triangle(call: Call) -> Factoring:
+    def by_mask(a: Args) -> Any:
+        rows, columns = (torch.arange(n, device=a.self.device) for n in a.self.shape[-2:])
+        edge = rows[:, None] + a.diagonal
+        return a.self.masked_fill(columns > edge if call.op.overloadpacket is aten.tril else columns < edge, 0)
+
+    return along(call, [], linear=[call.x], when_split=[(range(call.x.ndim)[-2:], by_mask)])
 
 
 def _moved(call: Call, result: list[Any], **options: Any) -> Factoring:

@@ -13,7 +13,6 @@ from torch.utils import _pytree as pytree
 ENTRIES = {op.full_name: op for op in database.op_db}
 DTYPES = (torch.float64, torch.float32, torch.int64, torch.complex128, torch.float8_e4m3fn)
 SEED = 7
-_COMPARED_AS = {torch.complex32: torch.complex64, torch.float8_e4m3fn: torch.float32}
 
 
 @contextlib.contextmanager
@@ -45,7 +44,8 @@ class Sample:
 
 def identical(a, b):
     """Equal in every element, NaNs too."""
-    a, b = (t.to(_COMPARED_AS.get(t.dtype, t.dtype)) for t in (a, b))
+    if a.dtype == torch.complex32 or (a.is_floating_point() and a.itemsize == 1):
+        a, b = a.to(torch.complex64), b.to(torch.complex64)
     return a.equal(b) or bool(a.isclose(b, 0, 0, True).all())
 
 

@@ -92,3 +92,8 @@ def test_bags_from_a_split_table_are_summed_before_they_are_sent(mode):
 def test_masked_scatter_gathers_at_most_the_mask():
     mask = (PICKS[:, None] > torch.arange(3, 7), "S(0)")
     assert sent(lambda x, m, rows: x.masked_scatter(m, rows), (ROWS, "S(0)"), mask, (TABLE, "I"))[0] == "S(0)"
+
+
+@pytest.mark.parametrize("placement", ["S(0)", "S(1)", "S(0, blocks=2)"])
+def test_a_triangle_is_cut_where_it_lies(placement):
+    assert sent(lambda x: x.tril(1) + 2 * x.triu(-3), (TABLE, placement)) == (placement, [])

@@ -1,0 +1,90 @@
+"""A seeded slice of the sweep, and proof that the sweep notices what it claims to."""
+
+import random
+import re
+
+import pytest
+import torch
+
+from shardlang.rules import table
+from shardlang.rules.batches import along
+from shardlang.rules.factoring import Factoring
+from shardlang.rules.reductions import reduction
+from shardlang.tracing.decisions import forget
+from tests.ops import report
+from tests.ops.__main__ import main
+from tests.ops.samples import ENTRIES
+from tests.ops.sweep import CRASHED, FALLBACK, NO_SAMPLE, NOTHING_TO_SPLIT, REFUSED, RULE, WRONG, Outcome, sweep
+
+aten = torch.ops.aten
+SLICE = [name for name in ENTRIES if random.Random(name).random() < 0.25]
+RESULTS = report.PAGE.read_text().partition(report.MARK)[2]
+RULED = set(re.findall(r"`([^`]+)`", RESULTS.partition("### Right by a rule")[2]))
+
+
+@pytest.mark.parametrize("name", SLICE)
+def test_an_entry_is_right_or_refused_for_a_known_reason(name):
+    outcome = sweep(name, count=2, seed=1, most=4)
+    assert not report.fails(outcome), outcome.detail
+    assert name not in RULED or not outcome.detail.startswith("No rule"), outcome.detail
+
+
+def test_the_published_results_meet_the_targets():
+    shares = {label: float(share) for label, share in re.findall(r"\| (.+?) \| \d+ \| ([\d.]+)% \|", RESULTS)}
+    assert shares["**right**"] >= 95 and shares["right by a rule"] >= 80
+    assert "Crashed or wrong" not in RESULTS and "Unexplained" not in RESULTS
+
+
+def _without_gradient(a):
+    return (a.self.detach().exp() - (-a.self.detach()).exp()) / 2 + 0 * a.self
+
+
+def _always_whole(call):
+    return Factoring({}, [[None] * call.out.ndim])
+
+
+FAULTS = {
+    "a scan of each chunk alone": ("cumprod", table.RULES, aten.cumprod, lambda call: along(call, []), WRONG),
+    "a mean of means": ("mean", table.RULES, aten.mean, reduction, WRONG),
+    "a sine of each term": ("sin", table.RULES, aten.sin, lambda call: along(call, [], linear=[call.x]), WRONG),
+    "a lost gradient": ("sinh", table.EXPANSIONS, aten.sinh, _without_gradient, WRONG),
+    "a rule that raises": ("sin", table.RULES, aten.sin, lambda call: call.operands[5], CRASHED),
+    "a rule that always gathers": ("sin", table.RULES, aten.sin, _always_whole, FALLBACK),
+    "no rule": ("cummax", table.RULES, aten.cummax, lambda call: None, FALLBACK),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_sweep_notices_a_planted_fault(fault, monkeypatch, request):
+    name, rules, op, broken, verdict = FAULTS[fault]
+    assert sweep(name, count=1).verdict == RULE
+    request.addfinalizer(forget)
+    forget()
+    monkeypatch.setitem(rules, op, broken)
+    assert sweep(name, count=1).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("name", "verdict"), [("nonzero", REFUSED), ("eye", NOTHING_TO_SPLIT), ("to_sparse", NO_SAMPLE)]
+)
+def test_an_entry_that_cannot_be_split_is_not_counted_as_right(name, verdict):
+    assert sweep(name, count=2).verdict == verdict
+
+
+def test_the_report_counts_usable_entries_and_keeps_the_prose(tmp_path):
+    page = tmp_path / "ops.md"
+    page.write_text(f"prose\n{report.MARK}stale")
+    verdicts = {"add": RULE, "put": FALLBACK, "nonzero": REFUSED, "sin": WRONG, "eye": NOTHING_TO_SPLIT}
+    report.write([Outcome(name, verdict, "", 3, 2, 1) for name, verdict in verdicts.items()], page)
+    text = page.read_text()
+    assert text.startswith("prose") and "stale" not in text and all(f"`{name}`" in text for name in verdicts)
+    assert "| **right** | 2 | 50.0% |" in text and "| silently wrong | 1 | 25.0% |" in text
+
+
+def test_the_command_reports_on_the_named_entries_without_touching_the_page(capsys):
+    before = report.PAGE.read_text()
+    assert main(["cumm*", "--samples", "1"]) == 0
+    assert "| right by a rule | 2 | 100.0% |" in capsys.readouterr().out
+    assert report.PAGE.read_text() == before
+    with pytest.raises(SystemExit):
+        main(["no_such_op"])

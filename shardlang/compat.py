@@ -219,7 +219,7 @@ def tracing_saved_tensors_hooks() -> Iterator[None]:
         _C._autograd._saved_tensors_hooks_set_tracing(before)
 
 
-def shares_memory(tensor: torch.Tensor) -> bool:
+def shares_memory(tensor: Any) -> bool:
     """Whether anything else holds this tensor or its storage, apart from a base that only it keeps alive."""
     held = [tensor] if tensor._base is None else [tensor, tensor._base]
     # A view holds its base, and the storage object that is made to ask holds the storage.

@@ -115,6 +115,7 @@ def test_values_of_the_wrong_kind():
         "cannot be read as split": lambda: sl.from_dtensor(x, type="<dp: S(0)>"),
         "Use sl.from_dtensor": lambda: sl.from_local(x, "<dp: V>", root),
         "no placements for": lambda: sl.reshard(x, "<tp: S(0, blocks=3)>"),
+        "cannot be a DTensor": lambda: sl.shard(randn(6).requires_grad_(), "<>", root).backward(x),
         "inside a shard_fn": lambda: sl.shard_fn(lambda x: sl.to_dtensor(x))(x),
     }.items():
         with refused(cause):

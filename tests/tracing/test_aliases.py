@@ -59,7 +59,10 @@ def without_gradient(x):
     [
         lambda x: reverse(x).sin(),
         lambda x: torch.mul(*affine(x)),
-        lambda x: affine(x, scale=3.0)[0] + Affine.apply(x, scale=4.0)[0],
+        pytest.param(
+            lambda x: affine(x, scale=3.0)[0] + Affine.apply(x, scale=4.0)[0],
+            marks=pytest.mark.skipif(torch.__version__ < "2.13", reason="PyTorch's own apply takes no keywords"),
+        ),
         lambda x: doubling(y := x.clone()) + y,
         without_gradient,
     ],

@@ -9,8 +9,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from shardlang.graph.transfers import Transfer
 from shardlang.rules.table import RULES, aten, look_up
+from shardlang.runtime.packing import Packing
+from shardlang.runtime.simulator import Simulator
 from shardlang.tracing import decisions
 from tests.programs import generator, real_ranks
 from tests.programs.faults import outcome, smallest
@@ -33,13 +34,16 @@ def broken_rule(op, change):
 
 def broken_backward(source, target, change):
     """`change` alters the backward of every step from the kind `source` to the kind `target`."""
-    real = Transfer.dual.func
+    real = Simulator.step
 
-    def dual(step):
-        kinds = step.source.kind(step.axes[0]), step.target.kind(step.axes[0])
-        return change(real(step)) if kinds == (source, target) else real(step)
+    def step(simulator, function, forward, backward):
+        transfers = [exchange.transfer for exchange in forward.exchanges]
+        kinds = {(t.source.kind(axis), t.target.kind(axis)) for t in transfers for axis in t.axes}
+        if backward and kinds == {(source, target)}:
+            backward = Packing([change(transfer.dual) for transfer in transfers], forward.first.coords)
+        return real(simulator, function, forward, backward)
 
-    return mock.patch.object(Transfer, "dual", property(dual))
+    return mock.patch.object(Simulator, "step", step)
 
 
 def as_linear(call):
@@ -68,6 +72,7 @@ def catch(mutant, word="", test=Program.hold, generate=generator.numbered):
         if word in (program := generate(seed)).source:
             with mutant():
                 kind = outcome(program, test)
+            assert not kind.startswith(("RankError", "TimeoutError")), kind
             if kind.startswith("AssertionError") and outcome(program, test) == "right":
                 return program, kind
     pytest.fail(f"None of {PROGRAMS} programs caught it.")
@@ -79,7 +84,7 @@ RULE_MUTANTS = {
     "every rank adds the bias": (aten.linear.default, on_each_shard_alone, "linear"),
     "mean is a sum of the ranks' means": (aten.mean.dim, on_each_shard_alone, "mean"),
     "softmax normalises each shard": (aten.softmax.int, on_each_shard_alone, ".softmax"),
-    "rms_norm normalises each shard": (aten.rms_norm.default, on_each_shard_alone, "rms_norm"),
+    "logsumexp adds up the shards' own": (aten.logsumexp.default, on_each_shard_alone, "logsumexp"),
     "cumsum starts again on each rank": (aten.cumsum.default, on_each_shard_alone, "cumsum"),
 }
 

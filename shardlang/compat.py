@@ -219,11 +219,15 @@ def tracing_saved_tensors_hooks() -> Iterator[None]:
         _C._autograd._saved_tensors_hooks_set_tracing(before)
 
 
+_HOLDERS_OF_A_GRADIENT = 2 if torch.__version__ < "2.12" else 1
+"""The references that autograd itself has to the argument of a `backward`."""
+
+
 def shares_memory(tensor: Any) -> bool:
-    """Whether anything else holds this tensor or its storage, apart from a base that only it keeps alive."""
+    """Whether anything else holds this gradient or its storage, apart from a base that only it keeps alive."""
     held = [tensor] if tensor._base is None else [tensor, tensor._base]
     # A view holds its base, and the storage object that is made to ask holds the storage.
-    if any(t._use_count() > 1 + (t is not tensor) for t in held):
+    if any(t._use_count() > (_HOLDERS_OF_A_GRADIENT if t is tensor else 2) for t in held):
         return True
     return _C._storage_Use_Count(tensor.untyped_storage()._cdata) > len(held) + 1
 

@@ -12,7 +12,7 @@ import torch
 from shardlang import compat
 from shardlang.errors import refuse
 from shardlang.tracing.builder import active
-from shardlang.tracing.constants import tensors_in
+from shardlang.tracing.constants import tensors_in, with_leaves
 
 
 @attrs.frozen
@@ -41,6 +41,8 @@ class Custom:
     """For each argument that it writes into, the result that is that argument."""
     shapes: Sequence[tuple[int, ...]] | None = None
     """The shapes of its results, where it was able to choose them from the stand-ins' values."""
+    on_shards: bool = False
+    """Whether ranks may run it on different data, or skip it. A gradient of None is then zeros, alike on all."""
 
     _ran: list[bool] = attrs.field(factory=list, init=False)
 
@@ -61,6 +63,8 @@ class Custom:
         return returned
 
     def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if self.on_shards and torch.is_grad_enabled():
+            args, kwargs = _never_without_gradient(args, kwargs)
         return self.call([arg.clone() if i in self.dirty else arg for i, arg in enumerate(args)], kwargs)
 
     def _first_run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -93,6 +97,24 @@ class Custom:
             for device, dtype in self.autocast.items():
                 stack.enter_context(torch.autocast(device, dtype, cache_enabled=False))
             return function(*args, **kwargs)
+
+
+def _never_without_gradient(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    tensors = {id(tensor): tensor for tensor in tensors_in(args, kwargs) if tensor.requires_grad}
+    filled = dict(zip(tensors, _ZerosForNone.apply(*tensors.values()))) if tensors else {}
+    return with_leaves(lambda arg: filled.get(id(arg), arg), args, kwargs)
+
+
+class _ZerosForNone(torch.autograd.Function):
+    """Autograd hands a function's backward zeros in place of None."""
+
+    @staticmethod
+    def forward(ctx: Any, *tensors: torch.Tensor) -> Any:
+        return tensors
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        return gradients
 
 
 def _described(custom: Custom, args: list[Any]) -> Any:

@@ -186,7 +186,9 @@ def apply_custom(trace: Trace, function: Any, args: Sequence[Any], kwargs: Mappi
     name = compat.op_name(function) if isinstance(function, compat.OpOverload) else function.__name__
     operands = [lift(trace, tensor) for tensor in tensors_in(args, kwargs)]
     custom = _observe(trace, Custom(function, name, autocast), (args, kwargs), operands)
-    whole = custom.random and trace.options.whole_rng and not any(operand.sharding.axes("V") for operand in operands)
+    varying = any(operand.sharding.axes("V") for operand in operands)
+    custom = attrs.evolve(custom, on_shards=varying or bool(look_up(RULES, function)))
+    whole = custom.random and trace.options.whole_rng and not varying
     returned = apply(trace, custom, *(as_on_one_device(trace, args, kwargs) if whole else (args, kwargs)))
     results = list(returned) if isinstance(returned, tuple) else [returned]
     for argument, result in custom.dirty.items():

@@ -4,8 +4,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.autograd import Function
+from torch.utils.checkpoint import checkpoint
 
 import shardlang as sl
+from tests.ranks import counting
 from tests.reference import agrees, kinds, randn
 
 MESH = sl.Mesh.simulated({"dp": 2, "tp": 2})
@@ -201,3 +203,37 @@ def unlisted_collectives():
 
 def test_a_collective_that_no_plan_would_list_is_refused(ranks):
     ranks.run(unlisted_collectives)
+
+
+class Gate(Function):
+    """Gives its second argument no gradient."""
+
+    @staticmethod
+    def forward(ctx, x, gate):
+        ctx.save_for_backward(gate)
+        return x * gate
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0], None
+
+
+def gated(x, y):
+    return Gate.apply(x, checkpoint(lambda y: y.softmax(0), y, use_reentrant=False))
+
+
+def gate_on_ranks():
+    sl.register_rule(Gate, "... d, ... d -> ... d")
+    mesh = sl.Mesh.distributed({"dp": 4})
+    x, y = sl.shard([randn(3, 2), randn(3, 2, seed=1)], "<dp: S(0)>", mesh)
+    fn = sl.shard_fn(gated)
+    with counting() as calls:
+        result = fn(x, y)
+        result.local.sum().backward()
+    assert [call.kind for call in calls] == [c.kind for c in fn.plan(x, y).collectives]
+    return x.grad.full(), y.grad.full()
+
+
+def test_a_backward_that_returns_none_keeps_full_ranks_in_step_with_an_empty_one(ranks):
+    for gradients in ranks.run(gate_on_ranks, timeout=60):
+        torch.testing.assert_close(gradients, (randn(3, 2, seed=1).softmax(0), torch.zeros(3, 2, dtype=torch.float64)))

@@ -24,7 +24,7 @@ class CompiledRanks:
         constants = [code.constants() for code in codes]
         self.constants = [tensor for own in constants for tensor in own.values()]
         self.no_streams = ticket(None)
-        self.function = _compiled(_flat_function(backend, graphs, codes, constants))
+        self.function = _compiled(_flat_function(backend, sites, graphs, codes, constants))
         self.stops = list(itertools.accumulate(len(graph.outputs) for graph in graphs))
 
     def __call__(self, streams: Any, inputs: Sequence[Sequence[torch.Tensor]]) -> list[Any]:
@@ -34,10 +34,14 @@ class CompiledRanks:
 
 
 def _flat_function(
-    backend: Backend, graphs: Sequence[Graph], codes: Sequence[Code], constants: Sequence[Mapping[str, torch.Tensor]]
+    backend: Backend,
+    sites: Sites,
+    graphs: Sequence[Graph],
+    codes: Sequence[Code],
+    constants: Sequence[Mapping[str, torch.Tensor]],
 ) -> Callable[..., Any]:
     def program(rng: torch.Tensor, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        rest = iter(tensors)
+        rest, sites.baton = iter(tensors), rng
         inputs = [(rng, *itertools.islice(rest, len(graph.inputs))) for graph in graphs]
         functions = [code.function(backend, real, dict(zip(real, rest))) for code, real in zip(codes, constants)]
         with compat.tracing_saved_tensors_hooks():

@@ -35,27 +35,28 @@ _streams: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 """The random streams of a call, by the storage of the tensor that stands for them."""
 
 
-def _call(site: int, forms: str, tensors: Tensors) -> list[torch.Tensor]:
-    """The compiler takes each result to be contiguous, and to have memory of its own."""
+def _call(site: int, forms: str, baton: torch.Tensor, tensors: Tensors) -> list[torch.Tensor]:
+    """The compiler takes each result to be contiguous, and to have memory of its own. The last is a new baton."""
     seen, results = {id(tensor.untyped_storage()) for tensor in tensors}, []
     for result in _sites[site].run(tensors):
         storage = result.untyped_storage()
         own = id(storage) not in seen and result.is_contiguous() and storage.nbytes() == result.nbytes
         seen.add(id(storage))
         results.append(result if own else result.clone(memory_format=torch.contiguous_format))
-    return results
+    return [*results, torch.empty_like(baton)]
 
 
-def _call_on_fakes(site: int, forms: str, tensors: Tensors) -> list[torch.Tensor]:
-    return [torch.empty(shape, dtype=dtype, device=device) for shape, dtype, device in _sites[site].results]
+def _call_on_fakes(site: int, forms: str, baton: torch.Tensor, tensors: Tensors) -> list[torch.Tensor]:
+    results = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype, device in _sites[site].results]
+    return [*results, torch.empty_like(baton)]
 
 
 _library = torch.library.Library("shardlang", "FRAGMENT")
-_library.define("call(int site, str forms, Tensor[] tensors) -> Tensor[]")
+_library.define("call(int site, str forms, Tensor baton, Tensor[] tensors) -> Tensor[]")
 _library.impl("call", _call, "CompositeExplicitAutograd")
 _library.impl("call", torch.library.fallthrough_kernel, "Autograd")
 torch.library.register_fake("shardlang::call", _call_on_fakes, lib=_library)
-compat.keep_calls_in_order(torch.ops.shardlang.call.default)
+compat.keep_every_call(torch.ops.shardlang.call.default)
 
 
 def ticket(streams: Any) -> torch.Tensor:
@@ -74,13 +75,17 @@ class Sites:
 
     def __init__(self) -> None:
         self._own: list[_Site] = []
+        self.baton: torch.Tensor | None = None
+        """Each call takes it from the one before. Inductor keeps effects, but only data keeps them in order."""
 
     def call(self, run: Callable[[Tensors], Tensors], tensors: Tensors, results: Sequence[Form]) -> Tensors:
         number = next(_numbers)
         self._own.append(_Site(run, results))
         _sites[number] = self._own[-1]
         # The compiler's cache on disk tells programs apart by their text, so the forms are spelled out.
-        return torch.ops.shardlang.call.default(number, repr(results), [tensor.detach() for tensor in tensors])
+        arguments = number, repr(results), self.baton, [tensor.detach() for tensor in tensors]
+        *returned, self.baton = torch.ops.shardlang.call.default(*arguments)
+        return returned
 
     def step(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """One of the functions in `steps`, on routes that are opaque."""
@@ -119,10 +124,10 @@ class _OpaqueRoute(Route):
             # The compiler uses an input's memory again as soon as this returns. A bucket is a copy already.
             copied = len(real) > 1 and self.packings[0].first.communicates
             waits[threading.get_ident()] = self.route.start(real if copied else [tensor.clone() for tensor in real])
-            return [real[0].new_empty(0)]
+            return []
 
-        started = self.sites.call(start, tensors, [((0,), tensors[0].dtype, tensors[0].device)])
-        return lambda: self.sites.call(lambda _: waits.pop(threading.get_ident())(), started, results)
+        self.sites.call(start, tensors, [])
+        return lambda: self.sites.call(lambda _: waits.pop(threading.get_ident())(), [], results)
 
 
 class _Fresh(torch.autograd.Function):

@@ -56,5 +56,5 @@ def _arithmetic(name: str, x: Sharded, *other: Any) -> Any:
     return operation(name, x, *other)
 
 
-Sharded.arithmetic = staticmethod(_arithmetic)
-Sharded.traced = staticmethod(_traced)
+Sharded._arithmetic = staticmethod(_arithmetic)
+Sharded._traced = staticmethod(_traced)

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, overload
 
+import attrs
 import torch
 import torch.distributed as dist
 
@@ -170,7 +171,12 @@ def shard_fn(  # type: ignore[misc]
         collectives: "insert", or "explicit" to refuse any collective that the function did not ask for.
         reduce_dtype: The dtype in which sums of floats across ranks are taken.
         rng: "local", where each shard draws its own numbers, or "whole" for those that one device would draw.
+        **tuning: `compile`, `bucket_mb`, `overlap`, `regather_weights` and `regather_activations`, which change how
+            the function runs and never what it computes.
     """
+    if unknown := tuning.keys() - attrs.fields_dict(Tuning).keys():
+        known = ["in_types", "out_types", "collectives", "reduce_dtype", "rng", *attrs.fields_dict(Tuning)]
+        raise refuse(f"shard_fn has no option {min(unknown)!r}.", f"Its options are {', '.join(known)}.")
     if reduce_dtype is not None and reduce_dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
         raise refuse(f"reduce_dtype must be a floating-point dtype such as torch.float32, but is {reduce_dtype!r}.")
     explicit = _choice("collectives", collectives, "insert", "explicit") == "explicit"

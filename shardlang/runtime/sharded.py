@@ -20,7 +20,7 @@ from shardlang.runtime.spec import Spec
 
 
 def _operator(name: str) -> Callable[..., Any]:
-    return lambda self, *other: Sharded.arithmetic(name, self, *other)
+    return lambda self, *other: Sharded._arithmetic(name, self, *other)
 
 
 class Sharded:
@@ -29,8 +29,8 @@ class Sharded:
     __slots__ = ("__weakref__", "mesh", "shards", "spec")
 
     # Both need the tracer, which sits above this layer and fills them in.
-    arithmetic: ClassVar[Callable[..., Any]]
-    traced: ClassVar[Callable[[Sharded], Any]]
+    _arithmetic: ClassVar[Callable[..., Any]]
+    _traced: ClassVar[Callable[[Sharded], Any]]
 
     def __init__(self, mesh: Mesh, spec: Spec, shards: Sequence[torch.Tensor]) -> None:
         self.mesh, self.spec = mesh, spec
@@ -178,7 +178,7 @@ class Sharded:
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("_") and name not in self.__slots__ and hasattr(torch.Tensor, name):
-            if (tracer := Sharded.traced(self)) is not None:
+            if (tracer := Sharded._traced(self)) is not None:
                 return getattr(tracer, name)
             raise AttributeError(f"A Sharded has no {name!r}. Compute on it inside a shard_fn, or take .full().")
         raise AttributeError(f"'Sharded' object has no attribute {name!r}")
@@ -188,7 +188,7 @@ class Sharded:
         name = getattr(function, "__name__", "")
         reflected = {"add": "__radd__", "sub": "__rsub__", "mul": "__rmul__", "div": "__rtruediv__"}
         if name in reflected and len(args) == 2 and not kwargs and isinstance(args[1], Sharded):
-            return Sharded.arithmetic(reflected[name], args[1], args[0])
+            return Sharded._arithmetic(reflected[name], args[1], args[0])
         advice = "Call it inside a shard_fn, with a mesh in force or the value as an argument, or take .full()."
         raise refuse(f"{name} cannot take a Sharded here.", advice)
 

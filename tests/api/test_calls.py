@@ -243,3 +243,8 @@ def test_a_users_text_stays_text_in_generated_code():
 
     f.__name__ = "f(): pass\nraise SystemExit #"
     agrees(f, TP, (randn(3), "tp: S(0)"))
+
+
+def test_a_misspelt_option_is_refused_with_the_options_that_there_are():
+    with pytest.raises(sl.ShardTypeError, match=r"(?s)no option 'complie'.*test_calls.py.*rng, compile, bucket_mb"):
+        sl.shard_fn(complie=True)

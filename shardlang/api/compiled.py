@@ -18,6 +18,7 @@ from shardlang.api.keys import leaf_key
 from shardlang.api.outermost import Slot, Traced, name_arguments, trace_rank
 from shardlang.api.rank_checks import check_traces
 from shardlang.errors import Source, refuse
+from shardlang.graph.nodes import Op
 from shardlang.runtime.dtensors import imported
 from shardlang.runtime.mesh import Mesh
 from shardlang.runtime.program import Program
@@ -33,9 +34,16 @@ class Compiled:
         self.keys = {a.path: leaf_key(a.value) for a in arguments} | {path: leaf_key(s) for path, s in statics}
         """What the cache key says of each argument."""
         watched = guards.Snapshot(body.function, statics)
+        self.rewind, random = watched.rewind, mesh.random
+        self._repeats = _repeats([a.value for a in arguments]) if watched.compares_identity else None
+        """For each tensor, the first place at which it was passed, if the function can tell."""
+
+        def attempt(index: int) -> Traced:
+            watched.rewind()
+            return trace_rank(body, mesh, index, slots, arguments, self._repeats)
 
         def trace(index: int) -> Traced:
-            return announced_if_need_be(functools.partial(trace_rank, body, mesh, index, slots, arguments))
+            return announced_if_need_be(functools.partial(attempt, index))
 
         self.traces: list[Traced] = []
         """For each local rank. Ranks whose pieces have the same shapes share one."""
@@ -54,7 +62,13 @@ class Compiled:
                     if index == 0:
                         watched.check_pure(self.name, functools.partial(trace, 0))
                 self.traces.append(traced)
+        draws = any(isinstance(node, Op) and node.random for node in self.traces[0].graph.nodes)
+        if draws and (watched.seeds or mesh.random is not random):
+            what = f"{self.name}() seeds a generator, which would happen only once, when it is traced."
+            raise refuse(what, "Call mesh.manual_seed(n) outside the shard_fn.", body.signature.source)
         self.guards = guards.Guards(watched.guards)
+        self._advanced = next((guard.name for guard in watched.advanced()), None)
+        """Only tracing runs the function's Python, so a trace that advanced what it reads serves one call."""
         self.closed_over = list({id(t): t for traced in set(self.traces) for t in traced.closed_over}.values())
         self._closed_over_keys = [leaf_key(tensor) for tensor in self.closed_over]
         first = self.traces[0]
@@ -84,11 +98,13 @@ class Compiled:
     def program(self) -> Program:
         return Program(self.backend, [traced.graph for traced in self.traces], self.name)
 
-    def stale(self) -> str | None:
+    def stale(self, tensors: Sequence[Any]) -> str | None:
         """The name of something that the trace read and that has changed since."""
+        if self._repeats is not None and _repeats(tensors) != self._repeats:
+            return "which of its arguments are one tensor"
         if self.closed_over and [leaf_key(tensor) for tensor in self.closed_over] != self._closed_over_keys:
             return "a tensor from outside the function"
-        return self.guards.broken()
+        return self._advanced or self.guards.broken()
 
     def run(self, mesh: Mesh, tensors: list[Any]) -> Any:
         if compat.functorch_is_active():
@@ -109,6 +125,11 @@ class Compiled:
             for shard, new in zip(buffer.shards, values.pop().shards):
                 shard.copy_(new)
         return self.build(values)
+
+
+def _repeats(tensors: Sequence[Any]) -> list[int]:
+    firsts: dict[int, int] = {}
+    return [firsts.setdefault(id(tensor), index) for index, tensor in enumerate(tensors)]
 
 
 def _shards_of(tensor: torch.Tensor, mesh: Mesh) -> Sequence[torch.Tensor]:

@@ -99,7 +99,11 @@ class Crossing(Compiled):
         """The all-reduces with which `Partial` arguments other than sums come in."""
 
     def _trace(self, body: Body, args: Any, kwargs: Any, arguments: list[Argument], parts: list[DeviceMesh]) -> None:
-        stand_ins = iter(e.stand_in(a.value, self._mesh) if e else a.value for e, a in zip(self._entries, arguments))
+        made = {
+            (id(a.value), a.wanted): e.stand_in(a.value, self._mesh) if e else a.value
+            for e, a in zip(self._entries, arguments)
+        }
+        stand_ins = iter(made[id(a.value), a.wanted] for a in arguments)
         args, kwargs = trees.map_leaves(lambda leaf: next(stand_ins) if is_tensor(leaf) else leaf, (args, kwargs))
         exporting = _Exporting(**attrs.asdict(body, recurse=False), device_meshes=parts)
         super().__init__(exporting, self._mesh, args, kwargs)

@@ -40,13 +40,16 @@ class Body:
     def enter(self, trace: Trace, args: Any, kwargs: Any) -> Any:
         """Inlines the function. Its arguments may be tracers or tensors from outside."""
         name, call_site = self.signature.name, Source.here()
+        typed: dict[tuple[int, Type | None], Any] = {}
 
         def argument(leaf: Any, wanted: Type | None, path: str) -> Any:
             if not is_tensor(leaf):
                 return leaf
             trace.source, subject = call_site, f"argument {path} of {name}()"
             mismatch = f"The {verbatim(subject)} is {{}}, but its signature says {{}}."
-            return enforce(trace, lift(trace, leaf), wanted or Type(), subject, mismatch, parameter=True)
+            if (key := (id(leaf), wanted)) not in typed:
+                typed[key] = enforce(trace, lift(trace, leaf), wanted or Type(), subject, mismatch, parameter=True)
+            return typed[key]
 
         def result(leaf: Any, wanted: Type | None, path: str) -> Any:
             if not is_tensor(leaf):

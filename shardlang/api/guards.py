@@ -7,6 +7,8 @@ is not read, so every setting of its `nn.Module`s is watched.
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import functools
 import itertools
 import operator
@@ -22,6 +24,7 @@ import numpy
 import torch
 
 from shardlang import trees
+from shardlang.api.mentions import mentions
 from shardlang.errors import ShardTypeError, is_users, refuse
 from shardlang.tracing.tracer import Tracer
 
@@ -53,7 +56,11 @@ class Guard:
 
 
 def _same(a: Any, b: Any) -> bool:
-    return a is b or (type(a) is type(b) and isinstance(a, _PLAIN) and repr(a) == repr(b))
+    if a is b or type(a) is not type(b):
+        return a is b
+    if isinstance(a, tuple):
+        return len(a) == len(b) and all(map(_same, a, b))
+    return a == b if isinstance(a, bytes) else isinstance(a, _PLAIN) and repr(a) == repr(b)
 
 
 def _cell(cell: types.CellType) -> Any:
@@ -65,7 +72,8 @@ def _cell(cell: types.CellType) -> Any:
 
 def _assign(holder: Any, attribute: str, value: Any) -> None:
     if value is _MISSING:
-        delattr(holder, attribute)
+        with contextlib.suppress(AttributeError):
+            delattr(holder, attribute)
     else:
         setattr(holder, attribute, value)
 
@@ -76,15 +84,18 @@ def _items(container: Any) -> tuple[Any, ...]:
 
 def _refill(container: Any, items: tuple[Any, ...]) -> None:
     container.clear()
-    if isinstance(container, list):
+    if isinstance(container, list | collections.deque):
         container.extend(items)
     else:
         container.update(zip(items, items[len(items) // 2 :]) if isinstance(container, dict) else items)
 
 
-def _names(code: types.CodeType) -> set[str]:
-    inner = (_names(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
-    return set(code.co_names).union(*inner)
+def _overwrite(array: numpy.ndarray, data: bytes) -> None:
+    array[...] = numpy.frombuffer(data, array.dtype).reshape(array.shape)
+
+
+def _has_slots(value: Any) -> bool:
+    return hasattr(type(value), "__slots__") and not type(value).__module__.startswith(("shardlang.", "torch."))
 
 
 def _is_own(filename: str | None) -> bool:
@@ -102,6 +113,13 @@ class _Walk:
         self.seen: dict[int, Any] = {}
         self.names: set[str] = set()
         """Every attribute and global that the code met so far names."""
+        self.strings: set[str] = set()
+        """The strings met so far, any of which `getattr` may be given."""
+        self.looked_up: set[str] = set()
+        self.read: set[str] = set()
+        self.advanced: set[str] = set()
+        self.compares_identity = False
+        self.iterators: list[str] = []
         self.objects: list[tuple[str, Any, set[str]]] = []
         self.todo: list[tuple[str, Any]] = []
         self.generators: list[tuple[str, Any, bytes]] = []
@@ -114,6 +132,8 @@ class _Walk:
         while self.todo:
             while self.todo:
                 self.visit(*self.todo.pop())
+            if self.looked_up:
+                self.names |= self.strings
             for name, holder, done in self.objects:
                 for attribute in self.names - done:
                     self.attribute(name, holder, attribute)
@@ -124,11 +144,13 @@ class _Walk:
         self.todo.append((name, self.guards[-1].value))
 
     def attribute(self, name: str, holder: Any, attribute: str) -> None:
+        own, of_class = getattr(holder, "__dict__", {}), getattr(type(holder), attribute, _MISSING)
+        in_slot = isinstance(of_class, types.MemberDescriptorType) and _has_slots(holder)
         # An instance may come to override a default that its class has.
-        known = attribute in vars(holder) or isinstance(vars(type(holder)).get(attribute, _MISSING), _PLAIN)
+        known = in_slot or attribute in own or attribute in self.looked_up or isinstance(of_class, _PLAIN)
         if known and (id(holder), attribute) not in self.watched:
             self.watched.add((id(holder), attribute))
-            read = functools.partial(vars(holder).get, attribute, _MISSING)
+            read = functools.partial(functools.partial(getattr, holder) if in_slot else own.get, attribute, _MISSING)
             self.watch(f"{name}.{attribute}", read, functools.partial(_assign, holder, attribute))
 
     def settings(self, name: str, holder: Any, depth: int = 2) -> None:
@@ -144,6 +166,8 @@ class _Walk:
                     self.settings(f"{name}.{attribute}", value, depth - 1)
 
     def visit(self, name: str, value: Any) -> None:
+        if isinstance(value, str) and value.isidentifier():
+            self.strings.add(value)
         if isinstance(value, (*_PLAIN, torch.Tensor)) or id(value) in self.seen:
             return
         self.seen[id(value)] = value
@@ -152,9 +176,13 @@ class _Walk:
             self.generators.append((name, owner, pickle.dumps(owner)))
         elif isinstance(value, types.FunctionType):
             self.function(name, value)
-        elif isinstance(value, list | tuple | dict | set):
+        elif isinstance(value, list | tuple | dict | set | collections.deque):
             self.container(name, value)
+        elif isinstance(value, numpy.ndarray):
+            if value.size <= _MOST_ITEMS and not value.dtype.hasobject:
+                self.watch(name, value.tobytes, functools.partial(_overwrite, value))
         else:
+            self.iterators += [name] * isinstance(value, Iterator)
             self.todo += [(name, part) for part in self.parts(name, value)]
 
     def function(self, name: str, function: types.FunctionType) -> None:
@@ -162,11 +190,17 @@ class _Walk:
             self.todo.append((name, function.__wrapped__))
         if function is not self.root and not _is_own(function.__code__.co_filename):
             return
-        names = _names(function.__code__)
-        self.names |= names
+        found = mentions(function.__code__)
+        self.names |= found.names
+        self.strings.update(filter(str.isidentifier, found.strings))
+        if is_users(function.__code__.co_filename):
+            self.looked_up |= found.looked_up
+            self.read |= found.read | found.looked_up
+            self.advanced |= found.advanced
+            self.compares_identity |= found.compares_identity
         for variable, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
             self.watch(variable, functools.partial(_cell, cell), functools.partial(_assign, cell, "cell_contents"))
-        for variable in names & function.__globals__.keys():
+        for variable in function.__globals__.keys() & found.names:
             read = functools.partial(function.__globals__.get, variable, _MISSING)
             self.watch(variable, read, functools.partial(function.__globals__.__setitem__, variable))
         self.todo += [(name, function.__defaults__), (name, function.__kwdefaults__)]
@@ -194,7 +228,9 @@ class _Walk:
             if _is_own_class(value):
                 self.objects.append((name, value, set()))
                 yield from value.__bases__
-        elif hasattr(value, "__dict__") and not type(value).__module__.startswith("shardlang.runtime"):
+        elif type(value).__module__.startswith("shardlang.runtime"):
+            return
+        elif hasattr(value, "__dict__") or _has_slots(value):
             self.names |= {"__call__", "__wrapped__"}
             if isinstance(value, torch.nn.Module):
                 self.names |= {"forward", *_MODULE_STATE, *(k for k, v in vars(value).items() if isinstance(v, _PLAIN))}
@@ -205,6 +241,14 @@ class _Walk:
             yield type(value)
 
 
+def _last_name(path: str) -> str:
+    return path.rpartition(".")[2]
+
+
+def _holds_tracer(guard: Guard) -> bool:
+    return any(isinstance(leaf, Tracer) for leaf in trees.leaves(guard.read()))
+
+
 class Snapshot:
     """All that a function and its static arguments reach, as it is before the function is traced."""
 
@@ -212,6 +256,21 @@ class Snapshot:
         walk = _Walk()
         walk.run(function, statics)
         self.guards, self._generators = walk.guards, walk.generators
+        self.compares_identity = walk.compares_identity
+        self._read = [guard for guard in walk.guards if _last_name(guard.name) in walk.read]
+        self._consumed = [name for name in walk.iterators if _last_name(name) in walk.advanced]
+        reaches_generator = "default_generator" in walk.names or id(torch.default_generator) in walk.seen
+        self.seeds = reaches_generator and not walk.names.isdisjoint(("manual_seed", "seed", "set_state"))
+        """Whether it seeds PyTorch's generator by that object's own method, which cannot be intercepted."""
+
+    def advanced(self) -> list[Guard]:
+        """The state that the function both reads and has changed, such as a step count that scales its result."""
+        return [guard for guard in self._read if not guard.holds() and not _holds_tracer(guard)]
+
+    def rewind(self) -> None:
+        """Puts that state back, since one call may be traced several times, and a plan is no call."""
+        for guard in self.advanced():
+            guard.write(guard.value)
 
     def check_pure(self, name: str, trace_again: Callable[[], Any]) -> None:
         """Refuses a function whose trace drew a random number in Python, or stored a tensor for its next call."""
@@ -219,8 +278,11 @@ class Snapshot:
             if pickle.dumps(generator) != state:
                 advice = "Use PyTorch's random ops, or draw outside and pass the number in."
                 raise refuse(f"{name}() draws from {subject}, which would happen only once, when it is traced.", advice)
+        if self._consumed:
+            what = f"{name}() calls next({self._consumed[0]}), which would happen only once, when it is traced."
+            raise refuse(what, "Take the item outside, and pass it in.")
         changed = [guard for guard in self.guards if not guard.holds()]
-        stores = [guard for guard in changed if any(isinstance(leaf, Tracer) for leaf in trees.leaves(guard.read()))]
+        stores = [guard for guard in changed if _holds_tracer(guard)]
         if not stores:
             return
         try:
@@ -236,7 +298,7 @@ class Snapshot:
 
 
 class Guards:
-    """Checks many guards at once. Those that the traced function changed itself, such as a counter, are dropped."""
+    """Checks many guards at once. Those that the traced function changed itself are dropped."""
 
     def __init__(self, guards: Iterable[Guard]) -> None:
         self.guards = [guard for guard in guards if guard.holds()]

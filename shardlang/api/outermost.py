@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -107,7 +107,10 @@ def describe(
     return value, tuple(value.shape), Layout.whole(grid, value.ndim).with_kind(varying, "V")
 
 
-def trace_rank(body: Body, mesh: Mesh, index: int, slots: Any, arguments: list[Argument]) -> Traced:
+def trace_rank(
+    body: Body, mesh: Mesh, index: int, slots: Any, arguments: list[Argument], repeats: Sequence[int] | None
+) -> Traced:
+    """`repeats` gives, for each argument, the first that is the same tensor."""
     backend, name = mesh.backend, body.signature.name
     trace = Trace(backend.shape, backend.coords[index], backend.device, functools.partial(describe, mesh, index))
     outputs: list[Value] = []
@@ -131,6 +134,9 @@ def trace_rank(body: Body, mesh: Mesh, index: int, slots: Any, arguments: list[A
         subject = f"argument {argument.path} of {name}()"
         found = describe(mesh, index, argument.value, f"The {subject}", argument.wanted)
         tracers.append(new_input(trace, *found, f"the {subject}"))
+    for later, first in enumerate(repeats or ()):
+        if tracers[later].sharding == tracers[first].sharding:
+            tracers[later] = tracers[first]
     args, kwargs = trees.map_leaves(lambda leaf: tracers[leaf.index] if isinstance(leaf, Slot) else leaf, slots)
     with running(trace):
         results = trees.map_with_prefix(leave, body.enter(trace, args, kwargs), body.signature.result, "result")

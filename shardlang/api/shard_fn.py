@@ -53,7 +53,7 @@ class ShardFn:
         if mesh is None and not crosses:
             return self._body.function(*args, **kwargs)
         try:
-            compiled = self._compiled(mesh, key, args, kwargs, crosses)
+            compiled = self._compiled(mesh, key, tensors, args, kwargs, crosses)
             if crosses:
                 mesh, tensors = compiled.enter(mesh, tensors)
         except Exception as error:
@@ -71,9 +71,10 @@ class ShardFn:
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """The `Plan` of this call, without running or communicating anything."""
-        mesh, key, _, crosses = _inspect(args, kwargs)
+        mesh, key, tensors, crosses = _inspect(args, kwargs)
         try:
-            compiled = self._compiled(mesh if crosses else required_mesh(mesh), key, args, kwargs, crosses, runs=False)
+            mesh = mesh if crosses else required_mesh(mesh)
+            compiled = self._compiled(mesh, key, tensors, args, kwargs, crosses, runs=False)
         except Exception as error:
             shorten_traceback(error)
             raise error
@@ -96,12 +97,16 @@ class ShardFn:
     def __repr__(self) -> str:
         return f"<shard_fn {self._body.signature.name}>"
 
-    def _compiled(self, mesh: Any, key: Any, args: Any, kwargs: Any, crosses: bool, runs: bool = True) -> Any:
+    def _compiled(
+        self, mesh: Any, key: Any, tensors: list[Any], args: Any, kwargs: Any, crosses: bool, runs: bool = True
+    ) -> Any:
         changed = None
         for compiled in self._cache.get(key, ()):
-            if (changed := compiled.stale()) is None:
+            if (changed := compiled.stale(tensors)) is None:
                 return compiled
         compiled = Crossing(self._body, args, kwargs) if crosses else Compiled(self._body, mesh, args, kwargs)
+        if not runs:
+            compiled.rewind()
         with self._lock:
             self._cache[key] = [compiled, *self._cache.pop(key, ())][:_VARIANTS]
             if len(self._cache) > limits.CACHED_TRACES:

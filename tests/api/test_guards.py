@@ -1,5 +1,8 @@
 """Python state that a trace has read, or has stored a tensor in, is never silently reused."""
 
+import collections
+import dataclasses
+import itertools
 import random
 import types
 
@@ -74,3 +77,131 @@ def test_an_instance_that_comes_to_override_the_default_of_its_class_is_traced_a
     assert scaled(x).full().tolist() == [2, 2]
     settings.scale = 3
     assert scaled(x).full().tolist() == [3, 3]
+
+
+def by_variable():
+    step = 0
+
+    def scaled(x):
+        nonlocal step
+        step += 1
+        return x * step
+
+    return scaled
+
+
+def by_attribute():
+    state = types.SimpleNamespace(step=0)
+
+    def late(x):
+        state.step += 1
+        return x * 2 if state.step > 2 else x
+
+    return late
+
+
+def by_item():
+    state = {"odd": False}
+
+    def alternating(x):
+        state["odd"] = not state["odd"]
+        return -x if state["odd"] else x
+
+    return alternating
+
+
+def by_new_attribute():
+    state = types.SimpleNamespace()
+
+    def scaled(x):
+        state.step = getattr(state, "step", 0) + 1
+        return x * state.step
+
+    return scaled
+
+
+def by_popping():
+    scales = collections.deque(range(9))
+    return lambda x: x * scales.popleft()
+
+
+@pytest.mark.parametrize("make", [by_variable, by_attribute, by_item, by_new_attribute, by_popping])
+def test_state_that_the_function_advances_and_reads_advances_once_in_each_call_and_never_in_a_plan(make):
+    fn, plain = sl.shard_fn(make()), make()
+    pieces = [torch.ones(1), torch.ones(2)]
+    ragged = sl.from_local(pieces, "<dp: V>", MESH)
+    for _ in range(4):
+        fn.plan(ragged)
+        torch.testing.assert_close(torch.cat(fn(ragged).shards), plain(torch.cat(pieces)))
+
+
+def test_state_that_the_function_only_records_in_causes_no_new_trace():
+    count, log, counts, state = 0, [], {"calls": 0}, types.SimpleNamespace(calls=0)
+
+    @sl.shard_fn
+    def double(x):
+        nonlocal count
+        count += 1
+        state.calls = state.calls + 1
+        counts["calls"] += 1
+        counts["shape"] = [*x.shape]
+        log.append(len(x))
+        return x * 2
+
+    with MESH:
+        for _ in range(3):
+            double(torch.ones(2))
+    assert (count, log, counts["calls"], state.calls) == (1, [2], 1, 1)
+
+
+def test_a_change_to_a_slot_a_deque_an_array_or_an_attribute_read_by_name_is_seen():
+    slotted = dataclasses.make_dataclass("Slotted", ["scale"], slots=True)(1)
+    recent, array, config = collections.deque([1]), numpy.ones(1), types.SimpleNamespace(gain=1)
+
+    @sl.shard_fn
+    def scaled(x, name):
+        return x * slotted.scale * recent[-1] * float(array[0]) * getattr(config, name) * getattr(config, "extra", 1)
+
+    changes = [
+        lambda: setattr(slotted, "scale", 2),
+        lambda: recent.append(2),
+        lambda: array.fill(2),
+        lambda: setattr(config, "gain", 2),
+        lambda: setattr(config, "extra", 2),
+    ]
+    with MESH:
+        assert scaled(torch.ones(()), "gain").item() == 1
+        for done, change in enumerate(changes, 1):
+            change()
+            assert scaled(torch.ones(()), "gain").item() == 2**done
+
+
+def test_taking_from_an_iterator_outside_the_function_is_refused():
+    state = types.SimpleNamespace(steps=itertools.count())
+    with MESH, pytest.raises(sl.ShardTypeError, match=r"next\(state.steps\)"):
+        sl.shard_fn(lambda x: x * next(state.steps))(torch.ones(2))
+
+
+@pytest.mark.parametrize(
+    "seed", [lambda mesh: torch.default_generator.manual_seed(0), lambda mesh: mesh.manual_seed(0)]
+)
+def test_seeding_inside_a_function_that_draws_is_refused(seed):
+    @sl.shard_fn
+    def noisy(x):
+        seed(mesh)
+        return torch.rand_like(x)
+
+    with sl.Mesh.simulated({"dp": 2}) as mesh, pytest.raises(sl.ShardTypeError, match="seeds a generator"):
+        noisy(torch.ones(2))
+
+
+def test_a_function_can_tell_that_one_tensor_was_passed_twice():
+    @sl.shard_fn
+    def combine(a: "<dp: S(0)>", b: "<dp: S(0)>"):
+        return a * b if a is b else a + b
+
+    x, y = torch.full((3,), 3.0, requires_grad=True), torch.ones(3)
+    with MESH:
+        assert [combine(x, other).full()[0].item() for other in (x, y, x)] == [9, 4, 9]
+        combine(x, x).full().sum().backward()
+    assert x.grad.tolist() == [6, 6, 6]

@@ -135,7 +135,7 @@ class Chunked(torch.Tensor):
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise _only_for_checkpoints("Pickling")
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Chunked({self.sharded.spec})"
 
 

@@ -56,7 +56,17 @@ def with_a_detached_input(keep, x, up, down):
     return keep(lambda x, y: block(x, up, down) * y.detach(), x, y)
 
 
-PROGRAMS = [once, in_a_row, nested, with_an_unused_result, with_a_pending_result, with_a_write, with_a_detached_input]
+def with_a_detached_result(keep, x, up, down):
+    return block(x, up, down) * keep(block, x.cos(), up, down).detach()
+
+
+def with_one_result_detached(keep, x, up, down):
+    kept, cut = keep(lambda x: (block(x, up, down), block(x.cos(), up, down)), x)
+    return kept * cut.detach()
+
+
+PROGRAMS = [once, in_a_row, nested, with_an_unused_result, with_a_pending_result, with_a_write]
+PROGRAMS += [with_a_detached_input, with_a_detached_result, with_one_result_detached]
 
 
 def compare(program, reentrant, mesh, rows):

@@ -72,6 +72,8 @@ class Trace:
         self._versions: dict[Value, list[Value]] = {}
         self._parents: dict[Value, Value] = {}
         self._regions: dict[Value, int] = {}
+        self._reduce_dtypes: dict[Value, torch.dtype] = {}
+        """A pending sum keeps the `reduce_dtype` of the function that began it, since its caller may take it."""
 
     def __enter__(self) -> None:
         """Starts on one op, and notes the user's line if the op is the user's own."""
@@ -95,6 +97,11 @@ class Trace:
         self.nodes.append(node)
         for value in node.outputs:
             self.origins[value] = node.source
+            if "P" in value.layout.kinds and (dtype := self._reduce_dtype(node.inputs)):
+                self._reduce_dtypes[value] = dtype
+
+    def _reduce_dtype(self, values: Sequence[Value]) -> torch.dtype | None:
+        return next(filter(None, map(self._reduce_dtypes.get, values)), self.options.reduce_dtype)
 
     def size_here(self, extent: Extent) -> int:
         self.facts[extent] = extent.at(self.coords)
@@ -137,7 +144,7 @@ class Trace:
         """Adds one `Reshard`. `details` are fields of its `Transfer`."""
         result = Value(value.shape if shape is None else shape, value.dtype, value.device, layout, value.requires_grad)
         transfer = Transfer(
-            tuple(axes), value.layout, layout, value.shape, value.dtype, self.options.reduce_dtype, **details
+            tuple(axes), value.layout, layout, value.shape, value.dtype, self._reduce_dtype([value]), **details
         )
         self.add(
             Reshard(

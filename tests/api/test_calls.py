@@ -248,3 +248,9 @@ def test_a_users_text_stays_text_in_generated_code():
 def test_a_misspelt_option_is_refused_with_the_options_that_there_are():
     with pytest.raises(sl.ShardTypeError, match=r"(?s)no option 'complie'.*test_calls.py.*rng, compile, bucket_mb"):
         sl.shard_fn(complie=True)
+
+
+def test_a_sum_that_a_nested_function_leaves_pending_is_taken_in_its_reduce_dtype():
+    terms = sl.shard(torch.tensor([256, 1, 1, 1, 1], dtype=torch.bfloat16), "<dp: S(0)>", sl.Mesh.simulated({"dp": 5}))
+    total = sl.shard_fn(lambda x: x.sum(), reduce_dtype=torch.float32)
+    assert sl.shard_fn(lambda x: total(x) * 2)(terms).item() == 520

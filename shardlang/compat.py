@@ -24,19 +24,69 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 _C: Any = torch._C
 _Key = _C.DispatchKey
 
-FunctionBase: Any = _SingleLevelFunction
-CHECKPOINT_GENERATOR = "_checkpoint_without_reentrant_generator"
-# Newer releases keep that name, but call another.
-CHECKPOINT_GENERATOR += "_impl" * hasattr(torch.utils.checkpoint, f"{CHECKPOINT_GENERATOR}_impl")
-PYTREE_NODES: dict[Any, Any] = _pytree.SUPPORTED_NODES
+# Ops and tensors
+
 BINDING_MODULES = (_C._VariableFunctions, _C._nn, _C.TensorBase, _C._linalg, _C._special, _C._fft)
+PYTREE_NODES: dict[Any, Any] = _pytree.SUPPORTED_NODES
+TO_COPY = torch.ops.aten._to_copy.default
 make_wrapper = torch.Tensor._make_wrapper_subclass
+
+
+def schema(op: OpOverload) -> Any:
+    return op._schema
+
+
+def op_name(op: OpOverload) -> str:
+    return op._opname
+
+
+def overload_of(op: Any) -> Any:
+    """The op behind a function under `torch.library.custom_op`; anything else as it is."""
+    return op._opoverload if isinstance(op, torch.library.CustomOpDef) else op
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether PyTorch defines the op in terms of other ops."""
+    return _C._dispatch_has_kernel_for_dispatch_key(op.name(), _Key.CompositeImplicitAutograd)
+
+
+def decompose(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    return op._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def python_decomposition(op: OpOverload) -> Any:
+    """The function of other ops that PyTorch's compilers use for an op with a kernel of its own, or None."""
+    return torch._decomp.decomposition_table.get(op)
+
+
+def has_autocast_rule(op: OpOverload, device_type: str) -> bool:
+    return _C._dispatch_has_kernel_for_dispatch_key(op.name(), getattr(_Key, f"Autocast{device_type.upper()}"))
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Counts the in-place writes to a tensor."""
+    return tensor._version
+
+
+def with_version_of(owner: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
+    """A plain alias of `data`, outside autograd, that shares its count of in-place writes with `owner`."""
+    with _C._DisableTorchDispatch():
+        alias = owner.detach()
+    alias.data = data
+    return alias
+
+
+def same_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return _C._is_alias_of(a, b)
+
+
+# Modes and dispatch
+
 no_torch_function = _C._disabled_torch_function_impl
 without_torch_function = _C.DisableTorchFunction
 without_autocast = _C._DisableAutocast
 any_autocast = _C._is_any_autocast_enabled
 functorch_is_active = _C._are_functorch_transforms_active
-
 _AUTOGRAD = (
     _C.DispatchKeySet(_Key.AutogradFunctionality)
     | _C.DispatchKeySet(_Key.AutogradOther)
@@ -73,50 +123,80 @@ def plain_eager() -> Iterator[None]:
         yield
 
 
-def schema(op: OpOverload) -> Any:
-    return op._schema
+def in_plain_eager() -> bool:
+    """Whether autograd sees ops, as it does not within `below_autograd`."""
+    return not _C._dispatch_tls_is_dispatch_key_excluded(_Key.AutogradFunctionality)
 
 
-def op_name(op: OpOverload) -> str:
-    return op._opname
+# Custom autograd functions and checkpoints
+
+FunctionBase: Any = _SingleLevelFunction
+FunctionMeta: Any = type(FunctionBase)
+CONTEXT_CLASS = "_backward_cls"
+# In the newest releases `Function.apply` is native, and so never comes to `FunctionBase.apply`.
+NATIVE_APPLY = not isinstance(vars(torch.autograd.Function)["apply"], classmethod)
+CHECKPOINT_GENERATOR = "_checkpoint_without_reentrant_generator"
+# Newer releases keep that name, but call another.
+CHECKPOINT_GENERATOR += "_impl" * hasattr(torch.utils.checkpoint, f"{CHECKPOINT_GENERATOR}_impl")
 
 
-def is_composite(op: OpOverload) -> bool:
-    """Whether PyTorch defines the op in terms of other ops."""
-    return _C._dispatch_has_kernel_for_dispatch_key(op.name(), _Key.CompositeImplicitAutograd)
+def apply_directly(function: type[torch.autograd.Function]) -> Any:
+    """An autograd function's `apply`, without the Python wrapper that serves `torch.func`."""
+    return super(FunctionBase, function).apply
 
 
-def decompose(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-    return op._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
+def saved_tensors_are_hooked() -> bool:
+    """Whether saved-tensor hooks are in force, as they are within a checkpoint."""
+    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
-def has_autocast_rule(op: OpOverload, device_type: str) -> bool:
-    return _C._dispatch_has_kernel_for_dispatch_key(op.name(), getattr(_Key, f"Autocast{device_type.upper()}"))
+def saved_tensors_hooks_in_force() -> Any:
+    """The innermost pair of pack and unpack hooks, or None."""
+    return _C._autograd._top_saved_tensors_default_hooks(False)
 
 
-def version(tensor: torch.Tensor) -> int:
-    """Counts the in-place writes to a tensor."""
-    return tensor._version
+# The backward pass
 
-
-def same_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return _C._is_alias_of(a, b)
+graph_task_id = _C._current_graph_task_id
+backward_keeps_graph = _C._autograd._get_current_graph_task_keep_graph
+at_end_of_backward = torch.autograd.Variable._execution_engine.queue_callback
+_HOLDERS_OF_A_GRADIENT = 2 if torch.__version__ < "2.12" else 1
+"""The references that autograd itself has to the argument of a `backward`."""
 
 
 def in_backward() -> bool:
     return _C._current_graph_task_id() != -1
 
 
+def autograd_clock() -> int:
+    """The number that this thread's next autograd node gets."""
+    return _C._autograd._get_sequence_nr()
+
+
+def running_node() -> tuple[str, int]:
+    """The name and the number of the autograd node whose backward is running."""
+    node = _C._current_autograd_node()
+    return ("", -1) if node is None else (node.name(), node._sequence_nr())
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def shares_memory(tensor: Any) -> bool:
+    """Whether anything else holds this gradient or its storage, apart from a base that only it keeps alive."""
+    held = [tensor] if tensor._base is None else [tensor, tensor._base]
+    # A view holds its base, and the storage object that is made to ask holds the storage.
+    if any(t._use_count() > (_HOLDERS_OF_A_GRADIENT if t is tensor else 2) for t in held):
+        return True
+    return _C._storage_Use_Count(tensor.untyped_storage()._cdata) > len(held) + 1
+
+
+# Collectives, DeviceMesh and DTensor
+
 # The `*_single` names are missing in 2.11, and the `*_tensor` names warn from 2.13.
 ALL_GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
 REDUCE_SCATTER = "reduce_scatter_single" if hasattr(dist, "reduce_scatter_single") else "reduce_scatter_tensor"
-
-
-def in_plain_eager() -> bool:
-    """Whether autograd sees ops, as it does not within `below_autograd`."""
-    return not _C._dispatch_tls_is_dispatch_key_excluded(_Key.AutogradFunctionality)
-
-
 StridedShard: Any = _StridedShard
 concatenate_meshes = DeviceMesh._concatenate
 
@@ -150,54 +230,12 @@ def dtensor_maker(device_mesh: DeviceMesh, placements: Any, like: torch.Tensor) 
     return lambda local: DTensor(local, spec, requires_grad=False)
 
 
-def saved_tensors_are_hooked() -> bool:
-    """Whether saved-tensor hooks are in force, as they are within a checkpoint."""
-    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+# The compiler
 
 
-def autograd_clock() -> int:
-    """The number that this thread's next autograd node gets."""
-    return _C._autograd._get_sequence_nr()
-
-
-def running_node() -> tuple[str, int]:
-    """The name and the number of the autograd node whose backward is running."""
-    node = _C._current_autograd_node()
-    return ("", -1) if node is None else (node.name(), node._sequence_nr())
-
-
-def overload_of(op: Any) -> Any:
-    """The op behind a function under `torch.library.custom_op`; anything else as it is."""
-    return op._opoverload if isinstance(op, torch.library.CustomOpDef) else op
-
-
-def python_decomposition(op: OpOverload) -> Any:
-    """The function of other ops that PyTorch's compilers use for an op with a kernel of its own, or None."""
-    return torch._decomp.decomposition_table.get(op)
-
-
-TO_COPY = torch.ops.aten._to_copy.default
-graph_task_id = _C._current_graph_task_id
-backward_keeps_graph = _C._autograd._get_current_graph_task_keep_graph
-at_end_of_backward = torch.autograd.Variable._execution_engine.queue_callback
-
-
-def saved_tensors_hooks_in_force() -> Any:
-    """The innermost pair of pack and unpack hooks, or None."""
-    return _C._autograd._top_saved_tensors_default_hooks(False)
-
-
-def apply_directly(function: type[torch.autograd.Function]) -> Any:
-    """An autograd function's `apply`, without the Python wrapper that serves `torch.func`."""
-    return super(FunctionBase, function).apply
-
-
-def with_version_of(owner: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
-    """A plain alias of `data`, outside autograd, that shares its count of in-place writes with `owner`."""
-    with _C._DisableTorchDispatch():
-        alias = owner.detach()
-    alias.data = data
-    return alias
+def compiler_is_loaded() -> bool:
+    """Whether any function can be under `torch.compile` yet."""
+    return "torch._dynamo" in sys.modules
 
 
 def keep_every_call(op: OpOverload) -> None:
@@ -217,27 +255,3 @@ def tracing_saved_tensors_hooks() -> Iterator[None]:
             yield
     finally:
         _C._autograd._saved_tensors_hooks_set_tracing(before)
-
-
-_HOLDERS_OF_A_GRADIENT = 2 if torch.__version__ < "2.12" else 1
-"""The references that autograd itself has to the argument of a `backward`."""
-
-
-def shares_memory(tensor: Any) -> bool:
-    """Whether anything else holds this gradient or its storage, apart from a base that only it keeps alive."""
-    held = [tensor] if tensor._base is None else [tensor, tensor._base]
-    # A view holds its base, and the storage object that is made to ask holds the storage.
-    if any(t._use_count() > (_HOLDERS_OF_A_GRADIENT if t is tensor else 2) for t in held):
-        return True
-    return _C._storage_Use_Count(tensor.untyped_storage()._cdata) > len(held) + 1
-
-
-# In the newest releases `Function.apply` is native, and so never comes to `FunctionBase.apply`.
-NATIVE_APPLY = not isinstance(vars(torch.autograd.Function)["apply"], classmethod)
-FunctionMeta: Any = type(FunctionBase)
-CONTEXT_CLASS = "_backward_cls"
-
-
-def compiler_is_loaded() -> bool:
-    """Whether any function can be under `torch.compile` yet."""
-    return "torch._dynamo" in sys.modules

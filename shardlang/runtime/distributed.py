@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -97,18 +98,49 @@ class _Wire(Route):
         return self.receive(reply)
 
 
-class _Sum(_Wire):
-    """The short way for a plain sum."""
+class _Plain(_Wire):
+    """The short ways for a plain step. A small step's time goes in Python, not on the wire."""
 
     def __init__(self, packing: Packing, group: Group) -> None:
         super().__init__(packing, group)
         self.spare, self.process_group = packing.spare, group.process_group
+        self.ways, (self.shape, _) = packing.ways, packing.results[0]
+        piece, cut = packing.first.piece, packing.first.old or packing.first.new
+        dim = cut.dim if cut else 0
+        self.outer, self.inner = math.prod(piece[:dim]), math.prod(piece[dim:])
+        """The elements of a piece in front of the split dimension, and from it on."""
+        self.joined = [self.ways * piece[0], *piece[1:]] if piece else []
+        """The shape of all the pieces, one after another."""
 
+
+class _Sum(_Plain):
     def __call__(self, tensors: Tensors) -> Tensors:
         (x,) = tensors
         x = x.contiguous() if self.spare else x.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(x, _COMBINE["sum"], self.process_group)
         return (x,)
+
+
+class _Gather(_Plain):
+    def __call__(self, tensors: Tensors) -> Tensors:
+        (x,) = tensors
+        out = x.new_empty(self.joined)
+        getattr(dist, compat.ALL_GATHER)(out, x.resolve_neg().contiguous(), self.process_group)
+        return (out.view(self.ways, self.outer, self.inner).transpose(0, 1).contiguous().view(self.shape),)
+
+
+class _Scatter(_Plain):
+    def __call__(self, tensors: Tensors) -> Tensors:
+        (x,) = tensors
+        out, pieces = (
+            x.new_empty(self.shape),
+            x.resolve_neg().reshape(self.outer, self.ways, self.inner).transpose(0, 1),
+        )
+        getattr(dist, compat.REDUCE_SCATTER)(out, pieces.contiguous().view(self.joined), group=self.process_group)
+        return (out,)
+
+
+_PLAIN = {"all_reduce": _Sum, "all_gather": _Gather, "reduce_scatter": _Scatter}
 
 
 class Distributed(Backend):
@@ -123,7 +155,9 @@ class Distributed(Backend):
     def _route(self, packing: Packing) -> Route:
         if not packing.first.communicates:
             return local_route([packing])
-        return (_Sum if packing.plain_sum else _Wire)(packing, self.groups[packing.first.group])
+        group = self.groups[packing.first.group]
+        plain = packing.plain and group.order == sorted(group.order)
+        return (_PLAIN.get(packing.first.action, _Wire) if plain else _Wire)(packing, group)
 
     def step(self, function: Callable[..., Any], forward: Packing, backward: Packing | None) -> Any:
         return functools.partial(function, self._route(forward), backward and self._route(backward))

@@ -55,13 +55,14 @@ class Exchange:
         return x.resolve_conj().resolve_neg() if x.is_conj() or x.is_neg() else x
 
     def receive(self, x: torch.Tensor) -> torch.Tensor:
+        """It is contiguous, so that a tensor that is gathered again lies as it did the first time."""
         if self.as_bits:
             x = _from_ordered_bits(x)
         if x.dtype != self.result_dtype:
             x = x.to(self.result_dtype)
         if self.old:
             x = self.old.join(x)
-        return self.new.trim(x, self.member).contiguous() if self.new else x
+        return (self.new.trim(x, self.member) if self.new else x).contiguous()
 
 
 def _flip_negatives(bits: torch.Tensor) -> torch.Tensor:

@@ -30,9 +30,10 @@ class Packing:
         self._sizes = [math.prod(piece) for piece in pieces]
         self._shapes = [(*self._rows_received, *piece) for piece in pieces]
         first = transfers[0]
-        self.plain_sum = len(transfers) == 1 and first.action == "all_reduce" and first.combine == "sum"
-        """Whether it sums one real tensor as it is, which is most of what tensor parallelism does."""
-        self.plain_sum &= first.dtype == first.wire_dtype == self.results[0][1] and not first.dtype.is_complex
+        as_it_is = first.dtype == first.wire_dtype == self.results[0][1] and first.dtype.is_floating_point
+        even = all(cut.regular and cut.blocks == 1 for cut in (self.first.old, self.first.new) if cut)
+        self.plain = len(transfers) == 1 and first.combine == "sum" and as_it_is and first.dtype.itemsize > 1 and even
+        """Whether it is one tensor of floats that needs no cast or padding, as most of tensor parallelism is."""
 
     def local(self, tensors: Tensors) -> Tensors:
         return [exchange.local(x) for exchange, x in zip(self.exchanges, tensors)]

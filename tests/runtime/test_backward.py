@@ -42,6 +42,17 @@ def test_ranks_with_empty_shards_make_the_plans_calls(on_four, bucket_mb, stored
     on_four(uneven, bucket_mb, stored)
 
 
+def one_column_each(mesh):
+    whole, args = stack_inputs(mesh, "<dp: S(1)>", width=4)
+    step_as_planned(sl.shard_fn(stack, bucket_mb=0), *args)
+    stack(*whole).backward()
+    assert_same_gradients(args, whole)
+
+
+def test_a_weight_that_could_be_gathered_as_a_strided_view_comes_back_the_same(on_four):
+    on_four(one_column_each)
+
+
 def frozen(mesh, bucket_mb):
     whole, args = stack_inputs(mesh, rows=3)
     for index in (0, 2, 3):

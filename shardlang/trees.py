@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import attrs
+import torch
 
 from shardlang import compat
 from shardlang.errors import refuse
@@ -35,7 +36,8 @@ def branch(node: Any) -> Branch | None:
         return Branch(keys, list(node.values()), lambda children: dict(zip(keys, children)))
     if isinstance(node, tuple) and hasattr(node, "_fields"):
         return Branch(node._fields, node, lambda children: kind(*children))
-    if kind in compat.PYTREE_NODES:
+    # PyTorch would rebuild a Size as a plain tuple.
+    if kind in compat.PYTREE_NODES and kind is not torch.Size:
         entry = compat.PYTREE_NODES[kind]
         children, context = entry.flatten_fn(node)
         names = tuple(node) if isinstance(node, dict) else range(len(children))

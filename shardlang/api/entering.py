@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import attrs
@@ -10,7 +11,7 @@ import torch
 
 from shardlang import trees
 from shardlang.api.signature import Signature
-from shardlang.errors import Source
+from shardlang.errors import Source, refuse
 from shardlang.graph.tuning import Tuning
 from shardlang.language.types import Type
 from shardlang.runtime.sharded import Sharded
@@ -62,7 +63,28 @@ class Body:
         outer, trace.options = trace.options, self.options.within(trace.options)
         try:
             bound = self.signature.bind(args, kwargs, argument)
+            containers = [(path, *found) for path, value in bound.arguments.items() for found in _containers(value)]
             returned = self.function(*bound.args, **bound.kwargs)
+            self._check_unchanged(containers, returned)
             return trees.map_with_prefix(result, returned, self.signature.result, "result")
         finally:
             trace.options = outer
+
+    def _check_unchanged(self, containers: list[tuple[str, Any, trees.Branch]], returned: Any) -> None:
+        """The function has copies of its lists and dicts, so a change reaches the caller only if it is returned."""
+        results = {id(container) for container, _ in _containers(returned)}
+        for path, container, before in containers:
+            now = trees.branch(container) or before
+            same = list(now.keys) == list(before.keys) and all(map(operator.is_, now.children, before.children))
+            if not same and id(container) not in results:
+                what = f"{self.signature.name}() changes a {type(container).__name__} in its argument {path}."
+                advice = "Its caller would not see that. Return the new value, or change a copy."
+                raise refuse(what, advice, self.signature.source)
+
+
+def _containers(tree: Any) -> Iterator[tuple[Any, trees.Branch]]:
+    """Each container in a tree, with what it holds now."""
+    if level := trees.branch(tree):
+        yield tree, attrs.evolve(level, children=list(level.children))
+        for child in level.children:
+            yield from _containers(child)

@@ -33,6 +33,7 @@ _PLAIN = (int, float, complex, str, bytes, bool, type(None), torch.dtype, torch.
 _INSTALLED = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
 _GENERATORS = (random.Random, numpy.random.RandomState, numpy.random.Generator)
 _MOST_ITEMS = 4096
+_DEFAULT = "a default argument"
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _MODULE_STATE = ("training", "_parameters", "_buffers", "_modules", *_HOOKS)
 _MODULE_PLUMBING = vars(torch.nn.Module()).keys() - set(_MODULE_STATE)
@@ -116,7 +117,7 @@ class _Walk:
         self.strings: set[str] = set()
         """The strings met so far, any of which `getattr` may be given."""
         self.looked_up: set[str] = set()
-        self.read: set[str] = set()
+        self.read = {_DEFAULT}
         self.advanced: set[str] = set()
         self.compares_identity = False
         self.iterators: list[str] = []
@@ -203,7 +204,8 @@ class _Walk:
         for variable in function.__globals__.keys() & found.names:
             read = functools.partial(function.__globals__.get, variable, _MISSING)
             self.watch(variable, read, functools.partial(function.__globals__.__setitem__, variable))
-        self.todo += [(name, function.__defaults__), (name, function.__kwdefaults__)]
+        self.todo += [(_DEFAULT, function.__defaults__), (_DEFAULT, function.__kwdefaults__)]
+        self.objects.append((name, function, set()))
 
     def container(self, name: str, container: Any) -> None:
         if len(container) <= _MOST_ITEMS:

@@ -125,7 +125,26 @@ def by_popping():
     return lambda x: x * scales.popleft()
 
 
-@pytest.mark.parametrize("make", [by_variable, by_attribute, by_item, by_new_attribute, by_popping])
+def by_default():
+    def step(steps=[]):  # noqa: B006
+        steps.append(None)
+        return len(steps)
+
+    return lambda x: x * step()
+
+
+def by_own_attribute():
+    def scaled(x):
+        scaled.step += 1
+        return x * scaled.step
+
+    scaled.step = 0
+    return scaled
+
+
+@pytest.mark.parametrize(
+    "make", [by_variable, by_attribute, by_item, by_new_attribute, by_popping, by_default, by_own_attribute]
+)
 def test_state_that_the_function_advances_and_reads_advances_once_in_each_call_and_never_in_a_plan(make):
     fn, plain = sl.shard_fn(make()), make()
     pieces = [torch.ones(1), torch.ones(2)]
@@ -205,3 +224,35 @@ def test_a_function_can_tell_that_one_tensor_was_passed_twice():
         assert [combine(x, other).full()[0].item() for other in (x, y, x)] == [9, 4, 9]
         combine(x, x).full().sum().backward()
     assert x.grad.tolist() == [6, 6, 6]
+
+
+def test_a_size_stays_a_size_on_the_way_in_and_out():
+    fn = sl.shard_fn(lambda x, size: (x * size.numel(), x.shape))
+    with MESH:
+        results = [fn(torch.ones(1), torch.Size(size)) for size in ([2, 3], [2, 4])]
+    assert [(scaled.item(), shape.numel()) for scaled, shape in results] == [(6, 1), (8, 1)]
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_change_to_a_container_argument_is_refused_since_the_caller_would_not_see_it(nested):
+    @sl.shard_fn
+    def layer(x, extras):
+        extras["losses"].append(x.sum())
+        return x * 2
+
+    def model(x):
+        extras = {"losses": []}
+        return layer(x, extras) + sum(extras["losses"])
+
+    with MESH, pytest.raises(sl.ShardTypeError, match=r"layer\(\) changes a list in its argument extras"):
+        (sl.shard_fn(model) if nested else model)(torch.ones(2))
+
+
+def test_a_container_argument_may_be_changed_and_returned():
+    @sl.shard_fn
+    def step(weights):
+        weights["w"] = weights["w"] - 1
+        return weights
+
+    with MESH:
+        assert step({"w": torch.tensor(3.0)})["w"].item() == 2

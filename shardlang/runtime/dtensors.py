@@ -96,6 +96,9 @@ class Importer:
             raise refuse(f"{subject} is an average of {dtype} terms, which that dtype cannot hold.")
         self.spec = Spec.of(backend, layout, [shape], dtype, device)
         self._local_shape, self._subject = layout.local_shape(shape, backend.coords[0]), subject
+        self._advice = "Give DTensor.from_local its shape= and stride= when shards are uneven."
+        if any(type(p) is compat.StridedShard for p in placements):
+            self._advice = "Uneven strided shards are read as fully_shard cuts them. Redistribute others to Shard."
         # An order of splits that the placements do not show has to show in those of the gradient.
         shown = order is None or all(list(entry.mesh_dims) == sorted(entry.mesh_dims) for entry in order)
         if not shown and exportable(layout, shape, axes).splits != layout.splits:
@@ -112,7 +115,7 @@ class Importer:
                 raise refuse(
                     f"{self._subject} has a local tensor of shape {list(local.shape)}, but its shape "
                     f"{list(dt.shape)} and placements {dt.placements} call for {list(self._local_shape)}.",
-                    "Give DTensor.from_local its shape= and stride= when shards are uneven.",
+                    self._advice,
                 )
             local = local.reshape(self._local_shape)
         return local if self._divisor == 1 else local / self._divisor

@@ -128,4 +128,6 @@ def _nest(n: int, factors: dict[str, int], axes: tuple[str, ...], grid: MeshShap
             blocked = tuple(Split(a, grid.size(a), ONE_BLOCK * f) for a, f in factors.items())
             return blocked if local_sizes(n, blocked) is not None else None
         nest.insert(depths[0], Split(axis, grid.size(axis)))
-    return tuple(nest) if _strides_express(n, tuple(nest), axes) else None
+    # Two splits in reverse mesh order are FSDP2's, which cuts axis by axis even where its strides say otherwise.
+    # Both cut the same run of rows into pieces, so where they differ some rank's local shape is refused.
+    return tuple(nest) if len(nest) == 2 or _strides_express(n, tuple(nest), axes) else None

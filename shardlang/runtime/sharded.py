@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -191,6 +192,18 @@ class Sharded:
             return Sharded._arithmetic(reflected[name], args[1], args[0])
         advice = "Call it inside a shard_fn, with a mesh in force or the value as an argument, or take .full()."
         raise refuse(f"{name} cannot take a Sharded here.", advice)
+
+    def __deepcopy__(self, memo: Any) -> Sharded:
+        return Sharded(self.mesh, self.spec, copy.deepcopy(self.shards, memo))
+
+    def __copy__(self) -> Sharded:
+        return Sharded(self.mesh, self.spec, self.shards)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if self.spec.backend.kind == "distributed":
+            advice = "Give torch.distributed.checkpoint sl.to_dtensor(tree), or save .full()."
+            raise refuse("A Sharded on a distributed mesh cannot be pickled, since it is one rank's part.", advice)
+        return super().__reduce_ex__(protocol)
 
     def diagram(self) -> str:
         """Which ranks hold which indices, as text. A notebook draws the same. Neither communicates."""

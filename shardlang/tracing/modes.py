@@ -109,7 +109,10 @@ class _Ops(compat.DispatchMode):
         if op.namespace == "profiler":
             return op(*args, **kwargs)
         if op.namespace in ("c10d", "_c10d_functional"):
-            advice = "Use sl.all_reduce and its kin on a V value, or sl.reshard."
+            advice = (
+                "Use sl.all_reduce and its kin on a V value, or sl.reshard. "
+                "Call a module under fully_shard or DistributedDataParallel outside the shard_fn."
+            )
             raise refuse("torch.distributed cannot be called inside a shard_fn.", advice)
         if op is aten.lift_fresh.default and not isinstance(args[0], Tracer):
             with trace:

@@ -22,6 +22,7 @@ from shardlang.errors import is_users, refuse
 from shardlang.tracing.aliases import attribute_reader
 from shardlang.tracing.builder import Trace, active
 from shardlang.tracing.constants import tensors_in
+from shardlang.tracing.tracer import NO_DTENSORS
 from shardlang.tracing.trials import apply_custom
 
 _checkpoint: Any = torch.utils.checkpoint
@@ -101,6 +102,8 @@ def _apply_traced(trace: Trace, cls: Any, args: tuple[Any, ...], kwargs: dict[st
         return _reentrant(trace, args[0], args[2:])
     if cls.__name__ == "BackwardHookFunction":
         raise refuse("A module's backward hook cannot be traced inside a shard_fn.", "Use a custom autograd.Function.")
+    if cls.__module__.startswith(("torch.distributed.tensor.", "torch.distributed.fsdp.")):
+        raise refuse("A DTensor cannot be made inside a shard_fn, and FSDP2 cannot run there.", NO_DTENSORS)
     trace.note_autocast()
     with trace:
         return apply_custom(trace, cls, args, kwargs)

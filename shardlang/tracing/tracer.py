@@ -61,6 +61,12 @@ def escaped() -> ShardTypeError:
     )
 
 
+NO_DTENSORS = (
+    "The body sees whole tensors, and sl.reshard lays them out. For a submodule that parallelize_module or "
+    "fully_shard has hooked, pass its weights and call the op itself, such as F.linear."
+)
+
+
 class Tracer(torch.Tensor):
     builder: Trace
     memory: Memory
@@ -188,6 +194,12 @@ class Tracer(torch.Tensor):
 
     def __format__(self, spec: str) -> str:
         return self.read(lambda t: format(t, spec), "format()") if self in self.builder.constants else repr(self)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        # It stays an AttributeError, so that code which asks `hasattr` takes its path for plain tensors.
+        if name in ("to_local", "full_tensor", "redistribute", "placements", "device_mesh"):
+            raise AttributeError(f"A tensor inside a shard_fn is no DTensor, and has no {name!r}.\n{NO_DTENSORS}")
+        raise AttributeError(f"'Tensor' object has no attribute {name!r}")
 
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
         return self.detach().clone()

@@ -1,5 +1,7 @@
 """Every rank refuses alike, before anything is sent."""
 
+import copy
+import pickle
 import traceback
 
 import pytest
@@ -7,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import shardlang as sl
 from tests.interop.support import grid, on_ranks, randn, refused, spread
@@ -148,3 +151,25 @@ def test_a_refusal_ends_at_the_public_function_that_the_user_called(call):
         call(torch.ones(2))
     ours = [frame.name for frame in traceback.extract_tb(caught.tb) if frame.filename != __file__]
     assert len(ours) <= 1, ours
+
+
+@on_ranks
+def test_dtensors_own_machinery_inside_a_shard_fn_is_refused_with_the_way_out():
+    tp = grid(tp=4)
+    x = spread(randn(4, 4), tp, Replicate())
+    hooked = parallelize_module(torch.nn.Linear(4, 4).double(), tp, ColwiseParallel())
+    for body in (lambda x: hooked(x), lambda x: DTensor.from_local(x, tp, [Shard(0)])):
+        with refused("parallelize_module"):
+            sl.shard_fn(body)(x)
+    with pytest.raises(AttributeError, match="is no DTensor"):
+        sl.shard_fn(lambda x: x.to_local())(x)
+
+
+@on_ranks
+def test_a_distributed_value_is_copied_but_not_pickled():
+    x = sl.shard(randn(8), "<tp: S(0)>", grid(tp=4))
+    with refused("sl.to_dtensor"):
+        pickle.dumps(x)
+    assert copy.copy(x).local is x.local
+    copy.deepcopy(x).local.zero_()
+    assert x.full().equal(randn(8))

@@ -52,16 +52,41 @@ def test_row_21_hybrid_sharding_replicates_over_a_third_axis():
 
 
 @on_eight_ranks
-def test_an_order_that_dtensor_cannot_express_is_resharded_or_refused():
+def test_an_order_that_dtensor_cannot_express_is_resharded_on_export_and_read_as_fsdp2_holds_it():
     # The last rank along dp holds no row of the first tp shard and one of the second. The strides say the reverse.
     root = grid(dp=4, tp=2)
     x, theirs = agrees_with_fsdp2(root, 9, 2, ColwiseParallel, "<dp: S(0)>")
     exported = sl.to_dtensor(x)
     assert exported.placements == (Shard(0), Shard(0))
     same(exported, randn(9, 2))
-    with refused("strided shards .* of an uneven size"):
-        sl.from_dtensor(theirs)
-    same(sl.from_local(theirs.to_local(), x.type, root, shape=theirs.shape), randn(9, 2))
+    with silent():
+        imported = sl.from_dtensor(theirs)
+    assert imported.type == x.type
+    same(imported, randn(9, 2))
+
+
+@on_eight_ranks
+def test_fsdp2s_weights_of_any_size_are_read_differentiated_and_loaded():
+    for root, rows in [(grid(dp=4, tp=2), 9), (grid(dp=4, tp=2), 17), (grid(dp=2, tp=4), 10), (grid(dp=2, tp=4), 11)]:
+        layer = fully_shard(parallel_linear(rows, 2, root, ColwiseParallel()), mesh=root["dp"])
+        same(sl.from_dtensor(layer.weight), randn(rows, 2))
+        sl.shard_fn(lambda w: w.square().sum())(layer.weight).backward()
+        assert layer.weight.grad.placements == layer.weight.placements
+        same(layer.weight.grad.to_local(), 2 * layer.weight.to_local())
+        module = sl.shard_module(nn.Linear(2, rows, bias=False, dtype=torch.float64), fsdp="tp", mesh=root)
+        module.load_state_dict(layer.state_dict())
+        same(module.params["weight"], randn(rows, 2))
+
+
+@on_eight_ranks
+def test_strided_shards_that_are_not_cut_as_fsdp2s_are_refused_where_that_shows():
+    root = grid(dp=4, tp=2)
+    dt = spread(randn(9), root, *sl.to_placements("<tp: S(0), dp: S(0)>", root))
+    if root.get_local_rank("dp") == 3:
+        with refused("as fully_shard cuts them"):
+            sl.from_dtensor(dt)
+    else:
+        same(sl.from_dtensor(dt).local, sl.shard(randn(9), "<tp: S(0), dp: S(0)>", root).local)
 
 
 @on_eight_ranks

@@ -10,6 +10,7 @@ from typing import Any, cast
 import attrs
 import torch
 from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shardlang import compat, trees
 from shardlang.api.entering import is_tensor
@@ -31,6 +32,27 @@ def owner(leaf: Any) -> Any:
     """The value that a tensor from `local_tensors` stands for, since it is no whole tensor. Anything else as it is."""
     value = _owners.get(id(leaf))
     return value if value is not None and any(shard is leaf for shard in value.shards) else leaf
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    """From now on, an optimiser that is known not to be elementwise refuses to step shards."""
+
+    def check(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        kinds = {kind.__name__ for kind in type(optimizer).__mro__}
+        if not kinds & {"Adafactor", "LBFGS", "Muon"}:
+            return
+        for x in (owner(tensor) for group in optimizer.param_groups for tensor in group["params"]):
+            # L-BFGS takes products over all its tensors, so it would also count simulated replicas.
+            if isinstance(x, Sharded) and (is_split(x) or ("LBFGS" in kinds and len(x.shards) > 1)):
+                what = f"{type(optimizer).__name__} is not elementwise, so it cannot step the shards of {x.spec}."
+                raise refuse(what, "Use one that is, such as AdamW or SGD, or write the update as a shard_fn.")
+
+    register_optimizer_step_pre_hook(check)
+
+
+def is_split(x: Sharded) -> bool:
+    return bool(x.spec.layout.mesh.real(x.spec.layout.axes("S")))
 
 
 def _shards(x: Sharded | torch.Tensor) -> list[torch.Tensor]:
@@ -108,6 +130,7 @@ def local_tensors(tree: Any) -> list[torch.Tensor]:
 
     Plain tensors and DTensors, which an optimiser takes as they are, stay as they are.
     """
+    _watch_optimizers()
     tensors: list[torch.Tensor] = []
     for leaf in _parameters(tree, "local_tensors"):
         if not isinstance(leaf, Sharded):

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import os
 import re
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +17,7 @@ from torch import nn
 from shardlang import trees
 from shardlang.api.plan import Plan
 from shardlang.api.shard_fn import ShardFn, shard_fn
-from shardlang.api.training import local_tensors
+from shardlang.api.training import is_split, local_tensors
 from shardlang.api.values import outside_a_trace
 from shardlang.errors import Source, refuse
 from shardlang.language.types import Type
@@ -31,6 +33,7 @@ from shardlang.tracing.builder import active
 from shardlang.tracing.tracer import Tracer
 
 Path = str | os.PathLike[str]
+_TORCH_CLIPPING = "torch.nn.utils.clip_grad", "clip_grad_norm_"
 
 
 def shard_module(
@@ -53,7 +56,7 @@ def shard_module(
     """
     outside_a_trace("shard_module")
     source = module if isinstance(module, ShardedModule) else None
-    module = module.module if isinstance(module, ShardedModule) else module
+    module = _with_own_settings(module.module) if isinstance(module, ShardedModule) else module
     if not isinstance(module, nn.Module):
         raise refuse(f"sl.shard_module takes an nn.Module, but got a {type(module).__name__}.", "Use sl.shard_fn.")
     if odd := {"in_types", "out_types"} & options.keys():
@@ -69,6 +72,12 @@ def shard_module(
     if source is not None:
         state.load(weights, {w.names[0]: w.value for w in source._forward.weights if not w.is_blank}, strict=False)
     return ShardedModule(Forward(module, weights, boundaries), typed, mesh, options)
+
+
+def _with_own_settings(module: nn.Module) -> nn.Module:
+    """A copy that shares the module's tensors, so that `eval()` on a generator leaves its trainer training."""
+    attributes = [value for part in module.modules() for value in vars(part).values() if torch.is_tensor(value)]
+    return copy.deepcopy(module, {id(t): t for t in (*attributes, *module.parameters(), *module.buffers())})
 
 
 def _axes(fsdp: str | Sequence[str] | None) -> list[str]:
@@ -118,6 +127,7 @@ class ShardedModule:
         self.sharded_buffers: dict[str, Sharded] = {w.names[0]: w.value for w in forward.weights if w.is_buffer}
         self._forward, self._function = forward, _as_shard_fn(forward, inputs, options)
         self._typed, self._positions = dict.fromkeys(inputs), positional_names(forward.module)
+        self._inputs, self._options = inputs, options
         self._maybe_blank = [weight for weight in forward.weights if weight.is_blank]
 
     def _arguments(self, objects: Objects, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
@@ -162,7 +172,12 @@ class ShardedModule:
 
     def parameters(self) -> Iterator[torch.Tensor]:
         """This process's tensors of every parameter, for an elementwise optimiser of `torch.optim`."""
-        return iter(local_tensors(self.params))
+        reader = sys._getframe(1)
+        clips = (reader.f_globals.get("__name__"), reader.f_code.co_name) == _TORCH_CLIPPING
+        if clips and any(is_split(value) or len(value.shards) > 1 for value in self.params.values()):
+            what = "PyTorch's clip_grad_norm_ would take the norm of this process's shards, not of the gradients."
+            raise refuse(what, "Use sl.clip_grad_norm_, with the same arguments.")
+        yield from local_tensors(self.params)
 
     def named_parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
         """`parameters()` with their names. On a simulated mesh a name comes once for each rank."""
@@ -251,6 +266,12 @@ class ShardedModule:
         if "random.calls" in checkpoint.stored:
             self.load_random_state_dict(saved["random"])
         return extra
+
+    def __deepcopy__(self, memo: Any) -> ShardedModule:
+        state.require_loaded(self._forward.weights)
+        weights = [attrs.evolve(w, value=copy.deepcopy(w.value, memo), from_meta=False) for w in self._forward.weights]
+        forward = attrs.evolve(self._forward, module=copy.deepcopy(self.module, memo), weights=weights)
+        return ShardedModule(forward, self._inputs, self.mesh, self._options)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "module" or not hasattr(self.module, name):

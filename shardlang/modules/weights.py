@@ -62,6 +62,9 @@ def place_weights(
     """`batch_axes` are those along which each rank has data of its own, each with its kind: `S` or `V`."""
     tied: dict[int, list[str]] = {}
     for name, tensor in tensors.items():
+        if compat.has_gradient_hooks(tensor):
+            advice = "Remove it. An elementwise hook can go on the sharded module's parameters()."
+            raise refuse(f"{name} has a gradient hook, which its shards would not have.", advice)
         tied.setdefault(id(tensor), []).append(name)
     buffers = {name for name, _ in module.named_buffers(remove_duplicate=False)}
     saved = module.state_dict(keep_vars=True)

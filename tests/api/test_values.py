@@ -124,3 +124,20 @@ def test_an_optimiser_on_local_tensors_follows_one_device():
             loss(tree).backward()
             optimiser.step()
     torch.testing.assert_close([p.full() for p in params], wholes)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adafactor, torch.optim.LBFGS, torch.optim.Muon])
+def test_an_optimiser_that_is_not_elementwise_refuses_to_step_shards(kind):
+    w = sl.shard(torch.ones(4, 4, requires_grad=True), "<tp: S(0)>", sl.Mesh.simulated({"tp": 2}))
+    w.grad = torch.ones(4, 4)
+    with pytest.raises(sl.ShardTypeError, match="not elementwise"):
+        kind(sl.local_tensors(w)).step(lambda: 0.0)
+    assert w.full().eq(1).all()
+
+
+def test_an_optimiser_that_is_not_elementwise_steps_whole_values():
+    whole = torch.arange(6.0).view(2, 3).requires_grad_()
+    w = sl.shard(whole, "<tp: I>", sl.Mesh.simulated({"tp": 2}))
+    w.grad = whole.grad = torch.arange(6.0).view(2, 3).cos()
+    torch.optim.Adafactor([whole, *sl.local_tensors(w)]).step()
+    torch.testing.assert_close(w.full(), whole)

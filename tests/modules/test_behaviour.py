@@ -322,3 +322,37 @@ def test_a_method_of_the_original_is_not_silently_run_on_its_stale_weights():
     with pytest.raises(AttributeError, match=r"\.module\.generate is the original's"):
         sharded.generate  # noqa: B018
     assert "model.layers.*.mlp.down_proj.weight: <dp: S(0), tp: S(1)> x 2" in repr(sharded)
+
+
+def test_a_deep_copy_runs_on_weights_of_its_own():
+    model, x = nn.Linear(6, 4).double(), randn(4, 6)
+    sharded = sl.shard_module(model, {"*": "<tp: S(0)>"}, fsdp="dp", mesh=MESH)
+    sharded(x)
+    frozen = copy.deepcopy(sharded).eval().requires_grad_(False)
+    sharded.load_state_dict({name: 0 * tensor for name, tensor in model.state_dict().items()})
+    torch.testing.assert_close(frozen(x).full(), model(x))
+    assert sharded.training and sharded.params["bias"].requires_grad and not sharded(x).full().any()
+
+
+def test_a_moved_module_has_a_mode_of_its_own():
+    model, x = nn.Sequential(nn.BatchNorm1d(6)).double(), randn(4, 6)
+    trainer = sl.shard_module(model, mesh=MESH)
+    serving = sl.shard_module(trainer, mesh=sl.Mesh.simulated({"tp": 4})).eval()
+    torch.testing.assert_close(serving(x).full(), copy.deepcopy(model).eval()(x))
+    torch.testing.assert_close(trainer(x).full(), model.train()(x))
+
+
+def test_pytorchs_clipping_by_norm_is_refused_and_by_value_is_not():
+    sharded = sl.shard_module(nn.Linear(6, 4).double(), fsdp="dp", mesh=MESH)
+    sharded(randn(4, 6)).full().sum().backward()
+    with pytest.raises(sl.ShardTypeError, match=r"sl\.clip_grad_norm_"):
+        nn.utils.clip_grad_norm_(sharded.parameters(), 1.0)
+    nn.utils.clip_grad_value_(sharded.parameters(), 0.5)
+    assert sharded.params["bias"].grad.full().eq(0.5).all()
+
+
+def test_a_gradient_hook_on_the_original_is_refused():
+    model = nn.Linear(6, 4)
+    model.weight.register_hook(torch.zeros_like)
+    with pytest.raises(sl.ShardTypeError, match="weight has a gradient hook"):
+        sl.shard_module(model, mesh=MESH)

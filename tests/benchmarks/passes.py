@@ -19,9 +19,9 @@ def decoder(axis, width, fsdp=False):
     return lambda device: sharded_loss(make_work(width, device, batch=4), sl.Mesh.distributed({axis: 2}), fsdp)
 
 
-def layer_by_layer(run, fsdp, in_signature=False):
+def layer_by_layer(run, width, fsdp, in_signature=False):
     def make(device):
-        work = make_work(256, device, batch=4)
+        work = make_work(width, device, batch=4)
         _, args = sharded_loss(work, sl.Mesh.distributed({"dp": 2}), fsdp)
 
         @sl.shard_fn(in_types=(llama.compute_types(work.config)["layers"] if in_signature else None, None))
@@ -60,7 +60,9 @@ def there_and_back(w, x):
 
 
 def covariance(w, x):
-    return (w.T @ w).relu().sum()
+    with torch.no_grad():
+        scale = (w.T @ w).amax()
+    return (w / scale).sum()
 
 
 def in_bfloat16(w: "<dp: R>", x):
@@ -76,8 +78,8 @@ CASES = {
     "merge_repeats": (False, on_a_weight(gathered_twice)),
     "shorten_chains": (False, on_a_weight(there_and_back)),
     "cast_before_gathers": (False, on_a_weight(in_bfloat16)),
-    "lift_out_of_checkpoints": (False, layer_by_layer(lambda *a: checkpoint(*a, use_reentrant=False), fsdp=False)),
-    "sink_weights": (False, layer_by_layer(lambda f, *a: f(*a), fsdp=True, in_signature=True)),
+    "lift_out_of_checkpoints": (False, layer_by_layer(lambda *a: checkpoint(*a, use_reentrant=False), 64, False)),
+    "sink_weights": (False, layer_by_layer(lambda f, *a: f(*a), 256, fsdp=True, in_signature=True)),
     "fill_buckets": (False, decoder("dp", 64)),
     "overlap": (False, decoder("dp", 256, fsdp=True)),
     "regather": (False, decoder("dp", 256, fsdp=True)),

@@ -3,6 +3,7 @@
 from shardlang import testing
 from shardlang.api import operators as _operators  # noqa: F401  (gives Sharded its arithmetic)
 from shardlang.api.broadcast import broadcast_
+from shardlang.api.clipping import clip_grad_norm_
 from shardlang.api.collectives import (
     all_gather,
     all_reduce,
@@ -14,11 +15,12 @@ from shardlang.api.collectives import (
 )
 from shardlang.api.dtensors import from_dtensor, to_dtensor, to_placements
 from shardlang.api.from_local import from_local
+from shardlang.api.gradients import value_and_grad
 from shardlang.api.plan import Plan
 from shardlang.api.register_rule import register_rule
 from shardlang.api.reshard import reinterpret, reshard, typeof
 from shardlang.api.shard_fn import shard_fn
-from shardlang.api.training import clip_grad_norm_, local_tensors, value_and_grad
+from shardlang.api.stepping import local_tensors
 from shardlang.api.values import shard
 from shardlang.errors import ShardTypeError
 from shardlang.language.types import Type

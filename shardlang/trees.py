@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -63,9 +62,6 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def leaves(tree: Any) -> Iterator[Any]:
-    """The leaves of a tree, in which iterators such as `module.parameters()` count as lists."""
-    if isinstance(tree, Iterator | types.GeneratorType | type({}.values())):
-        tree = list(tree)
     level = branch(tree)
     if level is None:
         yield tree

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Iterator, ValuesView
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-from shardlang import compat, trees
-from shardlang.api.entering import is_tensor
+from shardlang import compat
+from shardlang.api.holdings import values_in
 from shardlang.api.refusals import public
-from shardlang.api.training import owner
 from shardlang.api.values import outside_a_trace
 from shardlang.errors import refuse
 from shardlang.runtime.distributed import Distributed
@@ -34,11 +32,7 @@ def broadcast_(tree: Any, src: int = 0, mesh: Mesh | None = None) -> None:
     values, the one in force, the root mesh of the DTensors, or all processes. Every rank must call it.
     """
     outside_a_trace("broadcast_")
-    if not (trees.branch(tree) or isinstance(tree, Iterator | ValuesView | torch.nn.Module) or is_tensor(tree)):
-        raise refuse(f"sl.broadcast_ takes tensors, modules or pytrees of them, but got a {type(tree).__name__}.")
-    values = list(
-        {id(x): x for x in map(owner, _tensors(list(tree) if isinstance(tree, ValuesView) else tree))}.values()
-    )
+    values = values_in(tree, "broadcast_", buffers=True)
     mesh = _default_mesh(values) if mesh is None else required_mesh(mesh)
     if not hasattr(src, "__index__") or not 0 <= operator.index(src) < mesh.size:
         raise refuse(f"src must be a rank of {mesh}, from 0 to {mesh.size - 1}, but is {src!r}.")
@@ -50,14 +44,6 @@ def broadcast_(tree: Any, src: int = 0, mesh: Mesh | None = None) -> None:
         for shards, axes in work:
             if axes and shards[0].device.type != "meta":
                 _broadcast(shards, axes, operator.index(src), mesh)
-
-
-def _tensors(tree: Any) -> Iterator[Any]:
-    for leaf in trees.leaves(tree):
-        if isinstance(leaf, torch.nn.Module):
-            yield from (*leaf.parameters(), *leaf.buffers())
-        elif is_tensor(leaf):
-            yield leaf
 
 
 def _check_alike(values: list[Any], src: int, mesh: Mesh) -> None:
@@ -105,6 +91,8 @@ def _replicas(value: Any, mesh: Mesh) -> tuple[list[torch.Tensor], tuple[str, ..
         axes = axes_in(value.device_mesh, grid)
         distinct = [a for a, p in zip(axes, value.placements) if kind_of(p, a, "A DTensor to broadcast") != "I"]
         return [compat.local_of(value)], grid.real([axis for axis in grid.axes if axis not in distinct])
+    if value.layout != torch.strided or value.is_nested or value.is_quantized:
+        raise refuse("Sparse, nested and quantised tensors cannot be broadcast.")
     # A simulated mesh has one copy of a plain tensor.
     return [value], grid.real(grid.axes) if isinstance(mesh.backend, Distributed) else ()
 

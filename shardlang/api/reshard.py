@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -42,6 +43,9 @@ def reshard(x: Any, type: Any, mesh: Mesh | None = None) -> Any:
     Outside a `shard_fn`, `mesh` moves it to another mesh over the same ranks, where an axis left out is `I`. Each
     rank is sent only the elements that it lacks.
     """
+    if not (is_tensor(x) or trees.branch(x) or x is None or isinstance(x, numbers.Number)):
+        advice = "For a module, pass its state_dict(), or use sl.shard_module." * hasattr(x, "state_dict")
+        raise refuse(f"sl.reshard takes tensors or pytrees of them, but got a {x.__class__.__name__}.", advice)
     if active.trace is not None:
         if mesh is not None:
             raise refuse(

@@ -108,6 +108,8 @@ class Checkpoint:
             raise refuse(f"The ranks see different checkpoints in {str(root)!r}.", advice)
         self.path, self.mesh = complete[-1], mesh
         self.stored: Mapping[str, Any] = dcp.FileSystemReader(self.path).read_metadata().state_dict_metadata
+        self.is_own = "random.calls" in self.stored
+        """Whether it has the keys that `save_checkpoint` writes."""
 
     def read(self, state: dict[str, Any]) -> dict[str, Any]:
         """Fills a state dict in place, and returns it."""
@@ -124,6 +126,10 @@ class Checkpoint:
         keys = {weight: prefix + n for weight in weights for n in weight.saved_as if prefix + n in self.stored}
         if missing := [prefix + weight.saved_as[0] for weight in weights if weight.saved_as and weight not in keys]:
             raise refuse(f"The checkpoint lacks {listed(missing)}.", near(missing[0], self.stored))
+        known = {prefix + name for name in names}
+        if self.is_own and (odd := [key for key in self.stored if key.startswith(prefix) and key not in known]):
+            advice = "To load a part of it, give this module's state_dict() to torch.distributed.checkpoint.load."
+            raise refuse(f"The checkpoint has {listed(odd)}, which the module lacks.", advice)
         for weight, key in keys.items():
             ours, theirs = list(weight.value.shape), list(self.stored[key].size)
             if ours != theirs:

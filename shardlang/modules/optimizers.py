@@ -18,6 +18,9 @@ from shardlang.runtime.spec import Spec
 
 def _names(params: Mapping[str, Sharded], optimizer: torch.optim.Optimizer) -> list[list[str]]:
     """The names of the parameters in each group."""
+    if not hasattr(optimizer, "param_groups"):
+        advice = "Other state, such as a scheduler's or a step count, goes in extra=."
+        raise refuse(f"Expected an optimiser, but got a {type(optimizer).__name__}.", advice)
     owners = {id(shard): name for name, value in params.items() for shard in value.shards}
     if any(id(tensor) not in owners for group in optimizer.param_groups for tensor in group["params"]):
         advice = "Make it from the sharded module's parameters(), not from the original's."
@@ -58,7 +61,7 @@ def _entries(name: str, value: Sharded, states: list[dict[str, Any]]) -> dict[st
 def state_dict(params: Mapping[str, Sharded], optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     """A parameter that has not been stepped gets zeros, since a checkpoint loads only into entries that exist."""
     state, stepped, groups = {}, {}, []
-    for group, names in zip(optimizer.param_groups, _names(params, optimizer)):
+    for names, group in zip(_names(params, optimizer), optimizer.param_groups):
         trials: dict[torch.dtype, dict[str, Any]] = {}
         for name in names:
             value = params[name]

@@ -6,8 +6,10 @@ import json
 import math
 import os
 import pathlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import attrs
 
 from shardlang.errors import refuse
 from shardlang.modules.chunked import Box, boxes
@@ -17,6 +19,13 @@ from shardlang.modules.weights import Weight
 
 SLAB_ELEMENTS = 2**21
 """How much of a file is mapped into memory at once, unless one row is larger."""
+
+
+@attrs.frozen
+class _Stored:
+    file: pathlib.Path
+    key: str
+    shape: list[int]
 
 
 def _open(file: pathlib.Path) -> Any:
@@ -42,7 +51,8 @@ def _files(path: pathlib.Path) -> list[pathlib.Path]:
     return files
 
 
-def _read(file: pathlib.Path, key: str, row: int, box: Box) -> None:
+def _read(stored: _Stored, box: Box) -> None:
+    file, key, row = stored.file, stored.key, math.prod(stored.shape[1:])
     if not box.view.ndim:
         with _open(file) as opened:
             box.view.copy_(opened.get_tensor(key))
@@ -55,15 +65,19 @@ def _read(file: pathlib.Path, key: str, row: int, box: Box) -> None:
         start += len(slab)
 
 
-def load_safetensors(weights: Sequence[Weight], path: str | os.PathLike[str], prefix: str, strict: bool) -> Mismatch:
+def load_safetensors(
+    weights: Sequence[Weight], path: str | os.PathLike[str], prefix: str, strict: bool, rename: Callable[[str], str]
+) -> Mismatch:
     """`prefix` is the name of a base model within a model with a head. The files may be of either."""
-    stored: dict[str, tuple[pathlib.Path, list[int]]] = {}
+    stored: dict[str, _Stored] = {}
     for file in _files(pathlib.Path(path).expanduser()):
         with _open(file) as opened:
             for key in opened.keys():  # noqa: SIM118  (it is no dict)
-                if key in stored:
-                    raise refuse(f"Both {stored[key][0].name} and {file.name} hold {key}.", "Name the file to load.")
-                stored[key] = (file, opened.get_slice(key).get_shape())
+                if first := stored.get(name := rename(key)):
+                    if first.key != key:
+                        raise refuse(f"rename gives {name!r} for both {first.key} and {key}.")
+                    raise refuse(f"Both {first.file.name} and {file.name} hold {key}.", "Name the file to load.")
+                stored[name] = _Stored(file, key, opened.get_slice(key).get_shape())
     keys: dict[Weight, str] = {}
     unused = dict.fromkeys(stored)
     for weight in weights:
@@ -76,11 +90,12 @@ def load_safetensors(weights: Sequence[Weight], path: str | os.PathLike[str], pr
                 unused.pop(key, None)
     missing = [weight.saved_as[0] for weight in weights if weight.saved_as and weight not in keys]
     if strict and missing:
-        raise refuse(f"{str(path)!r} lacks {listed(missing)}.", near(missing[0], unused) if unused else "")
+        advice = f"{near(missing[0], unused)}\nIf the files name them otherwise, pass rename=." if unused else ""
+        raise refuse(f"{str(path)!r} lacks {listed(missing)}.", advice)
     for weight, key in keys.items():
-        if stored[key][1] != list(weight.value.shape):
-            raise refuse(f"{key} has shape {list(weight.value.shape)}, but the file's has {stored[key][1]}.")
+        if stored[key].shape != list(weight.value.shape):
+            raise refuse(f"{key} has shape {list(weight.value.shape)}, but the file's has {stored[key].shape}.")
     for weight, key in keys.items():
         for box in boxes(weight.value):
-            _read(stored[key][0], key, math.prod(weight.value.shape[1:]), box)
+            _read(stored[key], box)
     return Mismatch(missing, list(unused))

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import copy
 import inspect
+import operator
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
 
 import attrs
 import torch
@@ -17,7 +18,7 @@ from torch import nn
 from shardlang import trees
 from shardlang.api.plan import Plan
 from shardlang.api.shard_fn import ShardFn, shard_fn
-from shardlang.api.training import is_split, local_tensors
+from shardlang.api.stepping import is_split, local_tensors, note_originals
 from shardlang.api.values import outside_a_trace
 from shardlang.errors import Source, refuse
 from shardlang.language.types import Type
@@ -59,6 +60,9 @@ def shard_module(
     module = _with_own_settings(module.module) if isinstance(module, ShardedModule) else module
     if not isinstance(module, nn.Module):
         raise refuse(f"sl.shard_module takes an nn.Module, but got a {type(module).__name__}.", "Use sl.shard_fn.")
+    if any(kind.__name__ == "FSDPModule" for part in module.modules() for kind in type(part).__mro__):
+        advice = "Shard a module that has not been through fully_shard, and give it this one's state_dict()."
+        raise refuse("sl.shard_module cannot take a module that FSDP2 runs.", advice)
     if odd := {"in_types", "out_types"} & options.keys():
         raise refuse(f"sl.shard_module has no {min(odd)}.", 'Use inputs=, or {"": "<in> -> <out>"} in types.')
     tensors = named_tensors(module) if source is None else state.on_meta(source._forward.weights)
@@ -69,6 +73,7 @@ def shard_module(
     mesh = required_mesh(mesh)
     with torch.inference_mode(False):
         weights = place_weights(module, tensors, placed, _axes(fsdp), batch_axes, mesh)
+    note_originals(module.parameters())
     if source is not None:
         state.load(weights, {w.names[0]: w.value for w in source._forward.weights if not w.is_blank}, strict=False)
     return ShardedModule(Forward(module, weights, boundaries), typed, mesh, options)
@@ -129,6 +134,10 @@ class ShardedModule:
         self._typed, self._positions = dict.fromkeys(inputs), positional_names(forward.module)
         self._inputs, self._options = inputs, options
         self._maybe_blank = [weight for weight in forward.weights if weight.is_blank]
+        self._values = self._listed()
+
+    def _listed(self) -> list[Sharded]:
+        return [*self.params.values(), *self.sharded_buffers.values()]
 
     def _arguments(self, objects: Objects, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
         names = self._positions[: len(args)] + tuple(f"args[{i}]" for i in range(len(self._positions), len(args)))
@@ -138,6 +147,9 @@ class ShardedModule:
         return inputs, names, tuple(kwargs), self.module
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not all(map(operator.is_, self._listed(), self._values)):
+            advice = "Copy the new value in with load_state_dict(..., strict=False)."
+            raise refuse("An entry of params or sharded_buffers has been replaced, which forward cannot see.", advice)
         if self._maybe_blank:
             state.require_loaded(self._maybe_blank)
             self._maybe_blank = []
@@ -183,6 +195,10 @@ class ShardedModule:
         """`parameters()` with their names. On a simulated mesh a name comes once for each rank."""
         return ((name, tensor) for name, value in self.params.items() for tensor in local_tensors(value))
 
+    def buffers(self) -> Iterator[torch.Tensor]:
+        """This process's tensors of every buffer."""
+        return iter(local_tensors(self.sharded_buffers))
+
     def get_parameter(self, name: str) -> Sharded:
         """A parameter by any of its names. `params` has a tied one under its first name only."""
         return state.find([weight for weight in self._forward.weights if not weight.is_buffer], name).value
@@ -210,13 +226,16 @@ class ShardedModule:
         """Copies in whole tensors, or sharded ones from any layout and mesh. Every rank must call it."""
         return state.load(self._forward.weights, state_dict, strict)
 
-    def load_safetensors(self, path: Path, strict: bool = True) -> state.Mismatch:
+    def load_safetensors(
+        self, path: Path, strict: bool = True, rename: Callable[[str], str] | None = None
+    ) -> state.Mismatch:
         """Reads this process's share from a safetensors file, or a folder of them.
 
         With `strict`, a weight that the files lack is an error. What else they hold is only listed in the result.
+        `rename` gives the module's name for each name in the files.
         """
         prefix = getattr(self.module, "base_model_prefix", "")
-        return load_safetensors(self._forward.weights, path, prefix, strict)
+        return load_safetensors(self._forward.weights, path, prefix, strict, rename or str)
 
     def optimizer_state_dict(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         """The optimiser's state by parameter name, in a form that `torch.distributed.checkpoint` can reshard."""
@@ -251,19 +270,16 @@ class ShardedModule:
         """Loads a distributed checkpoint, or the newest complete one in a folder, and returns its `extra`."""
         checkpoint = checkpoints.Checkpoint(folder, self.mesh)
         saved = checkpoint.weight_entries(self._forward.weights)
-        if "random.calls" in checkpoint.stored:
+        if checkpoint.is_own:
             saved["random"] = self.random_state_dict()
-        extra = (
-            checkpoint.read({"extra": ()})["extra"][0]
-            if {"extra", "random.calls"} <= checkpoint.stored.keys()
-            else None
-        )
+        has_extra = checkpoint.is_own and "extra" in checkpoint.stored
+        extra = checkpoint.read({"extra": ()})["extra"][0] if has_extra else None
         if optimizer is not None:
             saved["optimizer"] = checkpoint.optimizer_entries(self.params, optimizer)
         checkpoint.read(saved)
         if optimizer is not None:
             self.load_optimizer_state_dict(optimizer, saved["optimizer"])
-        if "random.calls" in checkpoint.stored:
+        if checkpoint.is_own:
             self.load_random_state_dict(saved["random"])
         return extra
 
@@ -272,6 +288,9 @@ class ShardedModule:
         weights = [attrs.evolve(w, value=copy.deepcopy(w.value, memo), from_meta=False) for w in self._forward.weights]
         forward = attrs.evolve(self._forward, module=copy.deepcopy(self.module, memo), weights=weights)
         return ShardedModule(forward, self._inputs, self.mesh, self._options)
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise refuse("A ShardedModule cannot be pickled.", "Use save_checkpoint, or save its full_state_dict().")
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "module" or not hasattr(self.module, name):

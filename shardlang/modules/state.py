@@ -9,10 +9,11 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from shardlang.errors import refuse
+from shardlang.errors import ShardTypeError, refuse
 from shardlang.modules.chunked import Chunked, boxes
 from shardlang.modules.patterns import near
 from shardlang.modules.weights import Weight
+from shardlang.runtime.moving import check_movable, moved
 from shardlang.runtime.sharded import Sharded
 
 
@@ -83,12 +84,22 @@ def check_fits(name: str, target: Sharded, source: Any) -> None:
         source.read()
 
 
+def _can_move(source: Sharded, target: Sharded) -> bool:
+    try:
+        check_movable(source, target.mesh, target.spec.layout, "A weight")
+    except ShardTypeError:
+        return False
+    return source.device == target.device
+
+
 @torch.no_grad()
 def copy_into(target: Sharded, source: Any) -> None:
     """Fills the shards from a whole tensor, or from a sharded one, which at worst is gathered for a moment."""
     source = source.sharded if isinstance(source, Chunked) else source
-    if isinstance(source, Sharded) and source.mesh == target.mesh and not source.spec.layout.axes("V"):
-        for ours, theirs in zip(target.shards, source.detach().in_layout(target.spec.layout).shards):
+    if isinstance(source, Sharded) and _can_move(source, target):
+        source, layout = source.detach(), target.spec.layout
+        source = source.in_layout(layout) if source.mesh == target.mesh else moved(source, target.mesh, layout)
+        for ours, theirs in zip(target.shards, source.shards):
             ours.copy_(theirs)
         return
     if isinstance(source, Sharded | DTensor):

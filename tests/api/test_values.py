@@ -1,3 +1,5 @@
+"""`shard`, `from_local`, and what a `Sharded` does outside a `shard_fn`."""
+
 import pytest
 import torch
 
@@ -62,6 +64,8 @@ def test_operators_work_where_they_need_no_communication():
         (lambda x, p, v: torch.relu(x), "inside a shard_fn"),
         (lambda x, p, v: sl.local_tensors([p]), "stepped wrongly"),
         (lambda x, p, v: sl.local_tensors(sl.reshard(x, "tp: R")), "stepped wrongly"),
+        (lambda x, p, v: sl.reshard(iter([x]), "tp: I"), "pytrees of them, but got a list_iterator"),
+        (lambda x, p, v: sl.reshard(torch.nn.Linear(2, 2), "tp: S(0)", MESH), r"(?s)got a Linear.*state_dict"),
         (lambda x, p, v: sl.shard(torch.ones(4), "dp: V", MESH), "nothing says how to cut"),
         (lambda x, p, v: sl.shard(torch.ones(4), "dp: I"), "No mesh is in force"),
         (lambda x, p, v: sl.from_local(torch.ones(4), "dp: V", MESH), "a list of 4 tensors"),
@@ -99,45 +103,3 @@ def from_uneven_chunks(sizes):
 def test_real_ranks_work_out_an_uneven_global_shape_or_all_refuse_it(ranks):
     assert ranks.run(from_uneven_chunks, [2, 2, 1, 0]) == [((5, 2), [0, 0, 1, 1, 2], [])] * 4
     assert ranks.run(from_uneven_chunks, [2, 2, 0, 1]) == [True] * 4
-
-
-def test_value_and_grad_mirrors_its_argument_and_touches_no_grad():
-    wholes = {"w": randn(4, 3), "rest": [randn(3), torch.arange(2)], "unused": randn(2)}
-    params, x = sl.shard(wholes, {"w": "tp: S(0)"}, MESH), randn(5, 4)
-    loss = sl.shard_fn(lambda x, p: (x @ p["w"] + p["rest"][0]).square().sum())
-    value, (of_x, grads) = sl.value_and_grad(loss, argnums=(0, 1))(x, params)
-    expected = loss(x, wholes)
-    torch.testing.assert_close(value.full(), expected)
-    found = (of_x, grads["w"].full(), grads["rest"][0].full())
-    torch.testing.assert_close(found, torch.autograd.grad(expected, [x, wholes["w"], wholes["rest"][0]]))
-    assert (grads["rest"][1], grads["unused"].full().tolist(), params["w"].grad, x.grad) == (None, [0, 0], None, None)
-
-
-def test_an_optimiser_on_local_tensors_follows_one_device():
-    wholes = [randn(5, 3), randn(3)]
-    params = sl.shard(wholes, ["<tp: S(0), dp: S(0)>", ""], MESH)
-    loss = sl.shard_fn(lambda p: (p[0] * p[1]).sin().sum())
-    for tree in (wholes, params):
-        optimiser = torch.optim.AdamW(sl.local_tensors(tree), lr=0.1)
-        for _ in range(3):
-            optimiser.zero_grad()
-            loss(tree).backward()
-            optimiser.step()
-    torch.testing.assert_close([p.full() for p in params], wholes)
-
-
-@pytest.mark.parametrize("kind", [torch.optim.Adafactor, torch.optim.LBFGS, torch.optim.Muon])
-def test_an_optimiser_that_is_not_elementwise_refuses_to_step_shards(kind):
-    w = sl.shard(torch.ones(4, 4, requires_grad=True), "<tp: S(0)>", sl.Mesh.simulated({"tp": 2}))
-    w.grad = torch.ones(4, 4)
-    with pytest.raises(sl.ShardTypeError, match="not elementwise"):
-        kind(sl.local_tensors(w)).step(lambda: 0.0)
-    assert w.full().eq(1).all()
-
-
-def test_an_optimiser_that_is_not_elementwise_steps_whole_values():
-    whole = torch.arange(6.0).view(2, 3).requires_grad_()
-    w = sl.shard(whole, "<tp: I>", sl.Mesh.simulated({"tp": 2}))
-    w.grad = whole.grad = torch.arange(6.0).view(2, 3).cos()
-    torch.optim.Adafactor([whole, *sl.local_tensors(w)]).step()
-    torch.testing.assert_close(w.full(), whole)

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
@@ -161,6 +162,8 @@ def test_dtensors_own_machinery_inside_a_shard_fn_is_refused_with_the_way_out():
     for body in (lambda x: hooked(x), lambda x: DTensor.from_local(x, tp, [Shard(0)])):
         with refused("parallelize_module"):
             sl.shard_fn(body)(x)
+    with refused("a module that FSDP2 runs"):
+        sl.shard_module(torch.nn.Sequential(fully_shard(torch.nn.Linear(4, 4), mesh=tp)), mesh=tp)
     with pytest.raises(AttributeError, match="is no DTensor"):
         sl.shard_fn(lambda x: x.to_local())(x)
 

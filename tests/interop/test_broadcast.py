@@ -24,7 +24,7 @@ class Block(nn.Module):
 
 @pytest.mark.parametrize("src", [0, 3])
 @on_ranks
-def test_row_22_the_buffers_of_a_model_under_fsdp2_and_sequence_parallelism(src):
+def test_the_buffers_of_a_model_under_fsdp2_and_sequence_parallelism(src):
     root, rank = grid(dp=2, tp=2), dist.get_rank()
     torch.manual_seed(0)
     styles = {
@@ -87,6 +87,8 @@ def test_src_is_a_rank_of_the_mesh_whatever_the_order_of_its_processes():
 def test_what_cannot_be_broadcast_is_refused_on_every_rank():
     with refused("but got a set"):
         sl.broadcast_({torch.ones(2)})
+    with refused("Sparse"):
+        sl.broadcast_([torch.ones(2), torch.eye(2).to_sparse()], mesh=grid(tp=4))
     mesh = sl.Mesh.from_device_mesh(grid(tp=4), check_ranks=True)
     with pytest.raises(sl.ShardTypeError, match=r"Ranks 0 and 3 .* \[2\], and the other .* \[3\]"):
         sl.broadcast_([torch.ones(2), torch.ones(2 + (dist.get_rank() == 3))], mesh=mesh)
@@ -96,10 +98,17 @@ def test_what_cannot_be_broadcast_is_refused_on_every_rank():
 def test_the_shards_of_a_sharded_module_are_not_taken_for_whole_tensors():
     layer = nn.Linear(3, 4, bias=False, dtype=torch.float64)
     layer.weight.data = randn(4, 3, seed=dist.get_rank() // 2)
-    for select in (lambda module: module.params, lambda module: module.parameters()):
+    layer.register_buffer("rank", torch.tensor(dist.get_rank()))
+    for select in (
+        lambda m: [m.params, m.sharded_buffers],
+        lambda m: [m.parameters(), m.buffers()],
+        lambda m: m,
+        sl.ShardedModule.state_dict,
+    ):
         module = sl.shard_module(layer, {"weight": "<tp: S(0)>"}, mesh=sl.Mesh.from_device_mesh(grid(dp=2, tp=2)))
         sl.broadcast_(select(module))
         same(module.params["weight"], randn(4, 3))
+        assert module.sharded_buffers["rank"].item() == 0
 
 
 def test_simulated_replicas_agree_and_shards_stay():

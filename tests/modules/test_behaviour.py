@@ -105,27 +105,6 @@ def test_train_then_eval_are_each_right():
         assert sharded.eval()(**arguments).loss.item() == pytest.approx(expected, abs=2e-6)
 
 
-@pytest.mark.parametrize("clipped", ["params", "parameters"])
-def test_accumulation_clipping_and_an_optimiser_train_as_on_one_device(clipped):
-    model = build(llama)
-    sharded = sharded_llama(model)
-    ours = sharded.params if clipped == "params" else list(sharded.parameters())
-    clips = {model: (nn.utils.clip_grad_norm_, list(model.parameters())), sharded: (sl.clip_grad_norm_, ours)}
-    norms = {model: [], sharded: []}
-    for module, (clip, parameters) in clips.items():
-        groups = [[p for name, p in module.named_parameters() if ("norm" in name) == bare] for bare in (False, True)]
-        optimizer = torch.optim.SGD([{"params": groups[0], "weight_decay": 0.1}, {"params": groups[1]}], 0.1, 0.9)
-        for step in range(3):
-            for part in range(2):
-                (module(**batch(model, seed=2 * step + part)).loss / 2).backward()
-            norms[module].append(clip(parameters, 0.5).item())
-            optimizer.step()
-            module.zero_grad()
-    assert min(norms[model]) > 0.5
-    assert norms[sharded] == pytest.approx(norms[model], rel=1e-5)
-    torch.testing.assert_close(sharded.full_state_dict(), model.state_dict(), rtol=1e-5, atol=1e-6)
-
-
 def test_arguments_by_position_and_by_name_and_every_field_of_the_output_class():
     model = build(bert, attn_implementation="eager")
     sharded, arguments = sl.shard_module(model, TENSOR_PARALLEL[bert], INPUTS, mesh=MESH), batch(model)
@@ -179,78 +158,6 @@ def test_the_original_is_left_as_it_was_and_may_give_up_its_weights():
     assert model(**arguments).loss == expected
     model.to("meta")
     torch.testing.assert_close(sharded.eval()(**arguments).loss.full(), expected)
-
-
-class Averaging(nn.Module):
-    """Updates one buffer in place and one by assignment, after using both in a product."""
-
-    def __init__(self):
-        super().__init__()
-        self.gain = nn.Parameter(torch.ones(6))
-        self.register_buffer("mean", torch.ones(6))
-        self.register_buffer("peak", torch.ones(6))
-        self.register_buffer("calls", torch.tensor(0), persistent=False)
-
-    def forward(self, x):
-        result = x * self.gain * self.peak + self.mean * self.calls
-        self.mean.lerp_(x.detach().mean(0), 0.5)
-        self.peak = torch.maximum(self.peak, x.detach().amax(0))
-        self.calls += 1
-        return result
-
-
-def test_buffers_are_updated_in_place_and_by_assignment_and_backward_sees_their_old_values():
-    model = build(Averaging)
-    reference = copy.deepcopy(model)
-    sharded = sl.shard_module(model, {"mean": "<tp: S(0)>"}, {"x": "<dp: S(0)>"}, mesh=MESH)
-    view = sharded.state_dict()["mean"]
-    sharded.plan(randn(5, 6))
-    results = [sharded(randn(5, 6, seed=seed)).full() for seed in range(3)]
-    expected = [reference(randn(5, 6, seed=seed)) for seed in range(3)]
-    torch.testing.assert_close(results, expected)
-    for outputs in (results, expected):
-        sum(outputs).sum().backward()
-    assert_same_gradients(sharded, reference, 1e-10)
-    torch.testing.assert_close(sharded.full_state_dict(), reference.state_dict())
-    torch.testing.assert_close(view.full_tensor(), reference.mean)
-    assert (sharded.sharded_buffers["calls"].item(), model.calls) == (3, 0)
-
-
-def test_a_buffer_cannot_take_a_different_value_on_each_rank():
-    sharded = sl.shard_module(build(Averaging), {}, {"x": "<dp: V>"}, mesh=MESH)
-    with pytest.raises(sl.ShardTypeError, match=r"updates a buffer(.|\n)*<dp: S\(0\)>"):
-        sharded(sl.shard(randn(4, 6), "<dp: S(0)>", MESH))
-
-
-class Running(nn.Module):
-    def __init__(self, body):
-        super().__init__()
-        self.body, self.total = body, torch.zeros(())
-        self.weight = nn.Parameter(torch.ones(3))
-        self.aliases = [self.weight]
-        self.register_buffer("table", torch.ones(3))
-
-    def forward(self, x, notes=None):
-        return self.body(self, x, notes)
-
-
-@pytest.mark.parametrize(
-    ("body", "message"),
-    [
-        (lambda m, x, notes: m.weight.detach().mul_(2), "writes into the parameter weight"),
-        (lambda m, x, notes: x * m.aliases[0], "reaches weight through a reference of its own"),
-        (lambda m, x, notes: x.mul_(2), "writes into the argument"),
-        (lambda m, x, notes: setattr(m, "table", torch.ones(4)), "gives table another shape"),
-        (lambda m, x, notes: m.table.add_(m.weight), "gradient"),
-        (lambda m, x, notes: setattr(m, "total", m.total + x.sum()) or m.total, "keep it in a buffer"),
-        (lambda m, x, notes: notes.append(x), "changes the list that it is given as notes"),
-    ],
-)
-def test_state_that_cannot_be_kept_is_refused_and_the_module_is_unharmed(body, message):
-    model = Running(body)
-    with pytest.raises(sl.ShardTypeError, match=message):
-        sl.shard_module(model, {}, mesh=MESH)(torch.ones(3), [])
-    assert (model.weight + model.table + model.total).tolist() == [2, 2, 2]
 
 
 @dataclasses.dataclass
@@ -342,17 +249,16 @@ def test_a_moved_module_has_a_mode_of_its_own():
     torch.testing.assert_close(trainer(x).full(), model.train()(x))
 
 
-def test_pytorchs_clipping_by_norm_is_refused_and_by_value_is_not():
-    sharded = sl.shard_module(nn.Linear(6, 4).double(), fsdp="dp", mesh=MESH)
-    sharded(randn(4, 6)).full().sum().backward()
-    with pytest.raises(sl.ShardTypeError, match=r"sl\.clip_grad_norm_"):
-        nn.utils.clip_grad_norm_(sharded.parameters(), 1.0)
-    nn.utils.clip_grad_value_(sharded.parameters(), 0.5)
-    assert sharded.params["bias"].grad.full().eq(0.5).all()
+def test_a_weight_that_is_replaced_in_params_is_not_ignored():
+    sharded = sl.shard_module(nn.Linear(6, 4), mesh=MESH)
+    sharded.params["bias"] = sl.shard(torch.zeros(4), "<dp: I>", MESH)
+    with pytest.raises(sl.ShardTypeError, match=r"(?s)has been replaced.*load_state_dict"):
+        sharded(torch.ones(6))
 
 
-def test_a_gradient_hook_on_the_original_is_refused():
-    model = nn.Linear(6, 4)
-    model.weight.register_hook(torch.zeros_like)
-    with pytest.raises(sl.ShardTypeError, match="weight has a gradient hook"):
-        sl.shard_module(model, mesh=MESH)
+def test_an_iterator_among_the_arguments_reaches_forward_unread():
+    class Scaled(nn.Module):
+        def forward(self, x, scales):
+            return x * sum(scales)
+
+    assert sl.shard_module(Scaled(), mesh=MESH)(torch.ones(()), iter([1, 2])).item() == 3

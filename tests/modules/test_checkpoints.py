@@ -141,6 +141,7 @@ def test_an_optimiser_that_does_not_fit_is_refused_and_nothing_is_loaded(tmp_pat
     groups = [{"params": sl.local_tensors(value)} for value in sharded.params.values()]
     for folder, wrong, message in [
         ("without", other, "holds no optimiser"),
+        ("with", {"step": 1}, "Expected an optimiser"),
         ("with", other, "only one has exp_avg"),
         ("with", torch.optim.SGD(sharded.parameters()), "had state for"),
         ("with", torch.optim.AdamW(groups), "parameter groups are not those"),
@@ -150,6 +151,13 @@ def test_an_optimiser_that_does_not_fit_is_refused_and_nothing_is_loaded(tmp_pat
         with pytest.raises(sl.ShardTypeError, match=message):
             sharded.load_checkpoint(tmp_path / folder, wrong)
         torch.testing.assert_close(sharded.full_state_dict(), build(mlp).state_dict())
+
+
+def test_the_save_of_a_larger_model_is_refused(tmp_path):
+    mesh, model = sl.Mesh.simulated({"dp": 2}), build(mlp)
+    sl.shard_module(model, mesh=mesh).save_checkpoint(tmp_path)
+    with pytest.raises(sl.ShardTypeError, match=r"has model\.2\.weight, model\.2\.bias, which the module lacks"):
+        sl.shard_module(model[:1], mesh=mesh).load_checkpoint(tmp_path)
 
 
 def test_only_the_newest_saves_stay_and_other_files_are_left_alone(tmp_path):

@@ -9,6 +9,7 @@ import shardlang as sl
 from shardlang.modules import safetensors_files
 from tests.benchmarks.harness import peak_memory
 from tests.modules.models import INPUTS, TENSOR_PARALLEL, batch, bert, build, gpt2, llama, mlp, phi3
+from tests.ranks import counting
 from tests.reference import randn
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
@@ -41,6 +42,17 @@ def test_the_files_of_a_base_model_load_into_the_model_with_a_head(tmp_path):
     model.transformer.save_pretrained(tmp_path)
     sharded.load_safetensors(str(tmp_path / "model.safetensors"))
     assert_same_model(sharded, model)
+
+
+def test_files_with_other_names_load_by_rename(tmp_path):
+    model, sharded = build(mlp), blank(mlp)
+    state = {name.replace("bias", "beta"): tensor for name, tensor in model.state_dict().items()}
+    safetensors.torch.save_file(state, tmp_path / "model.safetensors")
+    for rename, message in [(None, r"(?s)lacks 0\.bias.*rename="), (lambda name: name[2:], "'beta' for both")]:
+        with pytest.raises(sl.ShardTypeError, match=message):
+            sharded.load_safetensors(tmp_path, rename=rename)
+    assert sharded.load_safetensors(tmp_path, rename=lambda name: name.replace("beta", "bias")) == ([], [])
+    torch.testing.assert_close(sharded.full_state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("saved", ["by PyTorch from the original", "from a sharded module"])
@@ -126,8 +138,9 @@ def test_a_folder_without_readable_weights_is_explained(name, contents, message,
 
 
 def test_a_sharded_state_dict_is_not_mistaken_for_whole_tensors(tmp_path):
-    state = sl.shard_module(build(mlp), {}, fsdp="dp", mesh=MESH).state_dict()
-    for use in (lambda: torch.save(state, tmp_path / "file"), lambda: state["0.bias"] + 1):
+    sharded = sl.shard_module(build(mlp), {}, fsdp="dp", mesh=MESH)
+    state, file = sharded.state_dict(), tmp_path / "file"
+    for use in (lambda: torch.save(state, file), lambda: torch.save(sharded, file), lambda: state["0.bias"] + 1):
         with pytest.raises(sl.ShardTypeError, match=r"full_state_dict\(\)"):
             use()
 
@@ -150,3 +163,17 @@ def load_a_share(folder):
 def test_a_real_rank_loads_its_share_and_holds_little_else(ranks, tmp_path):
     build(llama, **LARGER).save_pretrained(tmp_path)
     assert all(0.24 < fraction < 0.3 for fraction in ranks.run(load_a_share, tmp_path))
+
+
+def move_a_module():
+    model = build(mlp)
+    trainer = sl.shard_module(model, {"0.*": "<tp: S(0)>"}, fsdp="dp", mesh=sl.Mesh.distributed({"dp": 2, "tp": 2}))
+    generator = sl.Mesh.distributed({"tp": 4})
+    with counting() as calls:
+        serving = sl.shard_module(trainer, {"*": "<tp: S(-1)>"}, mesh=generator)
+    torch.testing.assert_close(serving.full_state_dict(), model.state_dict(), rtol=0, atol=0)
+    return {call.kind for call in calls}
+
+
+def test_a_module_moves_between_real_meshes_without_gathering_a_weight(ranks):
+    assert ranks.run(move_a_module) == [{"all_to_all"}] * 4

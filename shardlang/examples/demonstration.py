@@ -1,22 +1,23 @@
 """Runs an example on a mesh of one axis, prints its plan, and holds it to plain PyTorch on one device."""
 
-import argparse
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 import shardlang as sl
-from shardlang.examples import options
+from shardlang.examples import launch, options
 
 
-def command_line_mesh(axis: str, description: str | None) -> sl.Mesh:
+def command_line_mesh(name: str, axis: str, description: str | None) -> sl.Mesh:
     """Every process under torchrun, else simulated ranks."""
-    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = options.command(name, description)
     parser.add_argument("--ranks", type=options.count, default=4, help="simulated ranks, without torchrun (default: 4)")
     ranks = parser.parse_args().ranks
-    return sl.Mesh.distributed({axis: -1}) if options.under_torchrun() else sl.Mesh.simulated({axis: ranks})
+    try:
+        return sl.Mesh.distributed({axis: -1}) if launch.under_torchrun() else sl.Mesh.simulated({axis: ranks})
+    except sl.ShardTypeError as error:
+        parser.error(str(error).splitlines()[0])
 
 
 def random_tensors(mesh: sl.Mesh, *shapes: tuple[int, ...]) -> list[torch.Tensor]:
@@ -33,11 +34,5 @@ def demonstrate(fn: Any, reference: Callable[..., torch.Tensor], mesh: sl.Mesh, 
         plan, result = fn.plan(*args), fn(*args).full()
     got, expected = ([y, *torch.autograd.grad(y.sin().sum(), leaves)] for y in (result, reference(*args)))
     torch.testing.assert_close(got, expected)
-    if not dist.is_initialized() or dist.get_rank() == 0:
-        error = max((a - b).abs().max().item() for a, b in zip(got, expected))
-        print(f"{plan}\n\nValues and gradients differ from one device's by at most {error:.1e}.")
-
-
-def finish() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()
+    error = max((a - b).abs().max().item() for a, b in zip(got, expected))
+    launch.say(mesh, f"{plan}\n\nValues and gradients differ from one device's by at most {error:.1e}.")

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import shardlang as sl
-from shardlang.examples import demonstration
+from shardlang.examples import demonstration, launch
 
 Split = Annotated[Tensor, "<ep: S(0)>"]
 
@@ -62,8 +62,8 @@ def reference(
 
 
 if __name__ == "__main__":
-    mesh = demonstration.command_line_mesh("ep", __doc__)
+    mesh = demonstration.command_line_mesh("experts", "ep", __doc__)
     ranks = mesh.shape["ep"]
     tensors = demonstration.random_tensors(mesh, (61, 16), (16, 2 * ranks), (2 * ranks, 16, 32), (2 * ranks, 32, 16))
     demonstration.demonstrate(mixture, functools.partial(reference, ranks=ranks), mesh, *tensors, 5)
-    demonstration.finish()
+    launch.finish()

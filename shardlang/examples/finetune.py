@@ -18,10 +18,10 @@ import attrs
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from tqdm import tqdm
 
 import shardlang as sl
-from shardlang.examples import options, text
+from shardlang.examples import launch, options, text
+from shardlang.examples.launch import say
 
 BATCH_SIZE = 4
 LENGTH = 64
@@ -53,6 +53,8 @@ class Pretrained:
         import transformers
 
         folder = os.path.expanduser(name.strip())
+        if os.path.isfile(folder):
+            raise ValueError(f"{name!r} is a file; give the folder that holds the model")
         try:
             if not os.path.isdir(folder):
                 wanted = ["*.json", "*.txt", "*.model", "model*.safetensors"]
@@ -63,6 +65,8 @@ class Pretrained:
                 model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
         except (OSError, ValueError) as error:
             raise ValueError(f"cannot load the model {name!r}: {error}") from None
+        if config.model_type != "gpt2" and not model.tp_plan:
+            raise ValueError(f"{name!r} carries no tensor-parallel plan; give a GPT-2, or a model such as Llama")
         types = GPT2_TYPES if config.model_type == "gpt2" else sl.types_from_tp_plan(model)
         # Without dropout, every mesh gives the losses of one device.
         return Pretrained(folder, model.eval(), tokenizer, types)
@@ -72,12 +76,6 @@ class Pretrained:
         pieces = (words[start : start + piece] for start in range(0, len(words), piece))
         ids = (self.tokenizer(part, add_special_tokens=False, verbose=False).input_ids for part in pieces)
         return torch.cat([torch.zeros(0, dtype=torch.long), *(torch.tensor(part, dtype=torch.long) for part in ids)])
-
-
-def say(mesh: sl.Mesh, message: str) -> None:
-    """Print from one process only."""
-    if mesh.rank == 0:
-        tqdm.write(message)
 
 
 def train(
@@ -95,9 +93,7 @@ def train(
 
     losses = []
     batches = enumerate(itertools.islice(text.batches(tokens, BATCH_SIZE, LENGTH), done, until), done + 1)
-    # `disable=None` draws the bar only on a terminal.
-    bar = tqdm(batches, total=until, initial=done, unit="step", leave=False, disable=None if mesh.rank == 0 else True)
-    for step, (ids, _) in bar:
+    for step, (ids, _) in launch.progress(mesh, batches, total=until, initial=done):
         ids = ids.to(mesh.device)
         loss = model(input_ids=ids, labels=ids, use_cache=False).loss
         loss.backward()
@@ -131,20 +127,16 @@ def scratch_folder() -> Iterator[str]:
     """A temporary folder that the ranks on one machine share."""
     with tempfile.TemporaryDirectory(prefix="shardlang-") as own:
         names = [own]
-        if options.under_torchrun():
+        if launch.under_torchrun():
             dist.broadcast_object_list(names)
         yield names[0]
-        if options.under_torchrun():
+        if launch.under_torchrun():
             dist.barrier()
 
 
 def make_parser() -> argparse.ArgumentParser:
     """The command's options."""
-    parser = argparse.ArgumentParser(
-        prog="python -m shardlang.examples.finetune",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    parser = options.command("finetune", __doc__)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the Hugging Face Hub, or a folder")
     parser.add_argument("--mesh", nargs="+", metavar="AXIS=SIZE", help="such as tp=4 (default: dp=2,tp=2)")
     parser.add_argument("--steps", type=options.count, default=20, help="the step to train up to (default: 20)")
@@ -170,9 +162,7 @@ def main(argv: Sequence[str] | None = None) -> tuple[list[float], str]:
             raise ValueError(f"the prompt has {len(prompt)} tokens, and must have from 1 to {room}")
         if args.checkpoints:
             os.makedirs(os.path.expanduser(args.checkpoints), exist_ok=True)
-        kind = "real" if options.under_torchrun() else "simulated"
-        shape = ", ".join(f"{axis}={size}" for axis, size in mesh.shape.items())
-        say(mesh, f"Fine-tuning {source.model.num_parameters():,} parameters on {kind} ranks ({shape}).")
+        say(mesh, f"Fine-tuning {source.model.num_parameters():,} parameters on {launch.describe(mesh)}.")
         with scratch_folder() as scratch:
             folder = args.checkpoints or scratch
             first = train(source, mesh, tokens, folder, (args.steps + 1) // 2)[1]
@@ -187,5 +177,4 @@ def main(argv: Sequence[str] | None = None) -> tuple[list[float], str]:
 
 if __name__ == "__main__":
     main()
-    if dist.is_initialized():
-        dist.destroy_process_group()
+    launch.finish()

@@ -1,4 +1,4 @@
-"""Command-line options that the examples share: counts, and the mesh."""
+"""What the examples' command lines share: their form, counts, and the mesh."""
 
 import argparse
 import math
@@ -8,8 +8,18 @@ import re
 import torch
 
 import shardlang as sl
+from shardlang.examples.launch import under_torchrun
 
 AXES = ("dp", "tp")
+
+
+def command(name: str, description: str | None) -> argparse.ArgumentParser:
+    """A parser for the example of that name, with no options yet."""
+    return argparse.ArgumentParser(
+        f"python -m shardlang.examples.{name}",
+        description=description,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
 
 
 def count(text: str) -> int:
@@ -36,11 +46,6 @@ def parse_mesh(text: str) -> dict[str, int]:
             raise ValueError(f"the size of {axis} must be at least 1, not {size}")
         shape[axis] = size
     return shape
-
-
-def under_torchrun() -> bool:
-    """Whether this process is one rank of several that a launcher started."""
-    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
 def make_mesh(text: str | None) -> sl.Mesh:

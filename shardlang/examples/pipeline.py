@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import shardlang as sl
-from shardlang.examples import demonstration
+from shardlang.examples import demonstration, launch
 
 Layers = Annotated[Tensor, "<pp: S(0)>"]
 Whole = Annotated[Tensor, "<pp: I>"]
@@ -45,8 +45,8 @@ def pipeline(microbatches: Whole, up: Layers, down: Layers) -> Whole:
 
 
 if __name__ == "__main__":
-    mesh = demonstration.command_line_mesh("pp", __doc__)
+    mesh = demonstration.command_line_mesh("pipeline", "pp", __doc__)
     depth = 2 * mesh.shape["pp"]
     tensors = demonstration.random_tensors(mesh, (6, 4, 16), (depth, 32, 16), (depth, 16, 32))
     demonstration.demonstrate(pipeline, layers, mesh, *tensors)
-    demonstration.finish()
+    launch.finish()

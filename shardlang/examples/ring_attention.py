@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 import shardlang as sl
-from shardlang.examples import demonstration
+from shardlang.examples import demonstration, launch
 
 Sequences = Annotated[Tensor, "<cp: S(-2)>"]
 
@@ -55,8 +55,8 @@ def reference(q: Tensor, k: Tensor, v: Tensor, causal: bool = True) -> Tensor:
 
 
 if __name__ == "__main__":
-    mesh = demonstration.command_line_mesh("cp", __doc__)
+    mesh = demonstration.command_line_mesh("ring_attention", "cp", __doc__)
     demonstration.demonstrate(
         ring_attention, reference, mesh, *demonstration.random_tensors(mesh, *[(2, 4, 62, 16)] * 3)
     )
-    demonstration.finish()
+    launch.finish()

@@ -4,17 +4,15 @@ python -m shardlang.examples.transformer --steps 20
 torchrun --nproc-per-node 4 -m shardlang.examples.transformer --steps 20
 """
 
-import argparse
 import sys
 from collections.abc import Iterator, Sequence
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
-from tqdm import tqdm
 
 import shardlang as sl
-from shardlang.examples import llama, options, text
+from shardlang.examples import launch, llama, options, text
+from shardlang.examples.launch import say
 
 BATCH_SIZE = 8
 LENGTH = 64
@@ -36,49 +34,37 @@ def difference_from_one_device(
 
 def train(mesh: sl.Mesh, config: llama.Config, data: Iterator[tuple[Tensor, Tensor]], steps: int) -> list[float]:
     """Take `steps` steps of AdamW, check the first against one device, and return the losses."""
-
-    def say(message: str) -> None:
-        if mesh.rank == 0:
-            tqdm.write(message)
-
     whole = llama.init(config, device=mesh.device)
     params = sl.shard(whole, llama.storage_types(config), mesh=mesh)
     optimizer = torch.optim.AdamW(sl.local_tensors(params), lr=3e-3, betas=(0.9, 0.95))
-    shape = ", ".join(f"{axis}={size}" for axis, size in mesh.shape.items())
-    kind = "real" if options.under_torchrun() else "simulated"
     size = sum(weight.numel() for weight in llama.named(whole).values())
-    say(f"Training {size:,} parameters on {kind} ranks ({shape}) on {mesh.device}.\n")
+    say(mesh, f"Training {size:,} parameters on {launch.describe(mesh)} on {mesh.device}.\n")
 
     losses = []
-    # `disable=None` draws the bar only on a terminal.
-    for step in tqdm(range(1, steps + 1), unit="step", leave=False, disable=None if mesh.rank == 0 else True):
+    for step in launch.progress(mesh, range(1, steps + 1)):
         batch = [part.to(mesh.device) for part in next(data)]
         tokens, targets = sl.shard(batch, llama.BATCH, mesh=mesh)
         if step == 1:
-            say(f"{llama.loss.plan(params, tokens, targets, config)}\n")
+            say(mesh, f"{llama.loss.plan(params, tokens, targets, config)}\n")
         loss = llama.loss(params, tokens, targets, config)
         loss.backward()
         if step == 1:
             error = difference_from_one_device(whole, params, loss, batch, config)
             if not error <= TOLERANCE:
                 sys.exit(f"The first step differs from one device: relative error {error:.1e}.")
-            say(f"The first step matches one device in loss and gradients (relative error {error:.1e}).")
+            say(mesh, f"The first step matches one device in loss and gradients (relative error {error:.1e}).")
         sl.clip_grad_norm_(params, 1.0)
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())
         if step in (1, steps) or step % max(1, steps // 20) == 0:
-            say(f"step {step:>{len(str(steps))}}/{steps}  loss {losses[-1]:.4f}")
+            say(mesh, f"step {step:>{len(str(steps))}}/{steps}  loss {losses[-1]:.4f}")
     return losses
 
 
 def main(argv: Sequence[str] | None = None) -> list[float]:
     """Run the command, and return the loss of each step."""
-    parser = argparse.ArgumentParser(
-        prog="python -m shardlang.examples.transformer",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    parser = options.command("transformer", __doc__)
     parser.add_argument("--steps", type=options.count, default=20, help="training steps (default: 20)")
     parser.add_argument("--text", metavar="FILE", help="text to learn (default: Python's help topics)")
     parser.add_argument("--mesh", nargs="+", metavar="AXIS=SIZE", help="such as tp=4 (default: dp=2,tp=2)")
@@ -93,5 +79,4 @@ def main(argv: Sequence[str] | None = None) -> list[float]:
 
 if __name__ == "__main__":
     main()
-    if dist.is_initialized():
-        dist.destroy_process_group()
+    launch.finish()

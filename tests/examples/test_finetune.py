@@ -75,6 +75,7 @@ def test_real_ranks_start_a_run_that_simulated_ones_continue(ranks, tiny, tmp_pa
     [
         (["--model", "{folder}"], "cannot load the model"),
         (["--model", "{folder}/no/such/folder"], "cannot load the model"),
+        (["--model", "{folder}/short.txt"], "is a file; give the folder"),
         (["--text", "{folder}/short.txt"], "the text is too short"),
         (["--checkpoints", "{folder}/short.txt"], "File exists"),
         (["--prompt", " "], "the prompt has 0 tokens"),

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import shardlang as sl
-from shardlang.examples import experts, pipeline, ring_attention
+from shardlang.examples import demonstration, experts, pipeline, ring_attention
 from shardlang.examples.demonstration import demonstrate, random_tensors
 from tests.ranks import counting
 from tests.reference import kinds
@@ -104,3 +104,10 @@ def test_an_example_runs_as_a_command(name, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [name, "--ranks", "2"])
     runpy.run_module(f"shardlang.examples.{name}", run_name="__main__")
     assert "differ from one device's by at most" in capsys.readouterr().out
+
+
+def test_too_many_ranks_get_a_message_and_no_traceback(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["pipeline", "--ranks", "5000"])
+    with pytest.raises(SystemExit):
+        demonstration.command_line_mesh("pipeline", "pp", None)
+    assert capsys.readouterr().err.endswith("the simulator's limit is 1,024.\n")

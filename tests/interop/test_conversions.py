@@ -80,7 +80,7 @@ def test_an_exported_value_has_the_shards_that_dtensor_would_cut(ranks, layout):
 
 
 @on_ranks
-def test_row_20_an_axis_that_the_device_mesh_lacks_is_not_translated():
+def test_an_axis_that_the_device_mesh_lacks_is_not_translated():
     assert sl.to_placements("<dp: V, tp: S(0)>", grid(tp=4)) == (Shard(0),)
     root, piece = grid(dp=2, tp=2), randn(3, 2, seed=dist.get_rank())
     x = sl.from_local(piece, "<dp: V, tp: S(0)>", root)
@@ -117,7 +117,7 @@ def test_types_translate_to_placements():
 
 
 @on_ranks
-def test_row_28_a_partial_dtensor_keeps_its_gradient_through_a_round_trip():
+def test_a_partial_dtensor_keeps_its_gradient_through_a_round_trip():
     weights = randn(3)
     for op in ("sum", "avg", "max"):
         gradients = []

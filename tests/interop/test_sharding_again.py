@@ -39,13 +39,13 @@ def converts_both_ways(x, theirs):
 
 @pytest.mark.parametrize("style", [ColwiseParallel, RowwiseParallel])
 @on_ranks
-def test_row_21_each_rank_gets_fsdp2s_rows_without_communication(style):
+def test_each_rank_gets_fsdp2s_rows_without_communication(style):
     for rows, columns in [(8, 4), (10, 6), (9, 5), (7, 3), (3, 2), (2, 2)]:
         converts_both_ways(*agrees_with_fsdp2(grid(dp=2, tp=2), rows, columns, style, "<dp: S(0)>"))
 
 
 @on_eight_ranks
-def test_row_21_hybrid_sharding_replicates_over_a_third_axis():
+def test_hybrid_sharding_replicates_over_a_third_axis():
     for rows, style, tp in [(8, ColwiseParallel, 0), (9, ColwiseParallel, 0), (5, RowwiseParallel, 1)]:
         type = f"<rep: I, tp: S({tp}), dp: S(0)>"
         converts_both_ways(*agrees_with_fsdp2(grid(rep=2, dp=2, tp=2), rows, 6, style, type))

@@ -21,6 +21,14 @@ def on_pieces(function, *args, **options):
     return sl.shard_fn(function, in_types=("<dp: V>", *[None] * (len(args) - 1)), **options)(*args)
 
 
+def layer(device="cpu"):
+    return sl.shard_module(torch.nn.Linear(2, 2, device=device), fsdp="dp")
+
+
+def step_by_name(module):
+    torch.optim.SGD(dict(module.named_parameters()).values()).step()
+
+
 def retraced():
     function = sl.shard_fn(lambda x: x + 1)
     return [function(rows(count)) for count in range(1, 10)]
@@ -33,6 +41,7 @@ PROGRAMS = {
     "but the chunk rule gives": lambda: sl.from_local([torch.ones(1), torch.ones(3)], "<dp: S(0)>"),
     "item() never communicates": lambda: rows().item(),
     "would be stepped wrongly": lambda: sl.local_tensors(sl.shard(torch.ones(2, requires_grad=True), "<dp: R>")),
+    "only some of the simulated ranks": lambda: step_by_name(layer()),
     "RANK is not set": lambda: sl.Mesh.distributed({"dp": 2}),
     "nothing says how to combine them": lambda: on_pieces(lambda x: x.mean(), rows(), out_types="<dp: I>"),
     "mixes <dp: V> with": lambda: on_pieces(lambda x, y: x + y, rows(), rows(2)),
@@ -44,6 +53,9 @@ PROGRAMS = {
     "writes into the argument": lambda: sl.shard_fn(lambda x: x.add_(1))(rows()),
     "needs a tensor's values": lambda: sl.shard_fn(lambda x: x[x > 0])(rows()),
     "that it did not ask for": lambda: sl.shard_fn(lambda x: x.softmax(0), collectives="explicit")(rows()),
+    "matches no parameter or buffer": lambda: sl.shard_module(torch.nn.Linear(2, 2), {"wieght": "<dp: S(0)>"}),
+    "Nothing has been loaded into": lambda: layer("meta")(rows()),
+    "would take the norm of this process's shards": lambda: torch.nn.utils.clip_grad_norm_(layer().parameters(), 1),
     "which the signature never names": lambda: sl.shard_fn(lambda x: x, in_types=("<data: V>",))(rows()),
     "keeps changing": retraced,
 }

@@ -24,7 +24,8 @@ from shardlang.api.stepping import local_tensors
 from shardlang.api.values import shard
 from shardlang.errors import ShardTypeError
 from shardlang.language.types import Type
-from shardlang.modules.sharded_module import ShardedModule, shard_module
+from shardlang.modules.sharded_module import ShardedModule
+from shardlang.modules.sharding import shard_module
 from shardlang.modules.tp_plan import types_from_tp_plan
 from shardlang.runtime.mesh import Mesh, current_mesh, set_mesh
 from shardlang.runtime.sharded import Sharded

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from shardlang import compat, trees
 from shardlang.api.compiled import Compiled
+from shardlang.api.dtensors import piece_axes
 from shardlang.api.entering import Body, is_tensor
 from shardlang.api.outermost import Argument, name_arguments
 from shardlang.graph.collective import Collective
@@ -129,11 +130,9 @@ def _device_meshes(arguments: list[Argument], subjects: list[str]) -> list[Devic
 
 def _entry(argument: Argument, mesh: Mesh, subject: str) -> Importer | Widener | None:
     """What makes an argument a value on `mesh`, if it is not one already."""
-    value, grid = argument.value, mesh.backend.shape
+    value = argument.value
     if isinstance(value, Sharded):
         return None if value.mesh == mesh else Widener(value, mesh, subject)
     if not isinstance(value, DTensor):
         return None
-    own, entries = grid_of(value.device_mesh), argument.wanted.entries if argument.wanted else ()
-    pieces = [axis for name, p in entries if p.kind == "V" and not own.find(name) and (axis := grid.find(name))]
-    return importer_of(value, mesh, tuple((axis, "V") for axis in pieces), subject)
+    return importer_of(value, mesh, piece_axes(value, argument.wanted, mesh), subject)

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from shardlang import compat, trees
 from shardlang.api.crossing import reach
-from shardlang.api.dtensors import from_dtensor, to_dtensor
+from shardlang.api.dtensors import from_dtensor, piece_axes, to_dtensor
 from shardlang.api.entering import is_tensor
 from shardlang.api.interception import interceptable
 from shardlang.api.refusals import public
@@ -81,11 +81,7 @@ class _Change:
         self._import: Callable[[], Sharded]
         if isinstance(value, DTensor):
             home = _home(value, wanted, target)
-            own, grid = grid_of(value.device_mesh), home.backend.shape
-            pieces = [
-                a for name, p in wanted.entries if p.kind == "V" and not own.find(name) and (a := grid.find(name))
-            ]
-            importer = importer_of(value, home, tuple((axis, "V") for axis in pieces), path)
+            importer = importer_of(value, home, piece_axes(value, wanted, home), path)
             x, self._import = importer.stand_in(value, home), functools.partial(importer, value, home)
         else:
             x = as_sharded(value, target)

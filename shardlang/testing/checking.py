@@ -11,14 +11,14 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from shardlang import trees
-from shardlang.api.dtensors import from_dtensor
+from shardlang.api.dtensors import from_dtensor, piece_axes
 from shardlang.api.entering import Body, is_tensor
 from shardlang.api.shard_fn import ShardFn
 from shardlang.errors import refuse
 from shardlang.language.chunks import Split
 from shardlang.language.layout import Layout, resolve
+from shardlang.language.placement import Placement
 from shardlang.language.types import Type
-from shardlang.runtime.device_meshes import grid_of
 from shardlang.runtime.mesh import Mesh, required_mesh
 from shardlang.runtime.sharded import Sharded
 from shardlang.testing.comparing import TOLERANCES, Comparison
@@ -119,8 +119,7 @@ def _argument(mesh: Mesh, inputs: list[Pair], leaf: Any, wanted: Type | None, pa
     if not is_tensor(leaf):
         return leaf
     if isinstance(leaf, DTensor):
-        own, entries = grid_of(leaf.device_mesh), (wanted or Type()).entries
-        leaf = from_dtensor(leaf, mesh, Type((axis, p) for axis, p in entries if p.kind == "V" and not own.find(axis)))
+        leaf = from_dtensor(leaf, mesh, Type((axis, Placement(kind)) for axis, kind in piece_axes(leaf, wanted, mesh)))
     if isinstance(leaf, Sharded):
         if leaf.mesh != mesh:
             raise refuse(f"The argument {path} is on {leaf.mesh}, but the check runs on {mesh}.")

@@ -1,3 +1,5 @@
+"""Every way of writing a signature."""
+
 import dataclasses
 import textwrap
 from typing import Annotated, NamedTuple, Optional

@@ -1,3 +1,5 @@
+"""The named collectives and `reinterpret`, in values and gradients."""
+
 import pytest
 import torch
 

@@ -1,3 +1,5 @@
+"""A larger pool, for meshes of three axes."""
+
 import pytest
 
 from tests.ranks import Ranks

@@ -1,3 +1,5 @@
+"""Which indices each rank holds."""
+
 import pytest
 import torch
 from hypothesis import given

@@ -1,3 +1,5 @@
+"""Types as people type them."""
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st

@@ -114,10 +114,17 @@ class _Plain(_Wire):
 
 
 class _Sum(_Plain):
+    """Calls the group itself. The checks of `dist.all_reduce` have been made once, by planning."""
+
+    options = dist.AllreduceOptions()
+    options.asyncOp = False
+
     def __call__(self, tensors: Tensors) -> Tensors:
         (x,) = tensors
         x = x.contiguous() if self.spare else x.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(x, _COMBINE["sum"], self.process_group)
+        # NCCL gives no work for a call that runs on the current stream.
+        if (work := self.process_group.allreduce([x], self.options)) is not None:
+            work.wait()
         return (x,)
 
 

@@ -120,18 +120,20 @@ def test_a_fault_is_cut_down_to_a_program_that_still_shows_it():
     assert len(small.body) < len(program.body) and len(small.results) == 1 and ".softmax" in small.source
 
 
-def taking_the_maximum(real, tensor, *args, **kwargs):
-    return real(tensor, dist.ReduceOp.MAX, *args[1:], **{name: arg for name, arg in kwargs.items() if name != "op"})
+def taking_the_maximum(real, group, tensors, _):
+    options = dist.AllreduceOptions()
+    options.reduceOp = dist.ReduceOp.MAX
+    return real(group, tensors, options)
 
 
-def with_a_call_of_its_own(real, tensor, *args, **kwargs):
-    if work := real(torch.zeros(1), *args, **kwargs):
-        work.wait()
-    return real(tensor, *args, **kwargs)
+def with_a_call_of_its_own(real, group, tensors, options):
+    real(group, [torch.zeros(1)], dist.AllreduceOptions()).wait()
+    return real(group, tensors, options)
 
 
 def under(all_reduce, function, *args):
-    with mock.patch.object(dist, "all_reduce", functools.partial(all_reduce, dist.all_reduce)):
+    real = dist.ProcessGroup.allreduce
+    with mock.patch.object(dist.ProcessGroup, "allreduce", lambda *call: all_reduce(real, *call)):
         return function(*args)
 
 

@@ -64,6 +64,8 @@ class Op(Node):
     """For a random op, the stream that it draws from: "local" or "whole"."""
     fallback: bool = False
     """Whether its operands were gathered for want of a rule."""
+    copies: bool = False
+    """Whether one device copies, where a shard's own shape and strides may allow a view."""
 
 
 @attrs.frozen(eq=False, kw_only=True)

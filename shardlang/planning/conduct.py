@@ -70,7 +70,16 @@ def conduct(op: Op) -> Conduct:
 
 def escaping(graph: Graph) -> set[Value]:
     """The values whose memory the caller may get, and write into."""
-    found = set(graph.outputs)
+    return _with_aliased(graph, set(graph.outputs))
+
+
+def writable(graph: Graph) -> set[Value]:
+    """Those that escape, and those that the user's own kernels get: a backward may write into what it saved."""
+    kernels = [n for n in graph.nodes if isinstance(n, Op) and any(n.reaches) and is_opaque(n)]
+    return _with_aliased(graph, {*graph.outputs, *(value for kernel in kernels for value in kernel.inputs)})
+
+
+def _with_aliased(graph: Graph, found: set[Value]) -> set[Value]:
     for node in reversed(graph.nodes):
         if not found.isdisjoint(node.outputs) and _may_alias(node):
             found.update(node.inputs)

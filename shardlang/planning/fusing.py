@@ -97,8 +97,8 @@ def cast_before_gathers(graph: Graph) -> Graph:
         chain: list[Node] = [gather]
         while len(casts := read_by[chain[-1].outputs[0]]) == 1 and _rearranges(casts[0]):
             chain += casts
-        dtypes = {_narrows_to(cast, chain[-1].outputs[0]) for cast in casts}
-        if len(dtypes) != 1 or not (dtype := dtypes.pop()) or any(node.outputs[0] in outputs for node in chain):
+        dtypes = _precisions_read(gather.outputs[0], read_by, outputs)
+        if len(dtypes) != 1 or not (dtype := dtypes.pop()):
             continue
         reason = gather.reason.replace(": <", f" as {str(dtype).removeprefix('torch.')}: <", 1)
         if len(casts) > 1 or any(node.region != gather.region for node in (*chain, *casts)):
@@ -111,6 +111,20 @@ def cast_before_gathers(graph: Graph) -> Graph:
             replaced[old] = [attrs.evolve(new, inputs=(before,), outputs=(after,))]
         replaced[casts[0]] = []
     return attrs.evolve(graph, nodes=tuple(new for node in graph.nodes for new in replaced.get(node, [node])))
+
+
+def _precisions_read(value: Value, read_by: dict[Value, list[Node]], outputs: set[Value]) -> set[torch.dtype | None]:
+    """The dtypes that its readers cast it to, and None if any needs it as it is.
+
+    It does not depend on how many there are, since ragged ranks may read a weight once for each row of their piece.
+    """
+    found, todo = set[torch.dtype | None](), [value]
+    while todo and None not in found:
+        value = todo.pop()
+        found.update([None] * (value in outputs))
+        found.update(_narrows_to(node, value) for node in read_by[value] if not _rearranges(node))
+        todo += [node.outputs[0] for node in read_by[value] if _rearranges(node)]
+    return found
 
 
 def _rearranges(node: Node) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from shardlang.graph.nodes import Graph
 from shardlang.planning.buckets import fill_buckets, lift_out_of_checkpoints, sink_weights
+from shardlang.planning.copies import keep_copies, own_gradients
 from shardlang.planning.folding import fold_rows
 from shardlang.planning.fusing import cast_before_gathers, reduce_in_place, shorten_chains
 from shardlang.planning.overlap import overlap
@@ -26,10 +27,11 @@ PASSES = (
     overlap,
     regather,
 )
+"""The optimisations. A graph is right without any of them."""
 
 
 def optimise(graph: Graph) -> Graph:
     """`graph` must have no dead nodes."""
-    for run in PASSES:
+    for run in (keep_copies, *PASSES, own_gradients):
         graph = run(graph)
     return graph

@@ -12,8 +12,9 @@ import attrs
 from shardlang.graph.flow import gradient_sources, ragged_axes
 from shardlang.graph.nodes import Bucket, Finish, Graph, Op, Regather, Release, Reshard, Value, handle
 from shardlang.graph.regions import Entry, Region, with_entries, with_regions
-from shardlang.planning.conduct import conduct, escaping, is_view
-from shardlang.planning.ordering import stored_values
+from shardlang.planning.conduct import aten, conduct, escaping, is_view
+from shardlang.planning.ordering import restates, stored_values
+from shardlang.planning.simplifying import op_on, preceded
 
 
 @attrs.frozen(eq=False)
@@ -35,7 +36,8 @@ def regather(graph: Graph) -> Graph:
         chains[gather.parts[0].transfer.group, gather.weights].append(gather)
     if not chains:
         return graph
-    find_gaps = _gaps_as_traced if ragged_axes(graph) else _gaps_by_use
+    ragged = ragged_axes(graph)
+    find_gaps = _gaps_as_traced if ragged else _gaps_by_use
     gaps: dict[_Gather, int] = {}
     for chain in chains.values():
         gaps |= find_gaps(chain, len(entries), graph.tuning.overlap)
@@ -54,7 +56,21 @@ def regather(graph: Graph) -> Graph:
     for index, entry in enumerate(entries):
         result += [*regathers.get(index, ()), _rereading(entry) if index in rereading else entry]
         result += releases.get(index, ())
-    return with_entries(graph, [*result, *regathers[len(entries)]])
+    frozen = [part for gather in gaps for part in gather.parts if not sources[part.outputs[0]]]
+    last_call = _last_call(graph, sources, frozen, ragged)
+    return preceded(with_entries(graph, [*result, *regathers[len(entries)]]), last_call)
+
+
+def _last_call(graph: Graph, sources: dict[Value, int], frozen: Sequence[Reshard], ragged: set[str]) -> list[Op]:
+    """Ops at which the end of a backward starts the gathers that are still due.
+
+    A ragged rank may be done with a frozen weight before its gather is due, and has no gradient of it to reduce.
+    """
+    shared = next((part for part in frozen if not ragged.isdisjoint(part.transfer.group)), None)
+    if shared is None:
+        return []
+    reached = {sources[value]: value for value in graph.inputs if sources[value] and value not in graph.outputs}
+    return [attrs.evolve(op_on(value, shared.source, aten.alias.default), rereads=True) for value in reached.values()]
 
 
 def _rereading(entry: Entry) -> Entry:
@@ -84,6 +100,7 @@ def _gathers(graph: Graph, entries: Sequence[Entry], sources: dict[Value, int]) 
         if isinstance(entry, Reshard | Bucket | Finish) and entry.parts[0].transfer.action == "all_gather"
     }
     uses = _uses(entries, {value for step in steps.values() for value in step.outputs} - leaving, sources)
+    differentiated = _read_with_gradient(graph, sources) if ragged else set()
 
     def is_weight(entry: Entry, position: int) -> bool:
         # In a function's first op both operands are arguments, and the weight is the second.
@@ -94,8 +111,8 @@ def _gathers(graph: Graph, entries: Sequence[Entry], sources: dict[Value, int]) 
         kinds: dict[bool, list[Reshard]] = {True: [], False: []}
         for part in step.parts:
             value = part.outputs[0]
-            # Ragged ranks may not all keep a value, but all reduce its gradient. So all of them gather it again.
-            certain = sources[value] and value in uses and not ragged.isdisjoint(part.transfer.group)
+            # Ragged ranks may not all keep a value, but all read it on the way to a gradient. So all gather it again.
+            certain = value in differentiated and value in uses and not ragged.isdisjoint(part.transfer.group)
             if certain or uses.get(value):
                 weight = bool(certain) or any(is_weight(entries[at], position) for at, position in uses[value])
                 kinds[weight and value in stored].append(part)
@@ -103,6 +120,16 @@ def _gathers(graph: Graph, entries: Sequence[Entry], sources: dict[Value, int]) 
             if parts and (graph.tuning.regather_weights if weights else graph.tuning.regather_activations):
                 keepers = frozenset(keeper for part in parts for keeper, _ in uses[part.outputs[0]])
                 found.append(_Gather(index, tuple(parts), keepers, weights))
+    return found
+
+
+def _read_with_gradient(graph: Graph, sources: dict[Value, int]) -> set[Value]:
+    """The operands of the nodes that have a backward, and what those are views, casts or reshards of."""
+    found: set[Value] = set()
+    for node in reversed(graph.nodes):
+        restated = restates(node) and not found.isdisjoint(node.outputs)
+        if restated or any(sources[value] for value in node.outputs):
+            found.update(node.inputs)
     return found
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import attrs
 
+from shardlang.errors import Source
 from shardlang.graph.nodes import Graph, Node, Op, Ref, Reshard, Value
-from shardlang.planning.conduct import CASTS, aten, escaping, is_opaque, local_bytes
+from shardlang.planning.conduct import CASTS, aten, escaping, is_opaque, local_bytes, writable
 
 _N = TypeVar("_N", bound=Node)
 _LARGEST_CONSTANT = 16 * 2**20
@@ -34,9 +36,29 @@ def reading(node: _N, instead: dict[Value, Value]) -> _N:
     return attrs.evolve(node, inputs=tuple(instead.get(value, value) for value in node.inputs))
 
 
+def op_on(value: Value, source: Source, target: Any, *args: Any, **kwargs: Any) -> Op:
+    """A new op whose result is like its operand."""
+    return Op(
+        inputs=(value,),
+        outputs=(attrs.evolve(value),),
+        source=source,
+        name=target.overloadpacket.__name__,
+        target=target,
+        args=(Ref(0), *args),
+        kwargs=tuple(kwargs.items()),
+        reaches=((0,) * value.requires_grad,),
+    )
+
+
+def preceded(graph: Graph, ops: Sequence[Op]) -> Graph:
+    """The graph with `ops` at its start, whose results are read in the place of their operands."""
+    instead = {op.inputs[0]: op.outputs[0] for op in ops}
+    return attrs.evolve(graph, nodes=(*ops, *(reading(node, instead) for node in graph.nodes))) if ops else graph
+
+
 def drop_no_ops(graph: Graph) -> Graph:
     """Removes views and casts that change nothing, and reshapes that are only reshaped again."""
-    leaving, instead, nodes = escaping(graph), dict[Value, Value](), []
+    written, instead, nodes = writable(graph), dict[Value, Value](), []
     reshaped: dict[tuple[Value, int], Value] = {}
     for node in graph.nodes:
         node = reading(node, instead)
@@ -44,7 +66,7 @@ def drop_no_ops(graph: Graph) -> Graph:
             if before := reshaped.get((node.inputs[0], node.region)):
                 node = attrs.evolve(node, inputs=(before,))
             reshaped[node.outputs[0], node.region] = node.inputs[0]
-        if isinstance(node, Op) and _does_nothing(node) and node.outputs[0] not in leaving:
+        if isinstance(node, Op) and _does_nothing(node) and node.outputs[0] not in written:
             instead[node.outputs[0]] = node.inputs[0]
         else:
             nodes.append(node)
@@ -78,10 +100,10 @@ def merge_repeats(graph: Graph) -> Graph:
 
 def hoist_constants(graph: Graph) -> Graph:
     """Moves what reads no input, such as a rotary table or a mask, out of the step."""
-    leaving, known = escaping(graph), set[Value]()
+    written, known = writable(graph), set[Value]()
     constants, nodes = list(graph.constants), []
     for node in graph.nodes:
-        if known.issuperset(node.inputs) and leaving.isdisjoint(node.outputs) and _can_run_once(node):
+        if known.issuperset(node.inputs) and written.isdisjoint(node.outputs) and _can_run_once(node):
             known.update(node.outputs)
             constants.append(attrs.evolve(node, region=0))
         else:

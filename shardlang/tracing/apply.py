@@ -19,6 +19,8 @@ from shardlang.tracing.decisions import Choice, Decision, decide
 from shardlang.tracing.lifting import lift
 from shardlang.tracing.tracer import Tracer, View
 
+_VIEW_OR_COPY = (aten.reshape.default, aten.contiguous.default)
+
 
 def apply(trace: Trace, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """The results of an aten op or an `autograd.Function`, as tracers that alias what one device's would."""
@@ -243,6 +245,7 @@ class _Application:
             identity=choice.rule.identity,
             random=("whole" if trace.options.whole_rng else "local") if decision.random else "",
             fallback=fallback,
+            copies=choice.local.target in _VIEW_OR_COPY and results[0].view_of is None,
         )
         combine = choice.rule.combine
         if combine != "sum" and (axes := outputs[0].layout.axes("P")):

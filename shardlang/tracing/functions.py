@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -43,6 +43,8 @@ class Custom:
     """The shapes of its results, where it was able to choose them from the stand-ins' values."""
     on_shards: bool = False
     """Whether ranks may run it on different data, or skip it. A gradient of None is then zeros, alike on all."""
+    formats: Sequence[torch.memory_format | None] = ()
+    """For each tensor argument, the format that it is contiguous in on one device. A kernel may count on that."""
 
     _ran: list[bool] = attrs.field(factory=list, init=False)
 
@@ -63,6 +65,10 @@ class Custom:
         return returned
 
     def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if not all(
+            f is None or t.is_contiguous(memory_format=f) for t, f in zip(tensors_in(args, kwargs), self.formats)
+        ):
+            args, kwargs = _in_formats(args, kwargs, iter(self.formats))
         if self.on_shards and torch.is_grad_enabled():
             args, kwargs = _never_without_gradient(args, kwargs)
         return self.call([arg.clone() if i in self.dirty else arg for i, arg in enumerate(args)], kwargs)
@@ -97,6 +103,14 @@ class Custom:
             for device, dtype in self.autocast.items():
                 stack.enter_context(torch.autocast(device, dtype, cache_enabled=False))
             return function(*args, **kwargs)
+
+
+def _in_formats(args: Sequence[Any], kwargs: Mapping[str, Any], formats: Iterator[torch.memory_format | None]) -> Any:
+    def laid_out(arg: Any) -> Any:
+        wanted = next(formats) if isinstance(arg, torch.Tensor) else None
+        return arg if wanted is None else arg.contiguous(memory_format=wanted)
+
+    return with_leaves(laid_out, args, kwargs)
 
 
 def _never_without_gradient(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -180,6 +180,13 @@ def _observe(trace: Trace, custom: Custom, given: Any, operands: Sequence[Tracer
     return on_ones if look_up(RULES, custom.function) else attrs.evolve(on_ones, shapes=shapes)
 
 
+def _format(operand: Tracer) -> torch.memory_format | None:
+    formats = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
+    with compat.plain_eager():
+        like = _stand_in(operand, False, None)
+        return next((format for format in formats if like.is_contiguous(memory_format=format)), None)
+
+
 def apply_custom(trace: Trace, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """The results of an `autograd.Function` or of a custom op."""
     autocast = dict(trace.autocast) if trace.depth == 1 else {}
@@ -187,7 +194,8 @@ def apply_custom(trace: Trace, function: Any, args: Sequence[Any], kwargs: Mappi
     operands = [lift(trace, tensor) for tensor in tensors_in(args, kwargs)]
     custom = _observe(trace, Custom(function, name, autocast), (args, kwargs), operands)
     varying = any(operand.sharding.axes("V") for operand in operands)
-    custom = attrs.evolve(custom, on_shards=varying or bool(look_up(RULES, function)))
+    on_shards = varying or bool(look_up(RULES, function))
+    custom = attrs.evolve(custom, on_shards=on_shards, formats=[_format(operand) for operand in operands])
     whole = custom.random and trace.options.whole_rng and not varying
     returned = apply(trace, custom, *(as_on_one_device(trace, args, kwargs) if whole else (args, kwargs)))
     results = list(returned) if isinstance(returned, tuple) else [returned]

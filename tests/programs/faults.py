@@ -12,6 +12,8 @@ REFUSALS = {
     "writes, without a gradient, into": lambda program: "detach()" in program.source,
 }
 """What the language refuses and the writer cannot foresee, and the programs in which it can happen."""
+_PASSES_DISAGREE = re.compile(r"has: (\w+ \w+ over \(|no further collective)")
+"""The ranks' traces agree, and only what the passes made of them differs."""
 _PARTICULARS = re.compile(
     r"^program\(\) on [^:]*: | from (all )?the result.*?(?=,)|, laid out as <.*?>,| on rank.*|<.*?>|\[.*?\]|\w*\d+"
 )
@@ -20,7 +22,7 @@ _PARTICULARS = re.compile(
 def refused(program, error):
     """Whether the language lets the program be refused with this error."""
     allowed = any(words in str(error) and applies(program) for words, applies in REFUSALS.items())
-    return allowed and isinstance(error, sl.ShardTypeError)
+    return allowed and isinstance(error, sl.ShardTypeError) and not _PASSES_DISAGREE.search(str(error))
 
 
 def outcome(program, test):

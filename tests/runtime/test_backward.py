@@ -143,6 +143,75 @@ def test_ragged_pieces_that_use_the_weights_differently_keep_one_order(on_four, 
     on_four(ragged, function, bucket_mb, stored)
 
 
+def ragged_and_frozen(mesh):
+    (whole_x, whole), (x, weights) = stack_inputs(mesh, rows=7)
+    for weight in (*whole, *weights):
+        weight.requires_grad_(False)
+    step_as_planned(sl.shard_fn(either_way_round, bucket_mb=0), x, weights)
+    sum(either_way_round(piece, whole) for piece in whole_x.split(2)).backward()
+    assert_same_gradients((x, weights), (whole_x, whole))
+
+
+def test_ragged_pieces_that_read_frozen_weights_in_another_order_gather_them_all_again(on_four):
+    on_four(ragged_and_frozen)
+
+
+def in_mixed_precision(x: "<dp: V>", weight: "<dp: R>") -> "<dp: V>":
+    with torch.autocast("cpu", torch.bfloat16):
+        return sum((row @ weight.T).float().sum() for row in x.split(1))
+
+
+def one_row_or_two(mesh, trainable):
+    whole = [torch.arange(28.0).view(7, 4).remainder(3).requires_grad_(), torch.eye(4).requires_grad_(trainable)]
+    x, weight = sl.shard(whole, "<dp: S(0)>", mesh)
+    fn = sl.shard_fn(in_mixed_precision)
+    step_as_planned(fn, x, weight)
+    in_mixed_precision(*whole).backward()
+    assert_same_gradients((x, [weight]), (whole[0], whole[1:]))
+    assert [c.bytes for c in fn.plan(x, weight).collectives if c.kind == "all_gather"] == [3 * 4 * 2] * 2
+
+
+@pytest.mark.parametrize("trainable", [True, False])
+def test_ragged_pieces_that_cast_a_weight_once_or_twice_gather_it_alike(on_four, trainable):
+    on_four(one_row_or_two, trainable)
+
+
+def edited_result(mesh):
+    def layer(x, weight: "<dp: R>", bias):
+        return F.linear(x, weight, bias)
+
+    whole = [randn(3, 2, 4), randn(4, 4), randn(4)]
+    args, cotangent = sl.shard(whole, ["<dp: S(0)>", "<dp: S(0)>", "<dp: I>"], mesh), randn(3, 2, 4, seed=1).detach()
+    result = sl.shard_fn(layer)(*args)
+    for shard in result.shards:
+        shard.mul_(2)
+    result.backward(cotangent)
+    layer(*whole).mul_(2).backward(cotangent)
+    assert_same_gradients((args[0], args[1:]), (whole[0], whole[1:]))
+
+
+def test_a_result_may_be_written_into_before_backward(on_four):
+    on_four(edited_result)
+
+
+def two_players(mesh):
+    def losses(x, weights):
+        return stack(x.sin(), weights[:1]), stack(x.cos(), weights[1:])
+
+    whole, args = stack_inputs(mesh, layers=2)
+    sharded = sl.shard_fn(losses, in_types=(None, "<dp: R>"))
+    for fn, inputs, stepped in ((losses, whole, whole[1][1:]), (sharded, args, args[1][1].shards)):
+        first, second = fn(*inputs)
+        second.backward()
+        torch.optim.SGD(stepped, lr=1).step()
+        first.backward()
+    assert_same_gradients(args, whole)
+
+
+def test_a_weight_may_be_updated_before_a_backward_that_does_not_read_it(on_four):
+    on_four(two_players)
+
+
 def without_gradients(mesh):
     whole, args = stack_inputs(mesh)
     fn = sl.shard_fn(stack, bucket_mb=0)

@@ -30,6 +30,10 @@ class CompiledRanks:
     def __call__(self, streams: Any, inputs: Sequence[Sequence[torch.Tensor]]) -> list[Any]:
         rng = self.no_streams if streams is None else ticket(streams)
         outputs = self.function(rng, *itertools.chain(*inputs), *self.constants)
+        for output in outputs if streams is not None else ():
+            if output.grad_fn is not None:
+                # Backward draws again, and a saved-tensor hook may have kept only a copy of the ticket.
+                output.grad_fn.metadata["random streams"] = streams
         return [outputs[start:stop] for start, stop in zip([0, *self.stops], self.stops)]
 
 

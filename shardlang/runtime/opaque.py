@@ -31,8 +31,10 @@ class _Site:
 
 _sites: weakref.WeakValueDictionary[int, _Site] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
-_streams: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-"""The random streams of a call, by the storage of the tensor that stands for them."""
+_streams: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+"""The random streams of a call, by the number on its ticket."""
+_tickets: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+"""Keeps them for as long as the ticket's storage lives."""
 
 
 def _call(site: int, forms: str, baton: torch.Tensor, tensors: Tensors) -> list[torch.Tensor]:
@@ -60,9 +62,12 @@ compat.keep_every_call(torch.ops.shardlang.call.default)
 
 
 def ticket(streams: Any) -> torch.Tensor:
-    """A tensor that stands for a call's random streams, which live as long as backward keeps it."""
-    tensor = torch.zeros(1, device="cpu")
-    _streams[tensor.untyped_storage()] = streams
+    """A tensor that stands for a call's random streams. So does a copy, which a saved-tensor hook may make."""
+    number = next(_numbers)
+    tensor = torch.full((1,), number, device="cpu")
+    if streams is not None:
+        _streams[number] = streams
+        _tickets[tensor.untyped_storage()] = streams
     return tensor
 
 
@@ -149,7 +154,7 @@ class _OpaqueOp(torch.autograd.Function):
         ctx.sites, ctx.function, ctx.differentiable = sites, function, differentiable
         ctx.save_for_backward(*args)
         flags = [arg.requires_grad for arg in args]
-        outputs = sites.call(lambda real: [out.detach() for out in _eagerly(function, real, flags)[1]], args, results)
+        outputs = sites.call(lambda real: _own(lambda: _eagerly(function, real, flags)[1]), args, results)
         ctx.mark_non_differentiable(*(out for out, flag in zip(outputs, differentiable) if not flag))
         return tuple(outputs)
 
@@ -164,12 +169,18 @@ class _OpaqueOp(torch.autograd.Function):
                 return torch.autograd.grad(roots, leaves, seeds, materialize_grads=True)
 
         forms = [_form(arg) for arg, flag in zip(args, flags) if flag]
-        found = iter(ctx.sites.call(run, [*args, *gradients], forms))
+        found = iter(ctx.sites.call(lambda real: _own(lambda: run(real)), [*args, *gradients], forms))
         return None, None, None, None, *(next(found) if flag else None for flag in flags)
+
+
+def _own(kernel: Callable[[], Tensors]) -> Tensors:
+    """The compiler writes into a result's memory, so one that the kernel still holds is copied."""
+    results = [result.detach() for result in kernel()]
+    return [result.clone() if compat.shares_memory(result) else result for result in results]
 
 
 def _eagerly(function: Callable[..., Any], args: Tensors, flags: Sequence[bool]) -> tuple[Tensors, Tensors]:
     """The inputs that have a gradient, and the outputs. The first argument is the ticket."""
     with compat.plain_eager(), torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor):
         inputs = [arg.detach().requires_grad_(flag) for arg, flag in zip(args[1:], flags[1:])]
-        return [x for x in inputs if x.requires_grad], function(_streams.get(args[0].untyped_storage()), *inputs)
+        return [x for x in inputs if x.requires_grad], function(_streams.get(int(args[0])), *inputs)

@@ -73,12 +73,28 @@ def test_checkpoints_and_custom_functions_are_part_of_the_one_graph():
     assert_one_graph()
 
 
+def test_the_compiler_does_not_write_into_a_table_that_a_kernel_returns():
+    table = torch.arange(4.0)
+
+    class Table(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return table
+
+    fn = sl.shard_fn(lambda x: (Table.apply(x) + x).neg(), compile=True)
+    assert fn(sl.shard(torch.ones(4), "<dp: I>", DP)).full().tolist() == [-1, -2, -3, -4]
+    assert table.tolist() == [0, 1, 2, 3]
+
+
 @pytest.mark.parametrize("rng", ["local", "whole"])
 def test_dropout_draws_the_numbers_that_it_draws_uncompiled(rng):
     def two_calls(compile):
         mesh = sl.Mesh.simulated({"dp": 2})
         fn, x = sl.shard_fn(lambda x: F.dropout(x), compile=compile, rng=rng), sl.shard(randn(8, 8), "dp: S(0)", mesh)
-        results = torch.stack([fn(x).full(), fn(x).full()])
+        first = fn(x).full()
+        # Offloading keeps only a copy of what is saved.
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t):
+            results = torch.stack([first, fn(x).full()])
         results.square().sum().backward()
         return results, x.grad.full()
 

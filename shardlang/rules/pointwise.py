@@ -54,9 +54,11 @@ def to_other(a: Args) -> Any:
 
 
 def _overwritten(old: Any, new: Any) -> Any:
-    """`new` in the place of `old`, whose gradient is then zero rather than missing."""
+    """`new` in the place of `old`, whose gradient is then zero rather than missing, and whose pieces stay `V`."""
     new = new.to(old.device, old.dtype).expand(old.shape)
-    return torch.where(torch.ones((), dtype=torch.bool, device=old.device), new, old) if old.requires_grad else new
+    if not old.requires_grad and set(old.sharding.axes("V")) <= set(new.sharding.axes("V")):
+        return new
+    return torch.where(torch.ones((), dtype=torch.bool, device=old.device), new, old)
 
 
 @expansion_for(aten.copy)

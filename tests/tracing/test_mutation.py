@@ -284,3 +284,12 @@ def test_a_write_that_cannot_be_honoured_is_refused_at_its_line(function, messag
     with pytest.raises(sl.ShardTypeError, match=message) as caught:
         sl.shard_fn(function)(x)
     assert "test_mutation.py" in str(caught.value) and not OUTSIDE.any() and not OUTSIDE.requires_grad
+
+
+def test_pieces_that_are_overwritten_with_a_whole_value_stay_pieces():
+    @sl.shard_fn
+    def total(x: "<dp: V>", w):
+        return sl.all_reduce(x.clone().copy_(w), "dp")
+
+    x = sl.shard(torch.zeros(4), "<dp: S(0)>", sl.Mesh.simulated({"dp": 2}))
+    assert total(x, torch.tensor([1.0, 2.0])).full().tolist() == [2, 4]

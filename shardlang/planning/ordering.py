@@ -39,13 +39,12 @@ def stored_values(graph: Graph) -> set[Value]:
     """The inputs that are not `V`, such as weights, and what reshards, views and casts make of them."""
     stored = {value for value in graph.inputs if "V" not in value.layout.kinds}
     for node in graph.nodes:
-        if node.inputs and stored.issuperset(node.inputs) and restates(node):
+        if node.inputs and stored.issuperset(node.inputs) and _restates(node):
             stored.update(node.outputs)
     return stored
 
 
-def restates(node: Node) -> bool:
-    """Whether it is a view, a cast, or a reshard of a value that is not `V`."""
+def _restates(node: Node) -> bool:
     if isinstance(node, Op):
         return len(node.inputs) == 1 and (is_view(node) or node.target in CASTS)
     return "V" not in node.outputs[0].layout.kinds

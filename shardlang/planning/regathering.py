@@ -13,7 +13,7 @@ from shardlang.graph.flow import gradient_sources, ragged_axes
 from shardlang.graph.nodes import Bucket, Finish, Graph, Op, Regather, Release, Reshard, Value, handle
 from shardlang.graph.regions import Entry, Region, with_entries, with_regions
 from shardlang.planning.conduct import aten, conduct, escaping, is_view
-from shardlang.planning.ordering import restates, stored_values
+from shardlang.planning.ordering import stored_values
 from shardlang.planning.simplifying import op_on, preceded
 
 
@@ -124,11 +124,11 @@ def _gathers(graph: Graph, entries: Sequence[Entry], sources: dict[Value, int]) 
 
 
 def _read_with_gradient(graph: Graph, sources: dict[Value, int]) -> set[Value]:
-    """The operands of the nodes that have a backward, and what those are views, casts or reshards of."""
+    """The operands of the nodes that have a backward, and what those that are not `V` are computed from."""
     found: set[Value] = set()
     for node in reversed(graph.nodes):
-        restated = restates(node) and not found.isdisjoint(node.outputs)
-        if restated or any(sources[value] for value in node.outputs):
+        shared = any(value in found and "V" not in value.layout.kinds for value in node.outputs)
+        if shared or any(sources[value] for value in node.outputs):
             found.update(node.inputs)
     return found
 

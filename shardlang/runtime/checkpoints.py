@@ -27,21 +27,25 @@ class Checkpoint:
     differentiable: tuple[bool, ...]
     """For each output."""
 
+    def callees(self) -> list[Any]:
+        """What its generated code refers to, its steps among them."""
+        return [self.function.__globals__.get(name) for name in self.function.__code__.co_names]
+
     def __call__(self, given: Sequence[Any]) -> Sequence[torch.Tensor]:
-        return recomputed(self.backend, [self], [given])[0]
+        return recomputed(self.backend.run, [self], [given])[0]
 
 
 def _regroup(flat: Sequence[Any], counts: Sequence[int]) -> list[Sequence[Any]]:
     return [flat[start:stop] for start, stop in itertools.pairwise([0, *itertools.accumulate(counts)])]
 
 
-def recomputed(backend: Backend, regions: Sequence[Checkpoint], given: Sequence[Sequence[Any]]) -> list[Any]:
-    """The outputs of each local rank's region."""
+def recomputed(together: Callable[..., Any], regions: Sequence[Checkpoint], given: Sequence[Any]) -> list[Any]:
+    """The outputs of some local ranks' regions. `together` is `Backend.run` for those ranks."""
     streams, counts = given[0][0], [len(args) - 1 for args in given]
 
     def run(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         inputs = [(streams, *args) for args in _regroup(tensors, counts)]
-        return [out for outputs in backend.run([region.function for region in regions], inputs) for out in outputs]
+        return [out for outputs in together([region.function for region in regions], inputs) for out in outputs]
 
     flags = [flag for region in regions for flag in region.differentiable]
     outputs = _Recompute.apply(run, flags, *(tensor for args in given for tensor in args[1:]))

@@ -99,15 +99,29 @@ class Simulator(Backend):
         self._groups: dict[tuple[str, ...], dict[int, tuple[int, ...]]] = {}
 
     def step(self, function: Callable[..., Any], forward: Packing, backward: Packing | None) -> _Step:
-        axes = forward.first.group
+        return _Step(
+            function, forward, backward, self._group(forward.first.group, self.shape.rank(forward.first.coords))
+        )
+
+    def _group(self, axes: tuple[str, ...], rank: int) -> tuple[int, ...]:
         if axes not in self._groups:
             self._groups[axes] = {rank: group for group in map(tuple, self.shape.groups(axes)) for rank in group}
-        return _Step(function, forward, backward, self._groups[axes][self.shape.rank(forward.first.coords)])
+        return self._groups[axes][rank]
+
+    def _members(self, step: _Step | Checkpoint, rank: int) -> tuple[int, ...]:
+        """A checkpoint joins only the ranks that it communicates with, since ragged pieces may have more or fewer."""
+        if isinstance(step, _Step):
+            return step.members
+        inner = [callee.forward.first.group for callee in step.callees() if isinstance(callee, _Step)]
+        return self._group(self.shape.real([axis for axes in inner for axis in axes]), rank)
 
     def run(self, functions: Sequence[Callable[..., Any]], inputs: Sequence[Sequence[Any]]) -> list[Any]:
-        ranks = [function(*args) for function, args in zip(functions, inputs)]
-        results: list[Any] = [None] * len(ranks)
-        replies: dict[int, Any] = dict.fromkeys(range(len(ranks)))
+        return self._run(self.ranks, functions, inputs)
+
+    def _run(self, members: Sequence[int], functions: Sequence[Callable[..., Any]], inputs: Sequence[Any]) -> list[Any]:
+        ranks = {rank: function(*args) for rank, function, args in zip(members, functions, inputs)}
+        results: dict[int, Any] = dict.fromkeys(ranks)
+        replies: dict[int, Any] = dict.fromkeys(ranks)
         waiting: dict[int, tuple[Any, ...]] = {}
         try:
             while replies:
@@ -119,11 +133,11 @@ class Simulator(Backend):
                 replies = self._serve(waiting)
         finally:
             # After an error, a rank may be waiting inside a `with`.
-            for generator in ranks:
+            for generator in ranks.values():
                 generator.close()
         if waiting:
             raise RuntimeError(f"Ranks {sorted(waiting)} would hang: they wait for a collective that others skip.")
-        return results
+        return list(results.values())
 
     def _serve(self, waiting: dict[int, tuple[Any, ...]]) -> dict[int, Any]:
         """Runs each step that all of its ranks have reached, and takes them off the waiting list."""
@@ -132,13 +146,14 @@ class Simulator(Backend):
             if rank in replies:
                 continue
             first = waiting[rank][0]
-            members = self.ranks if isinstance(first, Checkpoint) else first.members
+            members = self._members(first, rank)
             steps = [waiting[member][0] for member in members if member in waiting]
             if len(steps) < len(members) or any(not _same_call(step, first) for step in steps):
                 continue
             given = [waiting.pop(member)[1:] for member in members]
             if isinstance(first, Checkpoint):
-                replies.update(zip(members, recomputed(self, steps, [args for (args,) in given])))
+                together = functools.partial(self._run, members)
+                replies.update(zip(members, recomputed(together, steps, [args for (args,) in given])))
             else:
                 replies.update(zip(members, _run_step(steps, given)))
         return replies

@@ -126,6 +126,10 @@ def with_a_sum_between(x: "<dp: V>", weights: "<dp: R>") -> "<dp: V>":
     return stack(hidden + 0 * share, weights)
 
 
+def a_checkpoint_for_each_row(x: "<dp: V>", weights: "<dp: R>") -> "<dp: V>":
+    return sum(checkpoint(stack, row, weights, use_reentrant=False) for row in x.split(1))
+
+
 def ragged(mesh, function, bucket_mb, stored):
     (_, whole), (_, weights) = stack_inputs(mesh, stored, layers=6)
     pieces = [randn(rank + 1, 8).detach() for rank in range(4)]
@@ -138,22 +142,27 @@ def ragged(mesh, function, bucket_mb, stored):
 
 @BUCKETS
 @pytest.mark.parametrize("stored", ["<dp: S(0)>", "<dp: I>"])
-@pytest.mark.parametrize("function", [row_by_row, either_way_round, with_a_sum_between])
+@pytest.mark.parametrize("function", [row_by_row, either_way_round, with_a_sum_between, a_checkpoint_for_each_row])
 def test_ragged_pieces_that_use_the_weights_differently_keep_one_order(on_four, function, bucket_mb, stored):
     on_four(ragged, function, bucket_mb, stored)
 
 
-def ragged_and_frozen(mesh):
+def summed_or_not(x: "<dp: V>", weights: "<dp: R>") -> "<dp: V>":
+    return stack(x, weights) if len(x) % 2 else (x * sum(weights).sum(0)).sum()
+
+
+def ragged_and_frozen(mesh, function):
     (whole_x, whole), (x, weights) = stack_inputs(mesh, rows=7)
     for weight in (*whole, *weights):
         weight.requires_grad_(False)
-    step_as_planned(sl.shard_fn(either_way_round, bucket_mb=0), x, weights)
-    sum(either_way_round(piece, whole) for piece in whole_x.split(2)).backward()
+    step_as_planned(sl.shard_fn(function, bucket_mb=0), x, weights)
+    sum(function(piece, whole) for piece in whole_x.split(2)).backward()
     assert_same_gradients((x, weights), (whole_x, whole))
 
 
-def test_ragged_pieces_that_read_frozen_weights_in_another_order_gather_them_all_again(on_four):
-    on_four(ragged_and_frozen)
+@pytest.mark.parametrize("function", [either_way_round, summed_or_not])
+def test_ragged_pieces_that_read_frozen_weights_differently_gather_them_all_again(on_four, function):
+    on_four(ragged_and_frozen, function)
 
 
 def in_mixed_precision(x: "<dp: V>", weight: "<dp: R>") -> "<dp: V>":

@@ -6,6 +6,7 @@ differently on a rank with an empty shard, and the ranks would hang.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import threading
 import weakref
@@ -98,7 +99,11 @@ class Sites:
         def hidden(route: Route | None) -> Route | None:
             return route if route is None or route.packings[0].first.action == "none" else _OpaqueRoute(self, route)
 
-        return lambda forward, backward, *args: function(hidden(forward), hidden(backward), *args)
+        @functools.wraps(function)
+        def on_hidden(forward: Route, backward: Route | None, *args: Any) -> Any:
+            return function(hidden(forward), hidden(backward), *args)
+
+        return on_hidden
 
     def op(self, function: Callable[..., Any], results: Sequence[Form], differentiable: Sequence[bool]) -> Any:
         """A generated function of one op. Its backward runs it again, since the compiler holds what is saved."""

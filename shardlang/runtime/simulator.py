@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from shardlang.runtime.backend import Backend, Shards
 from shardlang.runtime.checkpoints import Checkpoint, recomputed
 from shardlang.runtime.exchange import Exchange, check_first_order
 from shardlang.runtime.packing import Packing, Tensors
-from shardlang.runtime.steps import Route, local_route
+from shardlang.runtime.steps import Route, finish, local_route, start
 
 _COMBINE: dict[str, Any] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 
@@ -25,12 +26,14 @@ class _Step:
     forward: Packing
     backward: Packing | None
     members: tuple[int, ...]
+    starts: bool
+    finishes: bool
 
 
 def _collective(exchange: Exchange, buffers: Shards) -> Shards:
     """What the wire does. Each rank gets memory of its own, as a real one would."""
     if exchange.action == "ppermute":
-        senders = {to: start for start, to in exchange.transfer.pairs}
+        senders = {to: sender for sender, to in exchange.transfer.pairs}
         return [buffers[senders[i]].clone() if i in senders else torch.zeros_like(b) for i, b in enumerate(buffers)]
     if exchange.action == "all_gather":
         return [torch.stack(list(buffers)) for _ in buffers]
@@ -56,13 +59,15 @@ def _route(packings: list[Any]) -> Route | None:
 
 
 def _run_step(steps: Sequence[_Step], given: Sequence[Sequence[Any]]) -> list[Sequence[Any]]:
-    """Each member's results. A handle is one object for all of them."""
+    """Each member's results. A handle that a step makes is one object for all of them."""
+    if steps[0].finishes:
+        given = _run_step([handle[0] for (handle,) in given], [handle[1:] for (handle,) in given])
     routes = _route([step.forward for step in steps]), _route([step.backward for step in steps])
     results = steps[0].function(*routes, *(arg for args in given for arg in args))
     if not isinstance(results[0], torch.Tensor):
         return [results] * len(steps)
     count = len(results) // len(steps)
-    return [results[start : start + count] for start in range(0, len(results), count)]
+    return [results[first : first + count] for first in range(0, len(results), count)]
 
 
 class _FanOut(torch.autograd.Function):
@@ -99,9 +104,9 @@ class Simulator(Backend):
         self._groups: dict[tuple[str, ...], dict[int, tuple[int, ...]]] = {}
 
     def step(self, function: Callable[..., Any], forward: Packing, backward: Packing | None) -> _Step:
-        return _Step(
-            function, forward, backward, self._group(forward.first.group, self.shape.rank(forward.first.coords))
-        )
+        members = self._group(forward.first.group, self.shape.rank(forward.first.coords))
+        plain = inspect.unwrap(function)
+        return _Step(function, forward, backward, members, plain is start, plain is finish)
 
     def _group(self, axes: tuple[str, ...], rank: int) -> tuple[int, ...]:
         if axes not in self._groups:
@@ -146,6 +151,10 @@ class Simulator(Backend):
             if rank in replies:
                 continue
             first = waiting[rank][0]
+            if isinstance(first, _Step) and first.starts:
+                # A start waits for nobody, since ragged ranks order starts and finishes differently. It runs later.
+                replies[rank] = [waiting.pop(rank)]
+                continue
             members = self._members(first, rank)
             steps = [waiting[member][0] for member in members if member in waiting]
             if len(steps) < len(members) or any(not _same_call(step, first) for step in steps):
@@ -170,4 +179,5 @@ class Simulator(Backend):
 def _same_call(a: Any, b: Any) -> bool:
     if isinstance(a, Checkpoint) or isinstance(b, Checkpoint):
         return type(a) is type(b)
-    return a.members == b.members and a.forward.first.action == b.forward.first.action
+    alike = (a.members, a.starts, a.finishes) == (b.members, b.starts, b.finishes)
+    return alike and a.forward.first.action == b.forward.first.action

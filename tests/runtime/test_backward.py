@@ -130,6 +130,17 @@ def a_checkpoint_for_each_row(x: "<dp: V>", weights: "<dp: R>") -> "<dp: V>":
     return sum(checkpoint(stack, row, weights, use_reentrant=False) for row in x.split(1))
 
 
+def with_a_message_read_early_or_late(x: "<dp: V>", weights: "<dp: R>") -> "<dp: V>":
+    def exchanged(message):
+        return sl.all_to_all(message.view(4, 2), "dp", 0, 1) if sl.current_mesh() else message
+
+    hidden = F.linear(x, weights[0])
+    first = exchanged(hidden.sum(0))
+    hidden = hidden + 0 * first if len(x) % 2 else hidden
+    second = exchanged(hidden.sin().sum(0))
+    return stack(hidden + 0 * (first + second), weights)
+
+
 def ragged(mesh, function, bucket_mb, stored):
     (_, whole), (_, weights) = stack_inputs(mesh, stored, layers=6)
     pieces = [randn(rank + 1, 8).detach() for rank in range(4)]
@@ -142,7 +153,10 @@ def ragged(mesh, function, bucket_mb, stored):
 
 @BUCKETS
 @pytest.mark.parametrize("stored", ["<dp: S(0)>", "<dp: I>"])
-@pytest.mark.parametrize("function", [row_by_row, either_way_round, with_a_sum_between, a_checkpoint_for_each_row])
+@pytest.mark.parametrize(
+    "function",
+    [row_by_row, either_way_round, with_a_sum_between, with_a_message_read_early_or_late, a_checkpoint_for_each_row],
+)
 def test_ragged_pieces_that_use_the_weights_differently_keep_one_order(on_four, function, bucket_mb, stored):
     on_four(ragged, function, bucket_mb, stored)
 

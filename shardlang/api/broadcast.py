@@ -16,8 +16,9 @@ from shardlang.api.refusals import public
 from shardlang.api.values import outside_a_trace
 from shardlang.errors import refuse
 from shardlang.runtime.distributed import Distributed
-from shardlang.runtime.dtensors import axes_in, check_fits, widened
+from shardlang.runtime.dtensors import axes_in, check_fits
 from shardlang.runtime.hosts import holds, host_of
+from shardlang.runtime.importing import widened
 from shardlang.runtime.mesh import Mesh, current_mesh, required_mesh
 from shardlang.runtime.placements import kind_of
 from shardlang.runtime.sharded import Sharded

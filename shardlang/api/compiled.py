@@ -19,7 +19,7 @@ from shardlang.api.outermost import Slot, Traced, name_arguments, trace_rank
 from shardlang.api.rank_checks import check_traces
 from shardlang.errors import Source, refuse
 from shardlang.graph.nodes import Op
-from shardlang.runtime.dtensors import imported
+from shardlang.runtime.importing import imported
 from shardlang.runtime.mesh import Mesh
 from shardlang.runtime.program import Program
 from shardlang.runtime.sharded import Sharded

@@ -17,8 +17,10 @@ from shardlang.api.entering import Body, is_tensor
 from shardlang.api.outermost import Argument, name_arguments
 from shardlang.graph.collective import Collective
 from shardlang.runtime.device_meshes import grid_of
-from shardlang.runtime.dtensors import Importer, Widener, axes_in, exporter_on, importer_of, without_varying
+from shardlang.runtime.dtensors import axes_in
+from shardlang.runtime.exporting import exporter_on, without_varying
 from shardlang.runtime.hosts import holds, host_of
+from shardlang.runtime.importing import Importer, Widener, importer_of
 from shardlang.runtime.mesh import Mesh, current_mesh
 from shardlang.runtime.placements import exportable
 from shardlang.runtime.sharded import Sharded

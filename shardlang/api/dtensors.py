@@ -17,8 +17,10 @@ from shardlang.language.layout import Layout, resolve
 from shardlang.language.placement import ONE_BLOCK, Placement
 from shardlang.language.types import Type
 from shardlang.runtime.device_meshes import grid_of
-from shardlang.runtime.dtensors import Lacking, check_fits, exporter_on, imported, widened
+from shardlang.runtime.dtensors import Lacking, check_fits
+from shardlang.runtime.exporting import exporter_on
 from shardlang.runtime.hosts import mesh_for
+from shardlang.runtime.importing import imported, widened
 from shardlang.runtime.mesh import Mesh, required_mesh
 from shardlang.runtime.placements import placements_of
 from shardlang.runtime.sharded import Sharded

@@ -20,7 +20,7 @@ from shardlang.language.types import Type
 from shardlang.planning.explicit import check_explicit
 from shardlang.planning.passes import optimise
 from shardlang.planning.simplifying import drop_dead
-from shardlang.runtime import dtensors
+from shardlang.runtime import importing
 from shardlang.runtime.mesh import Mesh
 from shardlang.runtime.sharded import Sharded
 from shardlang.tracing.builder import Trace
@@ -90,7 +90,7 @@ def describe(
 ) -> tuple[torch.Tensor, Shape, Layout]:
     """The local tensor, shape and layout that a plain or sharded value has on the local rank at `index`."""
     if isinstance(value, DTensor):
-        value = dtensors.closed_over(value, mesh, subject)
+        value = importing.closed_over(value, mesh, subject)
     if isinstance(value, Sharded):
         if value.mesh != mesh:
             advice = "Move one of them with sl.reshard(..., mesh=)."

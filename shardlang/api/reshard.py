@@ -23,8 +23,8 @@ from shardlang.language.layout import Layout, resolve
 from shardlang.language.placement import Placement
 from shardlang.language.types import Type
 from shardlang.runtime.device_meshes import grid_of
-from shardlang.runtime.dtensors import importer_of, widened
 from shardlang.runtime.hosts import holds, is_part, mesh_for
+from shardlang.runtime.importing import importer_of, widened
 from shardlang.runtime.mesh import Mesh, current_mesh, required_mesh
 from shardlang.runtime.moving import check_movable, moved
 from shardlang.runtime.placements import exportable

@@ -16,8 +16,8 @@ from shardlang.language.layout import Layout, resolve
 from shardlang.language.types import Type
 from shardlang.language.varying import varying_advice
 from shardlang.runtime.cuts import chunk_of
-from shardlang.runtime.dtensors import imported, widened
 from shardlang.runtime.hosts import host_of, is_part, mesh_for
+from shardlang.runtime.importing import imported, widened
 from shardlang.runtime.mesh import Mesh, current_mesh, required_mesh
 from shardlang.runtime.sharded import Sharded
 from shardlang.runtime.spec import Spec

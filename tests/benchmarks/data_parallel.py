@@ -5,6 +5,7 @@ from torch.distributed.device_mesh import init_device_mesh
 import shardlang as sl
 from tests.benchmarks import harness, peers
 from tests.benchmarks.work import LENGTHS, check, make_work, with_shardlang
+from tests.memory import peak_memory
 
 
 def check_then_measure(args, width, fsdp):
@@ -17,7 +18,7 @@ def check_then_measure(args, width, fsdp):
     check(entries, peers.one_device(work))
     steps = {name: entry.step for name, entry in entries.items()}
     times = harness.interleave(steps, args)
-    peaks = {name: harness.peak_memory(step) for name, step in steps.items()}
+    peaks = {name: peak_memory(step) for name, step in steps.items()}
     return harness.table(f"{'fully sharded' if fsdp else 'data parallel'}, 2 real ranks, {work}", times, peaks)
 
 

@@ -14,6 +14,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import shardlang as sl
 from tests.benchmarks import harness
 from tests.benchmarks.work import LENGTHS, Contender, check, training_step
+from tests.memory import peak_memory
 from tests.ranks import Ranks
 
 SHAPE = {"dp": 2, "tp": 2}
@@ -83,7 +84,7 @@ def contenders(width, device):
 def measure(args, width, entries, where):
     steps = {name: entry.step for name, entry in entries.items()}
     times = harness.interleave(steps, args)
-    peaks = {name: harness.peak_memory(step) for name, step in steps.items()}
+    peaks = {name: peak_memory(step) for name, step in steps.items()}
     title = f"Hugging Face Llama at dp=2, tp=2, {where}, width {width}, batch {BATCH}, sequence {LENGTHS[width]}"
     return harness.table(title, times, peaks)
 

@@ -13,6 +13,7 @@ from shardlang.examples import llama
 from shardlang.planning import passes
 from tests.benchmarks import harness
 from tests.benchmarks.work import make_work, sharded_loss, training_step
+from tests.memory import peak_memory
 
 
 def decoder(axis, width, fsdp=False):
@@ -95,7 +96,7 @@ def compare(args, name):
             plans[label] = loss.plan(*inputs)
         steps[label] = training_step(lambda loss=loss, inputs=inputs: loss(*inputs), sl.local_tensors(inputs[0]))
     times = harness.interleave(steps, args)
-    peaks = {label: harness.peak_memory(step) for label, step in steps.items()}
+    peaks = {label: peak_memory(step) for label, step in steps.items()}
     where = "fake process group" if dist.get_backend() == "fake" else "2 real ranks"
     return harness.table(f"{name}, {where}: {' to '.join(map(_sent, plans.values()))}", times, peaks)
 

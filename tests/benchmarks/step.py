@@ -5,6 +5,7 @@ from torch.distributed.device_mesh import init_device_mesh
 import shardlang as sl
 from tests.benchmarks import harness, peers
 from tests.benchmarks.work import LENGTHS, check, make_work, with_shardlang
+from tests.memory import peak_memory
 
 
 def contenders(args, width):
@@ -26,7 +27,7 @@ def measure(args, work, entries, where):
     steps = {name: entry.step for name, entry in entries.items()}
     times = harness.interleave(steps, args)
     # Compiled kernels allocate out of the dispatcher's sight.
-    peaks = None if args.compile else {name: harness.peak_memory(step) for name, step in steps.items()}
+    peaks = None if args.compile else {name: peak_memory(step) for name, step in steps.items()}
     kind = "sequence parallel" if args.sequence_parallel else "tensor parallel"
     return harness.table(f"{kind}, {where}, {work}", times, peaks)
 

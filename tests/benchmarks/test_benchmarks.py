@@ -10,6 +10,7 @@ import shardlang as sl
 from shardlang.planning.passes import PASSES
 from tests.benchmarks import harness, passes, peers
 from tests.benchmarks.work import Contender, check, make_work, with_shardlang
+from tests.memory import peak_memory
 
 
 def test_contenders_take_turns_and_the_order_rotates():
@@ -32,7 +33,7 @@ def test_peak_memory_counts_what_lives_at_once_and_a_view_as_nothing():
             torch.zeros(1000, dtype=torch.uint8).view(10, 100)
         kept.add_(1)
 
-    assert harness.peak_memory(step) == 1100
+    assert peak_memory(step) == 1100
 
 
 def test_the_check_names_a_contender_with_a_wrong_gradient():

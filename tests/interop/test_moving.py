@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import shardlang as sl
-from tests.benchmarks.harness import peak_memory
 from tests.interop.support import grid, on_ranks, randn, refused, same, silent, spread
+from tests.memory import peak_memory
 from tests.ranks import counting
 
 SHAPES = [{"tp": 4}, {"dp": 2, "tp": 2}, {"tp": 2, "ep": 2}, {"dp": 4, "tp": 1}]

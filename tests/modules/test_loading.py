@@ -7,7 +7,7 @@ import torch.distributed.checkpoint as dcp
 
 import shardlang as sl
 from shardlang.modules import safetensors_files
-from tests.benchmarks.harness import peak_memory
+from tests.memory import peak_memory
 from tests.modules.models import INPUTS, TENSOR_PARALLEL, batch, bert, build, gpt2, llama, mlp, phi3
 from tests.ranks import counting
 from tests.reference import randn

@@ -7,6 +7,7 @@ import pytest
 import shardlang as sl
 from tests.benchmarks import harness
 from tests.benchmarks.work import make_work, sharded_loss, training_step
+from tests.memory import peak_memory
 
 CASES = {
     "tensor parallel": ("tp", False, False, {}),
@@ -25,7 +26,7 @@ def measured_and_estimated(case):
         work = make_work(64, "cpu", batch=8, sequence_parallel=sequence_parallel)
         loss, args = sharded_loss(work, sl.Mesh.distributed({axis: 2}), fsdp, **options)
         step = training_step(lambda: loss(*args), sl.local_tensors(args[0]))
-        return harness.peak_memory(step), loss.plan(*args).peak_bytes
+        return peak_memory(step), loss.plan(*args).peak_bytes
 
 
 @pytest.mark.parametrize("case", CASES)

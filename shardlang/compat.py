@@ -80,6 +80,12 @@ def same_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
     return _C._is_alias_of(a, b)
 
 
+# What a module keeps in its `__dict__`
+
+PARAMETERS, BUFFERS, SUBMODULES = "_parameters", "_buffers", "_modules"
+MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
 # Modes and dispatch
 
 no_torch_function = _C._disabled_torch_function_impl
@@ -197,6 +203,7 @@ def shares_memory(tensor: Any) -> bool:
 # The `*_single` names are missing in 2.11, and the `*_tensor` names warn from 2.13.
 ALL_GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
 REDUCE_SCATTER = "reduce_scatter_single" if hasattr(dist, "reduce_scatter_single") else "reduce_scatter_tensor"
+COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional")
 StridedShard: Any = _StridedShard
 concatenate_meshes = DeviceMesh._concatenate
 

@@ -21,6 +21,7 @@ import attrs
 import numpy
 import torch
 
+from shardlang import compat
 from shardlang.api.mentions import mentions
 from shardlang.errors import is_users
 
@@ -30,8 +31,7 @@ _INSTALLED = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
 _GENERATORS = (random.Random, numpy.random.RandomState, numpy.random.Generator)
 _MOST_ITEMS = 4096
 _DEFAULT = "a default argument"
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_MODULE_STATE = ("training", "_parameters", "_buffers", "_modules", *_HOOKS)
+_MODULE_STATE = ("training", compat.PARAMETERS, compat.BUFFERS, compat.SUBMODULES, *compat.MODULE_HOOKS)
 _MODULE_PLUMBING = vars(torch.nn.Module()).keys() - set(_MODULE_STATE)
 
 

@@ -12,7 +12,7 @@ import attrs
 import torch
 from torch import nn
 
-from shardlang import trees
+from shardlang import compat, trees
 from shardlang.api.entering import verbatim
 from shardlang.errors import Source, refuse
 from shardlang.language.types import Type
@@ -85,7 +85,7 @@ class Forward:
         swaps = []
         for path, submodule in self.module.named_modules():
             prefix = f"{path}." if path else ""
-            for table in ("_parameters", "_buffers"):
+            for table in (compat.PARAMETERS, compat.BUFFERS):
                 own = vars(submodule)[table]
                 slots = _Slots({name: tracers.get(prefix + name) for name in own}, read)
                 swaps.append((vars(submodule), table, own, slots, prefix))

@@ -126,7 +126,7 @@ def _computed_buffers(module: nn.Module, names: Sequence[str]) -> dict[str, torc
     for path in {name.rpartition(".")[0] for name in names}:
         owner, parts = copy.copy(module.get_submodule(path)), path.split(".")
         blank = {name: torch.empty_like(b, device="cpu") for name, b in owner.named_buffers(recurse=False)}
-        vars(owner)["_buffers"] = dict(blank)
+        vars(owner)[compat.BUFFERS] = dict(blank)
         lineage = [module.get_submodule(".".join(parts[:n])) for n in range(len(parts), -1, -1)]
         # Hugging Face models initialise their parts in `_init_weights`, and PyTorch's in `reset_parameters`.
         initialise = next(filter(None, (getattr(m, "_init_weights", None) for m in lineage)), None)

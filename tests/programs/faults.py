@@ -2,27 +2,38 @@
 
 import re
 import warnings
+from unittest import mock
 
 import attrs
 
 import shardlang as sl
+from shardlang.planning import passes
+from tests.programs.promise import values
 
 REFUSALS = {
-    "does not come out the same on ranks": lambda program: program.ragged,
+    "does not come out the same on ranks": lambda program: program.ragged and _refused_as_traced(program),
     "writes, without a gradient, into": lambda program: "detach()" in program.source,
 }
 """What the language refuses and the writer cannot foresee, and the programs in which it can happen."""
-_PASSES_DISAGREE = re.compile(r"has: (\w+ \w+ over \(|no further collective)")
-"""The ranks' traces agree, and only what the passes made of them differs."""
 _PARTICULARS = re.compile(
     r"^program\(\) on [^:]*: | from (all )?the result.*?(?=,)|, laid out as <.*?>,| on rank.*|<.*?>|\[.*?\]|\w*\d+"
 )
 
 
+def _refused_as_traced(program):
+    """Ranks whose traces agree must not be parted by an optimisation."""
+    with mock.patch.object(passes, "PASSES", ()), sl.Mesh.simulated(program.mesh) as mesh:
+        try:
+            sl.shard_fn(program.function(), **program.options).plan(*values(mesh, program.arguments))
+        except sl.ShardTypeError:
+            return True
+    return False
+
+
 def refused(program, error):
     """Whether the language lets the program be refused with this error."""
     allowed = any(words in str(error) and applies(program) for words, applies in REFUSALS.items())
-    return allowed and isinstance(error, sl.ShardTypeError) and not _PASSES_DISAGREE.search(str(error))
+    return allowed and isinstance(error, sl.ShardTypeError)
 
 
 def outcome(program, test):

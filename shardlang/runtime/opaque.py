@@ -168,7 +168,7 @@ class _OpaqueOp(torch.autograd.Function):
         args, flags, function = ctx.saved_tensors, ctx.needs_input_grad[4:], ctx.function
 
         def run(real: Tensors) -> Tensors:
-            leaves, outputs = _eagerly(function, real[: len(flags)], flags)
+            leaves, outputs = _eagerly(function, real[: len(flags)], flags, backward=True)
             roots, seeds = zip(*[(out, g) for out, g in zip(outputs, real[len(flags) :]) if out.requires_grad])
             with compat.plain_eager():
                 return torch.autograd.grad(roots, leaves, seeds, materialize_grads=True)
@@ -184,8 +184,14 @@ def _own(kernel: Callable[[], Tensors]) -> Tensors:
     return [result.clone() if compat.shares_memory(result) else result for result in results]
 
 
-def _eagerly(function: Callable[..., Any], args: Tensors, flags: Sequence[bool]) -> tuple[Tensors, Tensors]:
+def _eagerly(function: Any, args: Tensors, flags: Sequence[bool], backward: bool = False) -> tuple[Tensors, Tensors]:
     """The inputs that have a gradient, and the outputs. The first argument is the ticket."""
-    with compat.plain_eager(), torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor):
+
+    def save(tensor: torch.Tensor) -> torch.Tensor:
+        # A kernel's backward may write into what it saved, and the compiler takes its operands to stay as they are.
+        given = backward and any(compat.same_storage(tensor, arg) for arg in args)
+        return tensor.detach().clone() if given else tensor.detach()
+
+    with compat.plain_eager(), torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor):
         inputs = [arg.detach().requires_grad_(flag) for arg, flag in zip(args[1:], flags[1:])]
         return [x for x in inputs if x.requires_grad], function(_streams.get(int(args[0])), *inputs)

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shardlang as sl
 from shardlang.examples import llama
+from tests.planning.test_copies import Scaled
 from tests.reference import agrees, randn
 from tests.stacks import assert_same_gradients, stack, stack_inputs, step_as_planned
 
@@ -73,16 +74,18 @@ def test_checkpoints_and_custom_functions_are_part_of_the_one_graph():
     assert_one_graph()
 
 
-def test_the_compiler_does_not_write_into_a_table_that_a_kernel_returns():
-    table = torch.arange(4.0)
+def test_a_kernel_may_keep_what_it_returns_and_write_into_what_it_saved():
+    table = torch.arange(4.0, dtype=torch.float64)
 
     class Table(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
             return table
 
-    fn = sl.shard_fn(lambda x: (Table.apply(x) + x).neg(), compile=True)
-    assert fn(sl.shard(torch.ones(4), "<dp: I>", DP)).full().tolist() == [-1, -2, -3, -4]
+    def block(x):
+        return (Table.apply(x.detach()) + Scaled.apply(x, torch.arange(4.0, dtype=x.dtype))).neg()
+
+    agrees(block, DP, (randn(4), "<dp: I>"), compile=True)
     assert table.tolist() == [0, 1, 2, 3]
 
 

@@ -103,7 +103,7 @@ class _Plain(_Wire):
 
     def __init__(self, packing: Packing, group: Group) -> None:
         super().__init__(packing, group)
-        self.spare, self.process_group = packing.spare, group.process_group
+        self.may_overwrite, self.process_group = packing.may_overwrite, group.process_group
         self.ways, (self.shape, _) = packing.ways, packing.results[0]
         piece, cut = packing.first.piece, packing.first.old or packing.first.new
         dim = cut.dim if cut else 0
@@ -121,7 +121,7 @@ class _Sum(_Plain):
 
     def __call__(self, tensors: Tensors) -> Tensors:
         (x,) = tensors
-        x = x.contiguous() if self.spare else x.clone(memory_format=torch.contiguous_format)
+        x = x.contiguous() if self.may_overwrite() else x.clone(memory_format=torch.contiguous_format)
         # NCCL gives no work for a call that runs on the current stream.
         if (work := self.process_group.allreduce([x], self.options)) is not None:
             work.wait()

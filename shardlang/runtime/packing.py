@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from shardlang import compat
 from shardlang.graph.transfers import Transfer
 from shardlang.language.mesh_shape import Coords
 from shardlang.runtime.exchange import Exchange
@@ -35,6 +36,10 @@ class Packing:
         self.plain = len(transfers) == 1 and first.combine == "sum" and as_it_is and first.dtype.itemsize > 1 and even
         """Whether it is one tensor of floats that needs no cast or padding, as most of tensor parallelism is."""
 
+    def may_overwrite(self) -> bool:
+        # A selective checkpoint around the call keeps products, and hands them out again.
+        return self.spare and not compat.saved_tensors_are_hooked()
+
     def local(self, tensors: Tensors) -> Tensors:
         return [exchange.local(x) for exchange, x in zip(self.exchanges, tensors)]
 
@@ -45,7 +50,7 @@ class Packing:
             rows = self._rows_sent
             return torch.cat([e.send(x).reshape(*rows, n) for e, x, n in zip(self.exchanges, tensors, self._sizes)], -1)
         buffer = first.send(tensors[0])
-        if buffer is tensors[0] and first.action == "all_reduce" and not self.spare:
+        if buffer is tensors[0] and first.action == "all_reduce" and not self.may_overwrite():
             return buffer.clone(memory_format=torch.contiguous_format)
         return buffer.contiguous()
 

@@ -19,8 +19,9 @@ class Program:
     def __init__(self, backend: Backend, graphs: Sequence[Graph], name: str) -> None:
         """`graphs` has one entry for each local rank. They differ only where `V` pieces are ragged."""
         self.random = any(isinstance(node, Op) and node.random for graph in set(graphs) for node in graph.nodes)
-        # A constant made under inference_mode could not be saved for a later call's backward.
-        with torch.inference_mode(False), compat.without_autocast():
+        # A constant made under inference_mode could not be saved for a later call's backward, and a selective
+        # checkpoint would take its ops for those of the step.
+        with compat.plain_eager():
             compiles = graphs[0].tuning.compile and backend.kind != "abstract"
             self._run = (_compiled if compiles else _eager)(backend, graphs, name)
 

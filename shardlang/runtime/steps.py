@@ -18,7 +18,7 @@ class Route:
     """Runs one phase of a step, on the tensors of one local rank after another's. The base class is for local steps."""
 
     def __init__(self, packings: list[Packing]) -> None:
-        self.packings = packings
+        self.packings, self.communicates = packings, packings[0].first.communicates
 
     def __call__(self, tensors: Tensors) -> Tensors:
         return [out for packing, own in self.by_rank(tensors) for out in packing.local(own)]
@@ -46,7 +46,8 @@ class _Whole(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, forward: Route, backward: Route, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         ctx.route = backward
-        return tuple(forward(tensors))
+        # Autograd forbids a write into a view that is made here.
+        return tuple([x.detach() if compat.is_view(x) and forward.communicates else x for x in forward(tensors)])
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:

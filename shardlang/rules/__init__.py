@@ -15,6 +15,7 @@ from shardlang.rules import (  # noqa: F401
     recurrences,
     reductions,
     reshapes,
+    scattering,
     slices,
     statistics,
     views,

@@ -108,7 +108,7 @@ class _Ops(compat.DispatchMode):
             raise refuse(f"The higher-order op {op.name()} cannot be traced inside a shard_fn.", advice)
         if op.namespace == "profiler":
             return op(*args, **kwargs)
-        if op.namespace in ("c10d", "_c10d_functional"):
+        if op.namespace in compat.COLLECTIVE_NAMESPACES:
             advice = (
                 "Use sl.all_reduce and its kin on a V value, or sl.reshard. "
                 "Call a module under fully_shard or DistributedDataParallel outside the shard_fn."

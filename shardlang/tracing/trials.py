@@ -35,7 +35,7 @@ class _Watch(compat.DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         given, tensors = named(op, args, kwargs or {}), tensors_in(args, kwargs)
-        if op.namespace in ("c10d", "_c10d_functional"):
+        if op.namespace in compat.COLLECTIVE_NAMESPACES:
             advice = "Leave its collectives out, and let the signature or sl.reshard ask for them."
             raise refuse(f"{self.name} calls torch.distributed, which no plan could list.", advice)
         if any(isinstance(tensor, Tracer) for tensor in tensors):

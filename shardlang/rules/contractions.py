@@ -26,8 +26,8 @@ rule(aten.mm.default, "m k, k n -> m n", weight="mat2")
 rule(aten.bmm.default, "b m k, b k n -> b m n", weight="mat2")
 rule(aten.mv, "m k, k -> m", weight="vec")
 rule((aten.dot, aten.vdot), "k, k -> ")
-# Their meta kernels make a GPU's demands on strides, whatever the device.
-shaped_by_trial("_scaled_mm _scaled_mm_v2", lambda a: a.self.device.type == "cpu")
+# Their meta kernels make a GPU's demands on strides and dtypes, whatever the device.
+shaped_by_trial("_scaled_mm _scaled_mm_v2 _grouped_mm", lambda a: a.self.device.type == "cpu")
 
 
 @rule_for(aten.addmm.default, aten.baddbmm.default)

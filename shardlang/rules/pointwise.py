@@ -20,7 +20,7 @@ _UNTAGGED = """
 """
 _KEEP_SUMS = {"alias", "clone", "contiguous", "detach", "neg", "positive", "to", "_to_copy"}
 
-shaped_by_trial("binomial")
+shaped_by_trial("binomial _standard_gamma")
 
 
 @rule_for(torch.Tag.pointwise, *ops_named(_UNTAGGED))

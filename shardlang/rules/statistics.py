@@ -129,6 +129,10 @@ def group_norm(call: Call) -> Factoring:
 def native_group_norm(call: Call) -> Factoring | None:
     def across(a: Args) -> Any:
         result, mean, variance = _in_groups(a, a.group)
+        if result.requires_grad and not mean.requires_grad:
+            # PyTorch's statistics require a gradient if only the weight does, and give it zeros.
+            nothing = sum(t[:0].sum() for t in (a.weight, a.bias) if t is not None)
+            mean, variance = mean + nothing, variance + nothing
         return result, *(t.to(call.results[1].dtype) for t in (mean, (variance + a.eps).rsqrt()))
 
     if call.x.shape[:2] != (call.args.N, call.args.C):

@@ -46,3 +46,11 @@ def test_running_statistics_that_are_arguments_are_not_written():
 @pytest.mark.parametrize(("placement", "moved"), [("S(0)", []), ("S(1)", []), ("S(2)", summing(12, 12))])
 def test_group_norm_sends_statistics_only_where_a_group_is_split(placement, moved):
     assert sent(lambda x, w: F.group_norm(x, 3, w), (X, placement), (WEIGHT, "I")) == (placement, moved)
+
+
+def test_the_statistics_of_a_frozen_input_require_a_gradient_as_on_one_device():
+    x = sl.shard(X.detach(), "a: S(2)", sl.Mesh.simulated({"a": 2}))
+    results = sl.shard_fn(lambda x, w: torch.native_group_norm(x, w, None, 4, 6, 5, 3, 1e-5))(x, WEIGHT)
+    expected = torch.native_group_norm(X.detach(), WEIGHT, None, 4, 6, 5, 3, 1e-5)
+    torch.testing.assert_close([result.full() for result in results], list(expected))
+    assert [result.requires_grad for result in results] == [t.requires_grad for t in expected]

@@ -93,3 +93,10 @@ def test_an_index_beyond_a_split_table_raises_as_on_one_device():
     for index in (7, -1):
         with pytest.raises((IndexError, RuntimeError), match="out of"):
             sl.shard_fn(lambda table, ids: F.embedding(ids, table))(table, torch.tensor([index]))
+
+
+def test_a_grouped_product_of_experts_is_traced_in_float32():
+    x, experts, ends = randn(8, 8).float(), randn(2, 8, 4).float(), torch.tensor([3, 8], dtype=torch.int32)
+    with sl.Mesh.simulated({"dp": 2}):
+        result = sl.shard_fn(F.grouped_mm)(sl.shard(x, "<dp: S(0)>"), experts, offs=ends)
+    torch.testing.assert_close(result.full(), torch.cat([x[:3] @ experts[0], x[3:] @ experts[1]]))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from shardlang.errors import Source
+from shardlang.graph.flow import gradient_sources
 from shardlang.graph.nodes import Graph, Node, Op, Ref, Reshard, Value
 
 
@@ -25,7 +26,10 @@ def fingerprint(graph: Graph, axis: str) -> list[tuple[str, Source]]:
         lines.append((_describe(node, [names.get(value) for value in node.inputs]), node.source))
         names.update({value: -len(lines) for value in node.outputs if value.layout.kind(axis) != "V"})
     results = [(names.get(value), str(value.layout)) for value in graph.outputs]
-    return [*lines, (f"return {results}", graph.nodes[-1].source if graph.nodes else Source("", 0))]
+    # A gradient that is None on only some ranks is no term of a sum.
+    sources, last = gradient_sources(graph), graph.nodes[-1].source if graph.nodes else Source("", 0)
+    reached = [f"#{i}" for i, value in enumerate(graph.inputs) if value.layout.kind(axis) == "R" and sources[value]]
+    return [*lines, (f"return {results}", last), (f"gradients for the R arguments [{', '.join(reached)}]", last)]
 
 
 def _crosses(node: Node, axis: str) -> bool:

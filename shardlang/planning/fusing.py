@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import attrs
 import torch
 
-from shardlang.graph.flow import readers
+from shardlang.graph.flow import ragged_axes, readers
 from shardlang.graph.nodes import Graph, Node, Op, Ref, Reshard, Value
 from shardlang.graph.transfers import Transfer
 from shardlang.planning.conduct import CASTS, CONTRACTIONS, aten, escaping
@@ -25,13 +25,14 @@ def shorten_chains(graph: Graph) -> Graph:
     Sums over several axes become one call, an all-reduce and a slice become a reduce-scatter, in either phase, and a
     round trip goes altogether.
     """
-    read_by, outputs = readers(graph.nodes), set(graph.outputs)
+    read_by, outputs, ragged = readers(graph.nodes), set(graph.outputs), ragged_axes(graph)
     chains: dict[Value, list[Reshard]] = {}
     for node in graph.nodes:
         if isinstance(node, Reshard) and _keeps_value(node):
             before = node.inputs[0]
             private = before in chains and len(read_by[before]) == 1 and before not in outputs
             joins = private and _setting(chains[before][-1]) == _setting(node)
+            joins = joins and not _open_to_pieces(before, [*chains[before], node], ragged)
             chains[node.outputs[0]] = [*(chains.pop(before) if joins else ()), node]
     replaced: dict[Node, list[Reshard]] = {}
     instead: dict[Value, Value] = {}
@@ -51,6 +52,11 @@ def _keeps_value(node: Reshard) -> bool:
     transfer = node.transfer
     on_pieces = any("V" in (transfer.source.kind(axis), transfer.target.kind(axis)) for axis in transfer.axes)
     return transfer.combine == "sum" and not on_pieces
+
+
+def _open_to_pieces(value: Value, chain: Sequence[Reshard], ragged: set[str]) -> bool:
+    """Whether another rank that runs the chain may have given `value` other readers: any `V` op can take an `R`."""
+    return any(value.layout.kind(axis) == "R" for node in chain for axis in ragged.intersection(node.transfer.axes))
 
 
 def _setting(node: Reshard) -> tuple[object, ...]:

@@ -55,7 +55,7 @@ def recomputed(together: Callable[..., Any], regions: Sequence[Checkpoint], give
 class _Recompute(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, run: Any, differentiable: Sequence[bool], *tensors: torch.Tensor) -> Any:
-        ctx.run = run
+        ctx.run, ctx.leaves = run, [tensor.is_leaf for tensor in tensors]
         ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
         # Two outputs may be one tensor at run time, and only one of them have a gradient.
@@ -70,6 +70,10 @@ class _Recompute(torch.autograd.Function):
         with torch.enable_grad(), compat.without_autocast():
             pairs = [(out, g) for out, g in zip(ctx.run(tensors), gradients) if g is not None and out.requires_grad]
         torch.autograd.backward([out for out, _ in pairs], [g for _, g in pairs])
+        # Ops differ in whether they pass a None on, and ranks with empty shards run other ops.
+        for tensor, leaf in zip(tensors, ctx.leaves):
+            if tensor.requires_grad and tensor.grad is None and not leaf:
+                tensor.grad = torch.zeros_like(tensor)
         return None, None, *(tensor.grad for tensor in tensors)
 
 

@@ -13,6 +13,7 @@ from tests.programs.promise import values
 REFUSALS = {
     "does not come out the same on ranks": lambda program: program.ragged and _refused_as_traced(program),
     "writes, without a gradient, into": lambda program: "detach()" in program.source,
+    "into a tensor that was detached": lambda program: "detach()" in program.source,
 }
 """What the language refuses and the writer cannot foresee, and the programs in which it can happen."""
 _PARTICULARS = re.compile(

@@ -60,3 +60,33 @@ def test_a_checkpoint_gives_no_gradient_through_a_result_that_is_read_only_detac
         return y * z.detach()
 
     hold(program, {"dp": 2}, [Stored((4, 3), "<dp: S(0)>"), Stored((3,), "<dp: S(0)>")])
+
+
+def test_ranks_agree_on_a_sum_where_only_some_pieces_broadcast_an_operand():
+    def program(x: "<tp: V>", bias):
+        return sl.reshard(x, "<dp: S(1)>") + sl.reshard(bias, "<tp: R>")
+
+    hold(program, {"dp": 2, "tp": 2}, [Stored((1, 3), "<tp: S(1)>"), Stored((1,), "<dp: I, tp: I>")])
+
+
+def test_ranks_agree_on_a_gather_that_only_some_pieces_read():
+    def program(x: "<tp: V>", w):
+        w = sl.reshard(w, "<tp: R>")
+        return x * w.sum() if len(x) % 2 else x * 2, sl.reshard(w, "<tp: S(1)>")
+
+    hold(program, {"tp": 2}, [Stored((3,), "<tp: S(0)>"), Stored((4, 4), "<tp: S(0)>")])
+
+
+def test_an_argument_that_only_some_pieces_differentiate_is_refused():
+    def program(x: "<dp: V>", w: "<dp: R>"):
+        return x * w if len(x) % 2 else x * 2
+
+    with pytest.raises(sl.ShardTypeError, match="gradients for the R arguments"):
+        hold(program, {"dp": 2}, [Stored((3,), "<dp: S(0)>"), Stored((), "<dp: R>")])
+
+
+def test_backward_from_one_result_of_a_checkpoint_treats_empty_shards_like_the_rest():
+    def program(x, w):
+        return checkpoint(lambda x, w: (x.sin(), w.sin()), x.cos(), w, use_reentrant=False)
+
+    hold(program, {"dp": 2}, [Stored((1, 3), "<dp: S(0)>"), Stored((3,), "<dp: S(0)>")])

@@ -10,7 +10,9 @@ from tests.memory import peak_memory
 
 def contenders(args, width):
     work = make_work(width, args.device, sequence_parallel=args.sequence_parallel)
-    mesh, device_mesh = sl.Mesh.distributed({"tp": 2}), init_device_mesh(args.device, (2,))
+    # All share one process group. Each Gloo group has threads of its own, and those of two are not scheduled alike.
+    device_mesh = init_device_mesh(args.device, (2,), mesh_dim_names=("tp",))
+    mesh = sl.Mesh.from_device_mesh(device_mesh)
     if args.compile:
         return work, {
             "DTensor, compiled": peers.with_dtensor(work, device_mesh, compile=True),

@@ -172,7 +172,7 @@ _HOLDERS_OF_A_GRADIENT = 2 if torch.__version__ < "2.12" else 1
 
 
 def in_backward() -> bool:
-    return _C._current_graph_task_id() != -1
+    return graph_task_id() != -1
 
 
 def autograd_clock() -> int:

@@ -18,7 +18,7 @@ from shardlang.api.keys import leaf_key
 from shardlang.api.outermost import Slot, Traced, name_arguments, trace_rank
 from shardlang.api.rank_checks import check_traces
 from shardlang.errors import Source, refuse
-from shardlang.graph.nodes import Op
+from shardlang.graph.flow import draws
 from shardlang.runtime.importing import imported
 from shardlang.runtime.mesh import Mesh
 from shardlang.runtime.program import Program
@@ -62,8 +62,7 @@ class Compiled:
                     if index == 0:
                         watched.check_pure(self.name, functools.partial(trace, 0))
                 self.traces.append(traced)
-        draws = any(isinstance(node, Op) and node.random for node in self.traces[0].graph.nodes)
-        if draws and (watched.seeds or mesh.random is not random):
+        if draws(self.traces[0].graph) and (watched.seeds or mesh.random is not random):
             what = f"{self.name}() seeds a generator, which would happen only once, when it is traced."
             raise refuse(what, "Call mesh.manual_seed(n) outside the shard_fn.", body.signature.source)
         self.guards = guards.Guards(watched.guards)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from shardlang.graph.nodes import Graph, Node, Op, Value
 
@@ -17,6 +17,11 @@ def readers(nodes: Iterable[Node]) -> dict[Value, list[Node]]:
     return found
 
 
+def reached_by(node: Node, output: int) -> Sequence[Value]:
+    """The inputs that the gradient of one of the node's outputs goes on to."""
+    return [node.inputs[i] for i in node.reaches[output]] if isinstance(node, Op) else node.inputs
+
+
 def gradient_sources(graph: Graph) -> dict[Value, int]:
     """For each value, a bit for each of the graph's outputs whose backward gives it a gradient."""
     sources: dict[Value, int] = collections.defaultdict(int)
@@ -25,9 +30,14 @@ def gradient_sources(graph: Graph) -> dict[Value, int]:
     for node in reversed(graph.nodes):
         for index, value in enumerate(node.outputs):
             if bits := sources[value]:
-                for reached in [node.inputs[i] for i in node.reaches[index]] if isinstance(node, Op) else node.inputs:
+                for reached in reached_by(node, index):
                     sources[reached] |= bits * reached.requires_grad
     return sources
+
+
+def draws(graph: Graph) -> bool:
+    """Whether any op takes random numbers."""
+    return any(isinstance(node, Op) and node.random for node in graph.nodes)
 
 
 def ragged_axes(graph: Graph) -> set[str]:

@@ -61,7 +61,7 @@ def _run(step: Callable[..., Any], state: dict[str, Any], path: pathlib.Path, me
         raise refuse("An abstract mesh holds no data to save or load.")
     group = None
     if isinstance(backend, Distributed) and mesh.size > 1:
-        group = backend.groups[backend.shape.real(backend.shape.axes)].process_group
+        group = backend.everyone.process_group
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import types
+from collections.abc import Collection
 from typing import Any
 
 import attrs
@@ -12,6 +13,7 @@ import torch
 from shardlang import compat
 from shardlang.graph.nodes import Graph, Node, Op, Ref, Reshard, Value, map_args
 from shardlang.graph.per_rank import PerRank
+from shardlang.language.chunks import local_sizes
 
 aten = torch.ops.aten
 
@@ -34,6 +36,11 @@ class Conduct:
 
 
 _remembered: dict[Any, Conduct] = {}
+
+
+def shard_sizes(value: Value) -> list[Collection[int]]:
+    """For each dimension, the sizes that ranks hold of it."""
+    return [local_sizes(n, splits) or () for n, splits in zip(value.shape, value.layout.splits)]
 
 
 def local_bytes(value: Value) -> int:

@@ -9,10 +9,9 @@ from collections.abc import Sequence
 import attrs
 import torch
 
-from shardlang.graph.flow import gradient_sources
+from shardlang.graph.flow import gradient_sources, reached_by
 from shardlang.graph.nodes import Bucket, Finish, Graph, Joint, Node, Op, Reshard, Value
-from shardlang.language.chunks import local_sizes
-from shardlang.planning.conduct import CASTS, aten, escaping, is_view
+from shardlang.planning.conduct import CASTS, aten, escaping, is_view, shard_sizes
 from shardlang.planning.simplifying import op_on, preceded
 
 # What a value's gradient may be: memory of its own, a tensor that goes elsewhere too, or a view of such a tensor.
@@ -66,7 +65,7 @@ def _gradient_kinds(graph: Graph) -> dict[Value, int]:
     for node in reversed([part for entry in graph.nodes for part in _parts(entry)]):
         for index, result in enumerate(node.outputs):
             if sources[result]:
-                reached = [node.inputs[i] for i in node.reaches[index]] if isinstance(node, Op) else node.inputs
+                reached = reached_by(node, index)
                 for value in reached:
                     terms[value].append((_handed(node, value, kind(result), len(reached)), sources[result]))
     return {value: kind(value) for value in graph.inputs}
@@ -93,5 +92,4 @@ def _handed(node: Node, value: Value, kind: int, operands: int) -> int:
 
 def _fewest(value: Value) -> int:
     """The elements of the smallest shard that has any."""
-    sizes = (local_sizes(n, splits) or () for n, splits in zip(value.shape, value.layout.splits))
-    return math.prod(min(filter(None, found), default=1) for found in sizes)
+    return math.prod(min(filter(None, found), default=1) for found in shard_sizes(value))

@@ -13,10 +13,11 @@ import torch
 
 from shardlang import compat
 from shardlang.graph.flow import ragged_axes
-from shardlang.graph.nodes import Graph, Node, Op, Ref, Reshard, Value
-from shardlang.language.chunks import Split, local_sizes
+from shardlang.graph.nodes import Graph, Node, Op, Reshard, Value
+from shardlang.language.chunks import Split
 from shardlang.language.layout import Layout
-from shardlang.planning.conduct import aten
+from shardlang.planning.conduct import aten, shard_sizes
+from shardlang.planning.simplifying import op_on
 
 _LINEAR = (aten.linear.default, aten.matmul.default)
 _NORMS = (aten.rms_norm.default, aten.layer_norm.default)
@@ -38,8 +39,7 @@ def fold_rows(graph: Graph) -> Graph:
 
 def _is_even(value: Value) -> bool:
     """Whether every rank's shard has one shape, which is not empty."""
-    sizes = (local_sizes(n, splits) or () for n, splits in zip(value.shape, value.layout.splits))
-    return all(len(found) == 1 and 0 not in found for found in sizes)
+    return all(len(found) == 1 and 0 not in found for found in shard_sizes(value))
 
 
 def _matrix(value: Value) -> Value:
@@ -122,12 +122,6 @@ class _Folder:
         self.unfolded[value, region] = self.reshape(self.matrices[value], result, near, region)
 
     def reshape(self, value: Value, result: Value, near: Node, region: int) -> Value:
-        args = (Ref(0), list(result.layout.largest_shape(result.shape)))
-        call = {
-            "name": "reshape",
-            "target": aten.reshape.default,
-            "args": args,
-            "reaches": ((0,) * value.requires_grad,),
-        }
-        self.nodes.append(Op(inputs=(value,), outputs=(result,), source=near.source, region=region, **call))  # type: ignore[arg-type]
+        op = op_on(value, near.source, aten.reshape.default, list(result.layout.largest_shape(result.shape)))
+        self.nodes.append(attrs.evolve(op, outputs=(result,), region=region))
         return result

@@ -45,6 +45,10 @@ class Group:
     order: list[int]
     """The process group's rank for each member. They differ where a mesh's ranks are not in increasing order."""
 
+    @property
+    def in_order(self) -> bool:
+        return self.order == sorted(self.order)
+
     def all_reduce(self, exchange: Exchange, buffer: torch.Tensor, early: bool) -> tuple[torch.Tensor, Any]:
         return buffer, dist.all_reduce(buffer, _COMBINE[exchange.combine], self.process_group, early)
 
@@ -79,9 +83,9 @@ class _Wire(Route):
         exchange, order = packing.first, group.order
         self.send, self.receive = packing.send, packing.receive
         self.collective = functools.partial(getattr(group, exchange.action), exchange)
-        if order != sorted(order) and exchange.new:
+        if not group.in_order and exchange.new:
             self.send = lambda tensors: packing.send(tensors)[[order.index(i) for i in sorted(order)]].contiguous()
-        if order != sorted(order) and exchange.old:
+        if not group.in_order and exchange.old:
             self.receive = lambda buffer: packing.receive(buffer[order])
 
     def __call__(self, tensors: Tensors) -> Tensors:
@@ -139,10 +143,8 @@ class _Gather(_Plain):
 class _Scatter(_Plain):
     def __call__(self, tensors: Tensors) -> Tensors:
         (x,) = tensors
-        out, pieces = (
-            x.new_empty(self.shape),
-            x.resolve_neg().reshape(self.outer, self.ways, self.inner).transpose(0, 1),
-        )
+        out = x.new_empty(self.shape)
+        pieces = x.resolve_neg().reshape(self.outer, self.ways, self.inner).transpose(0, 1)
         getattr(dist, compat.REDUCE_SCATTER)(out, pieces.contiguous().view(self.joined), group=self.process_group)
         return (out,)
 
@@ -159,11 +161,16 @@ class Distributed(Backend):
         self.processes = tuple(processes)
         self.groups = {axes: Group(*group) for axes, group in groups.items()}
 
+    @property
+    def everyone(self) -> Group:
+        """The group of all the ranks. A mesh of one rank has none."""
+        return self.groups[self.shape.real(self.shape.axes)]
+
     def _route(self, packing: Packing) -> Route:
         if not packing.first.communicates:
             return local_route([packing])
         group = self.groups[packing.first.group]
-        plain = packing.plain and group.order == sorted(group.order)
+        plain = packing.plain and group.in_order
         return (_PLAIN.get(packing.first.action, _Wire) if plain else _Wire)(packing, group)
 
     def step(self, function: Callable[..., Any], forward: Packing, backward: Packing | None) -> Any:
@@ -175,7 +182,6 @@ class Distributed(Backend):
     def share(self, local: Sequence[_T]) -> list[_T]:
         if not self.groups:
             return list(local)
-        everyone = self.groups[self.shape.real(self.shape.axes)]
         shared: list[Any] = [None] * self.shape.ranks
-        dist.all_gather_object(shared, local[0], everyone.process_group)
-        return [shared[rank] for rank in everyone.order]
+        dist.all_gather_object(shared, local[0], self.everyone.process_group)
+        return [shared[rank] for rank in self.everyone.order]

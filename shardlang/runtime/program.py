@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from shardlang import compat
-from shardlang.graph.nodes import Graph, Op
+from shardlang.graph.flow import draws
+from shardlang.graph.nodes import Graph
 from shardlang.runtime.backend import Backend
 from shardlang.runtime.checkpoints import anchored
 from shardlang.runtime.codegen import generate
@@ -18,7 +19,7 @@ from shardlang.runtime.random import RandomState
 class Program:
     def __init__(self, backend: Backend, graphs: Sequence[Graph], name: str) -> None:
         """`graphs` has one entry for each local rank. They differ only where `V` pieces are ragged."""
-        self.random = any(isinstance(node, Op) and node.random for graph in set(graphs) for node in graph.nodes)
+        self.random = any(map(draws, set(graphs)))
         # A constant made under inference_mode could not be saved for a later call's backward, and a selective
         # checkpoint would take its ops for those of the step.
         with compat.plain_eager():

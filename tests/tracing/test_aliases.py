@@ -5,6 +5,7 @@ import torch
 
 import shardlang as sl
 from tests.reference import agrees, randn
+from tests.tracing.in_place import Doubled
 
 MESH = sl.Mesh.simulated({"tp": 2})
 
@@ -34,18 +35,7 @@ class Affine(torch.autograd.Function):
         return gradient * ctx.scale * 5, None, None
 
 
-class Doubling(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.mark_dirty(x)
-        return x.mul_(2)
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient * 7
-
-
-reverse, affine, doubling = Reverse.apply, Affine.apply, Doubling.apply
+reverse, affine, doubling = Reverse.apply, Affine.apply, Doubled.apply
 
 
 def without_gradient(x):

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 import shardlang as sl
 from tests.ranks import counting
 from tests.reference import agrees, kinds, randn
+from tests.tracing.in_place import Doubled
 
 MESH = sl.Mesh.simulated({"dp": 2, "tp": 2})
 
@@ -55,17 +56,6 @@ class Normalised(Function):
     @staticmethod
     def backward(ctx, gradient, *_):
         return gradient / gradient.norm(), gradient.amax(0), None
-
-
-class Doubled(Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.mark_dirty(x)
-        return x.mul_(2)
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient * 5
 
 
 class InNumPy(Function):

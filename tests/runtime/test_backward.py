@@ -16,18 +16,6 @@ from tests.stacks import assert_same_gradients, stack, stack_inputs, step_as_pla
 BUCKETS = pytest.mark.parametrize("bucket_mb", [0, 2 * 512 / 2**20])
 
 
-@pytest.fixture(params=["simulated", "distributed"])
-def on_four(request):
-    """Runs `check(mesh, ...)` on four ranks of either backend."""
-    if request.param == "simulated":
-        return lambda check, *args: on_mesh("simulated", check, *args)
-    return lambda check, *args: request.getfixturevalue("ranks").run(on_mesh, "distributed", check, *args)
-
-
-def on_mesh(kind, check, *args):
-    check(getattr(sl.Mesh, kind)({"dp": 4}), *args)
-
-
 def uneven(mesh, bucket_mb, stored):
     # One rank has no rows of the batch, and one has none of a weight.
     whole, args = stack_inputs(mesh, stored, rows=3, width=6)

@@ -12,10 +12,6 @@ from tests.reference import randn
 KEEP_PRODUCTS = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
 
 
-def mesh_of(kind):
-    return getattr(sl.Mesh, kind)({"dp": 4})
-
-
 def summed_product(x, w):
     return (x @ w).sin().sum()
 
@@ -25,23 +21,22 @@ def with_a_constant_product(x, w):
     return summed_product(x, w * (steps @ steps.T))
 
 
-def selectively(kind, function):
+def selectively(mesh, function):
     whole = [randn(4, 4), randn(4, 4, seed=1)]
-    args = sl.shard(whole, ["<dp: S(1)>", "<dp: S(0)>"], mesh_of(kind))
+    args = sl.shard(whole, ["<dp: S(1)>", "<dp: S(0)>"], mesh)
     checkpoint(sl.shard_fn(function), *args, use_reentrant=False, context_fn=KEEP_PRODUCTS).backward()
     function(*whole).backward()
     torch.testing.assert_close([arg.grad.full() for arg in args], [leaf.grad for leaf in whole])
 
 
 @pytest.mark.parametrize("function", [summed_product, with_a_constant_product])
-def test_a_selective_checkpoint_around_a_call_keeps_the_right_products(ranks, function):
-    selectively("simulated", function)
-    ranks.run(selectively, "distributed", function)
+def test_a_selective_checkpoint_around_a_call_keeps_the_right_products(on_four, function):
+    on_four(selectively, function)
 
 
-def written_into(kind):
+def written_into(mesh):
     whole = randn(4, 3)
-    x = sl.shard(whole, "<dp: S(0)>", mesh_of(kind))
+    x = sl.shard(whole, "<dp: S(0)>", mesh)
     gathered = sl.reshard(x, "<dp: I>")
     for shard in gathered.shards:
         shard.mul_(2)
@@ -49,6 +44,5 @@ def written_into(kind):
     assert torch.equal(x.grad.full(), torch.full_like(whole, 5))
 
 
-def test_a_gathered_result_may_be_written_into(ranks):
-    written_into("simulated")
-    ranks.run(written_into, "distributed")
+def test_a_gathered_result_may_be_written_into(on_four):
+    on_four(written_into)

@@ -7,9 +7,10 @@ import pathlib
 import runpy
 
 import pytest
+import torch
 
 import shardlang as sl
-from tests.releases.v1.write import command_line, parameters
+from tests.releases.v1.write import command_line, parameters, seeded_mesh, shard_net
 
 V1 = pathlib.Path(__file__).parent / "v1"
 API = json.loads((V1 / "api.json").read_text())
@@ -67,6 +68,36 @@ def test_a_released_name_takes_the_same_arguments(name):
     assert last in (owner.__all__ if inspect.ismodule(owner) else dir(owner))
     if (released := API["names"][name]) is not None:
         assert broken_parameters(released, parameters(getattr(owner, last))) == []
+
+
+def test_the_tuning_options_keep_their_names_and_defaults():
+    """The released signatures show them only as `**tuning` and `**options`."""
+    defaults = {"bucket_mb": 25, "overlap": True, "regather_weights": True, "regather_activations": False}
+
+    def layers(x: "<tp: S(0)>", weights: "<dp: R, tp: S(1)>"):
+        for weight in weights:
+            x = sl.reshard((x @ weight).tanh(), "<tp: S(0)>")
+        return x.sum()
+
+    def planned(**options):
+        plan = sl.shard_fn(layers, **options).plan(x, weights)
+        return plan.code, [(c.kind, c.bytes) for c in plan.collectives]
+
+    with sl.Mesh.abstract({"dp": 2, "tp": 2}):
+        x = sl.shard(torch.empty(8, 2048, device="meta"), "<dp: S(0), tp: S(0)>")
+        weights = [torch.empty(2048, 2048, device="meta", requires_grad=True) for _ in range(32)]
+        weights = sl.shard(weights, "<dp: S(0), tp: S(1)>")
+        unset = planned()
+        assert planned(**defaults, compile=False) == unset
+        for name, default in defaults.items():
+            assert planned(**{name: 50 if name == "bucket_mb" else not default}) != unset, name
+
+
+def test_a_sharded_module_keeps_its_attributes():
+    mesh = seeded_mesh()
+    model = shard_net(mesh, "local")
+    assert (list(model.sharded_buffers), model.mesh) == (["calls"], mesh)
+    assert list(model.params) == [name for name, _ in model.module.named_parameters()]
 
 
 @pytest.mark.parametrize("example", API["flags"])

@@ -1,5 +1,6 @@
 """A typed sharding language for PyTorch. Only the names in `__all__`, and `shardlang.testing`, are public."""
 
+from shardlang import old_pickles as _old_pickles  # noqa: F401
 from shardlang import testing
 from shardlang.api import operators as _operators  # noqa: F401  (gives Sharded its arithmetic)
 from shardlang.api.broadcast import broadcast_
@@ -16,16 +17,16 @@ from shardlang.api.collectives import (
 from shardlang.api.dtensors import from_dtensor, to_dtensor, to_placements
 from shardlang.api.from_local import from_local
 from shardlang.api.gradients import value_and_grad
+from shardlang.api.local_tensors import local_tensors
 from shardlang.api.plan import Plan
 from shardlang.api.register_rule import register_rule
 from shardlang.api.reshard import reinterpret, reshard, typeof
 from shardlang.api.shard_fn import shard_fn
-from shardlang.api.stepping import local_tensors
 from shardlang.api.values import shard
 from shardlang.errors import ShardTypeError
 from shardlang.language.types import Type
+from shardlang.modules.shard_module import shard_module
 from shardlang.modules.sharded_module import ShardedModule
-from shardlang.modules.sharding import shard_module
 from shardlang.modules.tp_plan import types_from_tp_plan
 from shardlang.runtime.mesh import Mesh, current_mesh, set_mesh
 from shardlang.runtime.sharded import Sharded

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import difflib
+import functools
 import linecache
 import os
+import re
 import sys
+from collections.abc import Callable, Iterable
 from types import FrameType, TracebackType
+from typing import Any, TypeVar, cast
 
 import attrs
 import torch
@@ -13,7 +18,9 @@ import torch
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _LIBRARIES = (_PACKAGE, os.path.dirname(torch.__file__) + os.sep, "<shardlang", "<frozen", "<attrs")
 _PLUMBING = ("contextlib.py", "functools.py")
-_CALLERS_OF_TORCH = tuple(os.path.join(_PACKAGE, "tracing", name) for name in ("inference.py", "modes.py", "reads.py"))
+_CALLERS_OF_TORCH = tuple(
+    os.path.join(_PACKAGE, "tracing", name) for name in ("shape_inference.py", "modes.py", "tensor_indices.py")
+)
 """Where the user's own ops are handed to PyTorch, so that what they raise is about the user's code."""
 
 
@@ -108,3 +115,32 @@ def _entries(traceback: TracebackType | None) -> list[TracebackType]:
 
 def _file(entry: TracebackType) -> str:
     return entry.tb_frame.f_code.co_filename
+
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def public(function: _Function) -> _Function:
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except ShardTypeError as error:
+            shorten_traceback(error)
+            # Before Python 3.11, a bare `raise` would bring the long traceback back.
+            raise error
+
+    return cast(_Function, call)
+
+
+def nearest_names(word: str, names: Iterable[str]) -> str:
+    """A sentence that lists the names most like `word`. Those that differ only in a number count as one."""
+    globs = list(dict.fromkeys(re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name) for name in names))
+
+    def likeness(glob: str) -> float:
+        # A pattern often leaves out the start of a name, so the end is compared too.
+        tail = glob[-len(word.lstrip("*")) :]
+        return max(difflib.SequenceMatcher(None, word.lower(), text.lower()).ratio() for text in (glob, tail))
+
+    best = sorted(globs, key=likeness, reverse=True)[:4]
+    return f"The nearest are {', '.join(map(repr, best))}." if best else "It has none."

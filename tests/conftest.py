@@ -1,9 +1,10 @@
-"""Settings shared by every test, and the `ranks` fixture."""
+"""Settings shared by every test, and the fixtures that run a test on several ranks."""
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import shardlang as sl
 from tests.ranks import Ranks
 
 torch.set_num_threads(1)
@@ -19,3 +20,15 @@ def ranks():
     """Four Gloo processes: `ranks.run(fn, *args)` returns what `fn(*args)` gives on each."""
     with Ranks(4) as pool:
         yield pool
+
+
+@pytest.fixture(params=["simulated", "distributed"])
+def on_four(request):
+    """Runs `check(mesh, ...)` on four ranks of either backend."""
+    if request.param == "simulated":
+        return lambda check, *args: on_mesh("simulated", check, *args)
+    return lambda check, *args: request.getfixturevalue("ranks").run(on_mesh, "distributed", check, *args)
+
+
+def on_mesh(kind, check, *args):
+    check(getattr(sl.Mesh, kind)({"dp": 4}), *args)

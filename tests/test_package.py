@@ -1,6 +1,7 @@
 """The package as a whole: how its folders depend on each other, and what a wheel of it does."""
 
 import ast
+import graphlib
 import os
 import pathlib
 import re
@@ -13,18 +14,31 @@ import pytest
 ROOT = pathlib.Path(__file__).parent.parent
 SOURCES = sorted((ROOT / "shardlang").rglob("*.py"))
 SHARED = {"errors", "trees", "compat"}
-BELOW = {
-    "language": set(),
-    "graph": {"language"},
-    "rules": {"language", "graph"},
-    "planning": {"language", "graph"},
-    "display": {"language", "graph"},
-    "tracing": {"language", "graph", "rules", "planning"},
-    "runtime": {"language", "graph", "planning", "display"},
-}
-BELOW["api"] = set(BELOW)
-BELOW["modules"] = set(BELOW)
-BELOW["testing"] = BELOW["examples"] = set(BELOW)
+BELOW = {"language": set()}
+"""The folders that each folder may import."""
+
+
+def builds_on(folder, *others):
+    BELOW[folder] = set(others).union(*(BELOW[other] for other in others))
+
+
+builds_on("graph", "language")
+builds_on("rules", "graph")
+builds_on("planning", "graph")
+builds_on("passes", "planning")
+builds_on("display", "graph")
+builds_on("tracing", "rules", "planning")
+builds_on("communication", "graph")
+builds_on("codegen", "communication", "planning")
+builds_on("runtime", "codegen", "display")
+builds_on("dtensor", "runtime")
+builds_on("checkpoint", "runtime")
+builds_on("signatures", "tracing", "runtime")
+builds_on("cache", "signatures", "passes", "dtensor")
+builds_on("api", "cache")
+builds_on("modules", "api", "checkpoint")
+builds_on("testing", "api")
+builds_on("examples", "modules", "testing")
 
 
 def imported(path):
@@ -37,9 +51,22 @@ def imported(path):
 
 @pytest.mark.parametrize("folder", BELOW)
 def test_imports_run_one_way(folder):
-    paths = list((ROOT / "shardlang" / folder).glob("*.py"))
+    paths = list((ROOT / "shardlang" / folder).rglob("*.py"))
     used = {name.split(".")[1] for path in paths for name in imported(path) if name.startswith("shardlang.")}
     assert paths and used <= BELOW[folder] | SHARED | {folder}
+
+
+def test_every_folder_has_its_place_in_that_order():
+    assert {path.parent.name for path in (ROOT / "shardlang").glob("*/__init__.py")} == set(BELOW)
+
+
+def test_no_modules_import_each_other():
+    modules = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in SOURCES}
+    needs = {
+        module: {found for name in imported(path) for found in (name, name.rpartition(".")[0]) if found in modules}
+        for module, path in modules.items()
+    }
+    assert len(list(graphlib.TopologicalSorter(needs).static_order())) == len(SOURCES)
 
 
 def test_private_pytorch_names_stand_in_one_file():

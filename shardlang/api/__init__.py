@@ -1,1 +1,1 @@
-"""`shard_fn`, its cache, `Plan`, and the functions that users call."""
+"""The functions that users call, `shard_fn` among them."""

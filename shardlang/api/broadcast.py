@@ -11,16 +11,15 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from shardlang import compat
-from shardlang.api.holdings import values_in
-from shardlang.api.refusals import public
+from shardlang.api.parameters import values_in
 from shardlang.api.values import outside_a_trace
-from shardlang.errors import refuse
-from shardlang.runtime.distributed import Distributed
-from shardlang.runtime.dtensors import axes_in, check_fits
-from shardlang.runtime.hosts import holds, host_of
-from shardlang.runtime.importing import widened
+from shardlang.communication.distributed import Distributed
+from shardlang.dtensor.conversion import axes_in, check_fits
+from shardlang.dtensor.importing import widened
+from shardlang.dtensor.mesh_selection import enclosing_mesh, holds
+from shardlang.dtensor.placements import kind_of
+from shardlang.errors import public, refuse
 from shardlang.runtime.mesh import Mesh, current_mesh, required_mesh
-from shardlang.runtime.placements import kind_of
 from shardlang.runtime.sharded import Sharded
 
 
@@ -67,9 +66,9 @@ def _default_mesh(values: list[Any]) -> Mesh:
     if device_meshes:
         parts = [*device_meshes, *(mesh.device_mesh for mesh in meshes)]
         if in_force is not None:
-            return host_of(parts, (), in_force)
+            return enclosing_mesh(parts, (), in_force)
         root = compat.root_mesh(parts[0])
-        own = host_of(parts)
+        own = enclosing_mesh(parts)
         if own.size >= root.size():
             return own
         if not holds(Mesh.from_device_mesh(root), parts):

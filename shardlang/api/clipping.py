@@ -11,11 +11,10 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from shardlang import compat
-from shardlang.api.holdings import shards_of
-from shardlang.api.refusals import public
-from shardlang.api.stepping import parameters_in
+from shardlang.api.local_tensors import parameters_in
+from shardlang.api.parameters import shards_of
 from shardlang.api.values import as_sharded
-from shardlang.errors import refuse
+from shardlang.errors import public, refuse
 from shardlang.language.chunks import Split
 from shardlang.language.layout import Layout
 from shardlang.runtime.mesh import Mesh

@@ -10,16 +10,15 @@ from typing import Any
 import attrs
 import torch
 
-from shardlang.api.crossing import reach
 from shardlang.api.dtensors import takes_dtensor
-from shardlang.api.entering import is_tensor
 from shardlang.api.interception import interceptable
-from shardlang.api.refusals import public
 from shardlang.api.shard_fn import builtin
-from shardlang.errors import refuse
+from shardlang.cache.dtensor_entry import reach
+from shardlang.errors import public, refuse
 from shardlang.language.parser import AXIS_NAME
 from shardlang.runtime.mesh import current_mesh
-from shardlang.tracing import named
+from shardlang.signatures.body import is_tensor
+from shardlang.tracing import named_collectives
 from shardlang.tracing.builder import active
 from shardlang.tracing.lifting import lift
 from shardlang.tracing.tracer import Tracer
@@ -51,8 +50,8 @@ def _collective(function: Callable[..., Any], x: Any, names: tuple[str, ...], *o
     if trace is None:
         return x.clone()
     with trace:
-        axes, x = named.present(trace, names), lift(trace, x)
-        named.require_varying(trace, function.__name__, x, axes)
+        axes, x = named_collectives.present(trace, names), lift(trace, x)
+        named_collectives.require_varying(trace, function.__name__, x, axes)
         trace.outer_name = f"sl.{function.__name__}"
         # The user asked for it, and so for every step in it.
         options_before, trace.options = trace.options, attrs.evolve(trace.options, explicit=False)
@@ -75,7 +74,7 @@ def all_reduce(x: Any, axis: Axis, op: str = "sum") -> Any:
     """Combines the pieces along `axis` by "sum", "mean", "max" or "min": `V` to `I`."""
     if not isinstance(op, str) or op.lower() not in _REDUCTIONS:
         raise refuse(f"op must be one of {', '.join(map(repr, _REDUCTIONS))}, but is {op!r}.")
-    reduced = _collective(named.all_reduce, _checked(x), _names(axis), op.lower())
+    reduced = _collective(named_collectives.all_reduce, _checked(x), _names(axis), op.lower())
     exact = reduced.dtype.is_floating_point or reduced.dtype.is_complex
     return reduced / 1 if op.lower() == "mean" and not exact else reduced
 
@@ -85,7 +84,7 @@ def all_reduce(x: Any, axis: Axis, op: str = "sum") -> Any:
 @takes_dtensor
 def all_gather(x: Any, axis: Axis, dim: int = 0) -> Any:
     """Concatenates the pieces along `axis` in dimension `dim`: `V` to `R`."""
-    return _collective(named.all_gather, _checked(x), _names(axis), _dim(x, dim))
+    return _collective(named_collectives.all_gather, _checked(x), _names(axis), _dim(x, dim))
 
 
 @public
@@ -93,7 +92,7 @@ def all_gather(x: Any, axis: Axis, dim: int = 0) -> Any:
 @takes_dtensor
 def reduce_scatter(x: Any, axis: Axis, dim: int = 0) -> Any:
     """Sums the pieces along `axis`, and gives each rank its chunk of dimension `dim`: `V` to `V`."""
-    return _collective(named.reduce_scatter, _checked(x), _names(axis), _dim(x, dim))
+    return _collective(named_collectives.reduce_scatter, _checked(x), _names(axis), _dim(x, dim))
 
 
 @public
@@ -101,7 +100,7 @@ def reduce_scatter(x: Any, axis: Axis, dim: int = 0) -> Any:
 @takes_dtensor
 def all_to_all(x: Any, axis: Axis, split_dim: int, concat_dim: int) -> Any:
     """Sends chunk `i` of `split_dim` to rank `i`, which concatenates what it gets in `concat_dim`: `V` to `V`."""
-    return _collective(named.all_to_all, _checked(x), _names(axis), _dim(x, split_dim), _dim(x, concat_dim))
+    return _collective(named_collectives.all_to_all, _checked(x), _names(axis), _dim(x, split_dim), _dim(x, concat_dim))
 
 
 @public
@@ -124,7 +123,7 @@ def _ppermute(x: Any, names: tuple[str, ...], pairs: tuple[tuple[int, int], ...]
             raise refuse(f"pairs names rank {stray[0]}, but {', '.join(names)} has ranks 0 to {size - 1}.")
         if len(set(ranks)) < len(ranks):
             raise refuse(f"In the pairs {list(pairs)}, a rank {role} twice.")
-    moved = _collective(named.ppermute, x, names, pairs)
+    moved = _collective(named_collectives.ppermute, x, names, pairs)
     return moved if pairs or size > 1 else moved.masked_fill(torch.ones((), dtype=torch.bool, device=x.device), 0)
 
 
@@ -134,7 +133,7 @@ def _axis_index(names: tuple[str, ...]) -> Any:
     if trace is None:
         return torch.zeros((), dtype=torch.int64)
     with trace:
-        return named.axis_index(trace, named.present(trace, names))
+        return named_collectives.axis_index(trace, named_collectives.present(trace, names))
 
 
 @public

@@ -10,19 +10,18 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from shardlang import compat, trees
-from shardlang.api.refusals import public
 from shardlang.api.values import outside_a_trace, resharded
-from shardlang.errors import refuse
+from shardlang.dtensor.conversion import check_fits
+from shardlang.dtensor.exporting import exporter_on
+from shardlang.dtensor.importing import imported, widened
+from shardlang.dtensor.mesh_selection import mesh_for
+from shardlang.dtensor.placements import placements_of
+from shardlang.errors import public, refuse
 from shardlang.language.layout import Layout, resolve
 from shardlang.language.placement import ONE_BLOCK, Placement
 from shardlang.language.types import Type
 from shardlang.runtime.device_meshes import grid_of
-from shardlang.runtime.dtensors import Lacking, check_fits
-from shardlang.runtime.exporting import exporter_on
-from shardlang.runtime.hosts import mesh_for
-from shardlang.runtime.importing import imported, widened
 from shardlang.runtime.mesh import Mesh, required_mesh
-from shardlang.runtime.placements import placements_of
 from shardlang.runtime.sharded import Sharded
 from shardlang.tracing.builder import active
 
@@ -61,13 +60,6 @@ def _from_dtensor(dt: DTensor, mesh: Mesh | None, wanted: Type, path: str) -> Sh
         )
     x = imported(dt, mesh, tuple(entry for entry in lacking if entry[1] in "VRP"))
     return resharded(x, wanted, path)
-
-
-def piece_axes(dt: DTensor, wanted: Type | None, mesh: Mesh) -> Lacking:
-    """The axes of `mesh` on which a DTensor is this rank's piece: its own mesh lacks them, and `wanted` says `V`."""
-    own, grid = grid_of(dt.device_mesh), mesh.backend.shape
-    names = [name for name, placement in (wanted or Type()).entries if placement.kind == "V" and not own.find(name)]
-    return tuple((axis, "V") for name in names if (axis := grid.find(name)))
 
 
 @public

@@ -10,13 +10,12 @@ import attrs
 import torch
 from torch.distributed.tensor import DTensor
 
-from shardlang.api.refusals import public
 from shardlang.api.values import outside_a_trace
-from shardlang.errors import refuse
+from shardlang.communication.checksums import checksum, neighbours
+from shardlang.errors import public, refuse
 from shardlang.language.layout import Layout, Shape, resolve
 from shardlang.language.mesh_shape import MeshShape
 from shardlang.language.types import Type
-from shardlang.runtime.agreement import checksum, neighbours
 from shardlang.runtime.mesh import Mesh, required_mesh
 from shardlang.runtime.sharded import Sharded
 from shardlang.runtime.spec import Spec

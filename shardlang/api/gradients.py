@@ -9,11 +9,10 @@ from typing import Any
 import torch
 
 from shardlang import trees
-from shardlang.api.entering import is_tensor
-from shardlang.api.holdings import shards_of
-from shardlang.api.refusals import public
-from shardlang.errors import refuse
+from shardlang.api.parameters import shards_of
+from shardlang.errors import public, refuse
 from shardlang.runtime.sharded import Sharded
+from shardlang.signatures.body import is_tensor
 from shardlang.tracing.builder import active
 
 

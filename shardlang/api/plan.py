@@ -6,14 +6,14 @@ import functools
 from collections.abc import Sequence
 
 from shardlang.api.estimate import Estimate, PerAxis, estimate
+from shardlang.codegen.python import generate
+from shardlang.communication.backend import Backend
 from shardlang.display.listing import Listing, listing
 from shardlang.display.plan_html import plan_html
 from shardlang.display.plan_text import plan_text
 from shardlang.graph.nodes import Graph, Op
-from shardlang.planning.memory import peak_bytes
+from shardlang.planning.peak_memory import peak_bytes
 from shardlang.planning.schedule import collectives
-from shardlang.runtime.backend import Backend
-from shardlang.runtime.codegen import generate
 
 
 class Plan:

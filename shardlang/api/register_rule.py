@@ -11,7 +11,7 @@ from shardlang import compat
 from shardlang.errors import refuse
 from shardlang.rules.registered import REGISTERED, Pattern
 from shardlang.rules.table import RULES
-from shardlang.tracing import decisions
+from shardlang.tracing import sharding_propagation
 
 
 def register_rule(op: Any, pattern: str, whole: str | Sequence[str] = "") -> None:
@@ -28,7 +28,7 @@ def register_rule(op: Any, pattern: str, whole: str | Sequence[str] = "") -> Non
     name, keys = _keys(op)
     rule = Pattern.parse(name, pattern, whole)
     RULES.update(dict.fromkeys(keys, rule))
-    decisions.forget()
+    sharding_propagation.forget()
     REGISTERED.append(rule)
 
 

@@ -10,25 +10,24 @@ from typing import Any
 from torch.distributed.tensor import DTensor
 
 from shardlang import compat, trees
-from shardlang.api.crossing import reach
-from shardlang.api.dtensors import from_dtensor, piece_axes, to_dtensor
-from shardlang.api.entering import is_tensor
+from shardlang.api.dtensors import from_dtensor, to_dtensor
 from shardlang.api.interception import interceptable
-from shardlang.api.refusals import public
 from shardlang.api.shard_fn import ShardFn, builtin
-from shardlang.api.signature import parse_tree
 from shardlang.api.values import as_sharded, resharded_layout
-from shardlang.errors import Source, refuse
+from shardlang.cache.dtensor_entry import reach
+from shardlang.dtensor.importing import importer_of, piece_axes, widened
+from shardlang.dtensor.mesh_selection import holds, is_part, mesh_for
+from shardlang.dtensor.placements import exportable
+from shardlang.errors import Source, public, refuse
 from shardlang.language.layout import Layout, resolve
 from shardlang.language.placement import Placement
 from shardlang.language.types import Type
+from shardlang.runtime.cross_mesh import check_movable, moved
 from shardlang.runtime.device_meshes import grid_of
-from shardlang.runtime.hosts import holds, is_part, mesh_for
-from shardlang.runtime.importing import importer_of, widened
 from shardlang.runtime.mesh import Mesh, current_mesh, required_mesh
-from shardlang.runtime.moving import check_movable, moved
-from shardlang.runtime.placements import exportable
 from shardlang.runtime.sharded import Sharded
+from shardlang.signatures.body import is_tensor
+from shardlang.signatures.signature import parse_tree
 from shardlang.tracing import retyping
 from shardlang.tracing.builder import Trace, active
 from shardlang.tracing.lifting import lift

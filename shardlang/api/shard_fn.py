@@ -13,19 +13,19 @@ import attrs
 import torch
 import torch.distributed as dist
 
-from shardlang.api.compiled import Compiled
-from shardlang.api.crossing import Crossing
-from shardlang.api.entering import Body
 from shardlang.api.interception import interception
-from shardlang.api.keys import ambient, flatten
 from shardlang.api.plan import Plan
 from shardlang.api.rank_checks import check_call, share_failure
-from shardlang.api.signature import Signature
+from shardlang.cache.dtensor_entry import DTensorEntry
+from shardlang.cache.entry import CacheEntry
+from shardlang.cache.keys import ambient, flatten
 from shardlang.errors import ShardTypeError, Source, refuse, shorten_traceback
 from shardlang.graph.tuning import Tuning
 from shardlang.language import limits
 from shardlang.runtime.mesh import current_mesh, required_mesh
 from shardlang.runtime.sharded import Sharded
+from shardlang.signatures.body import Body
+from shardlang.signatures.signature import Signature
 from shardlang.tracing.builder import Options, active
 
 _VARIANTS = 4
@@ -39,8 +39,8 @@ class ShardFn:
     def __init__(self, body: Body, warns: bool = True) -> None:
         functools.update_wrapper(self, body.function, updated=())
         self._body, self._warns = body, warns
-        self._cache: dict[Any, list[Compiled]] = {}
-        self._latest: Compiled | None = None
+        self._cache: dict[Any, list[CacheEntry]] = {}
+        self._latest: CacheEntry | None = None
         self._traces = 0
         self._lock = threading.Lock()
 
@@ -49,13 +49,13 @@ class ShardFn:
             return interception.handler(ShardFn.__call__, self, *args, **kwargs)
         if active.trace is not None:
             return self._body.enter(active.trace, args, kwargs)
-        mesh, key, tensors, crosses = _inspect(args, kwargs)
-        if mesh is None and not crosses:
+        mesh, key, tensors, has_dtensors = _inspect(args, kwargs)
+        if mesh is None and not has_dtensors:
             return self._body.function(*args, **kwargs)
         try:
-            compiled = self._compiled(mesh, key, tensors, args, kwargs, crosses)
-            if crosses:
-                mesh, tensors = compiled.enter(mesh, tensors)
+            entry = self._entry(mesh, key, tensors, args, kwargs, has_dtensors)
+            if has_dtensors:
+                mesh, tensors = entry.enter(mesh, tensors)
         except Exception as error:
             if mesh is not None and mesh.check_ranks:
                 share_failure(mesh.backend, self._body.signature.name, error)
@@ -63,25 +63,25 @@ class ShardFn:
             raise error
         try:
             if mesh.check_ranks:
-                check_call(compiled, tensors)
-            return compiled.run(mesh, tensors)
+                check_call(entry, tensors)
+            return entry.run(mesh, tensors)
         except ShardTypeError as error:
             shorten_traceback(error)
             raise error
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """The `Plan` of this call, without running or communicating anything."""
-        mesh, key, tensors, crosses = _inspect(args, kwargs)
+        mesh, key, tensors, has_dtensors = _inspect(args, kwargs)
         try:
-            mesh = mesh if crosses else required_mesh(mesh)
-            compiled = self._compiled(mesh, key, tensors, args, kwargs, crosses, runs=False)
+            mesh = mesh if has_dtensors else required_mesh(mesh)
+            entry = self._entry(mesh, key, tensors, args, kwargs, has_dtensors, runs=False)
         except Exception as error:
             shorten_traceback(error)
             raise error
-        graphs, checked = [t.graph for t in compiled.traces], [t.checked for t in compiled.traces]
-        plan = Plan(compiled.name, compiled.backend, graphs, compiled.dropped, checked)
-        if crosses:
-            plan.collectives = [*compiled.reductions, *plan.collectives]
+        graphs, checked = [t.graph for t in entry.traces], [t.checked for t in entry.traces]
+        plan = Plan(entry.name, entry.backend, graphs, entry.dropped, checked)
+        if has_dtensors:
+            plan.collectives = [*entry.reductions, *plan.collectives]
         return plan
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
@@ -97,35 +97,35 @@ class ShardFn:
     def __repr__(self) -> str:
         return f"<shard_fn {self._body.signature.name}>"
 
-    def _compiled(
-        self, mesh: Any, key: Any, tensors: list[Any], args: Any, kwargs: Any, crosses: bool, runs: bool = True
+    def _entry(
+        self, mesh: Any, key: Any, tensors: list[Any], args: Any, kwargs: Any, has_dtensors: bool, runs: bool = True
     ) -> Any:
         changed = None
-        for compiled in self._cache.get(key, ()):
-            if (changed := compiled.stale(tensors)) is None:
-                return compiled
-        compiled = Crossing(self._body, args, kwargs) if crosses else Compiled(self._body, mesh, args, kwargs)
+        for entry in self._cache.get(key, ()):
+            if (changed := entry.stale(tensors)) is None:
+                return entry
+        entry = DTensorEntry(self._body, args, kwargs) if has_dtensors else CacheEntry(self._body, mesh, args, kwargs)
         if not runs:
-            compiled.rewind()
+            entry.rewind()
         with self._lock:
-            self._cache[key] = [compiled, *self._cache.pop(key, ())][:_VARIANTS]
+            self._cache[key] = [entry, *self._cache.pop(key, ())][:_VARIANTS]
             if len(self._cache) > limits.CACHED_TRACES:
                 del self._cache[next(iter(self._cache))]
             if runs:
                 self._traces += 1
                 if self._warns and self._latest and self._traces == _TRACES_BEFORE_WARNING:
-                    _warn_of_retracing(self._latest, compiled, changed)
-                self._latest = compiled
-        return compiled
+                    _warn_of_retracing(self._latest, entry, changed)
+                self._latest = entry
+        return entry
 
 
 def _inspect(args: Any, kwargs: Any) -> tuple[Any, Any, list[Any], bool]:
     """The mesh of a call or None, its cache key, its tensors, and whether any is a DTensor."""
     key: list[Any] = [ambient()]
     tensors: list[Any] = []
-    crosses = flatten(args, key, tensors)
+    has_dtensors = flatten(args, key, tensors)
     if kwargs:
-        crosses |= flatten(kwargs, key, tensors)
+        has_dtensors |= flatten(kwargs, key, tensors)
     mesh = current_mesh()
     for tensor in tensors:
         if type(tensor) is Sharded:
@@ -133,10 +133,10 @@ def _inspect(args: Any, kwargs: Any) -> tuple[Any, Any, list[Any], bool]:
             mesh = mesh if mesh is not None and mesh.backend is tensor.mesh.backend else tensor.mesh
             break
     # Equal DeviceMeshes outlive the process groups that they were made on.
-    return mesh, (mesh and mesh.backend, crosses and dist.group.WORLD, *key), tensors, crosses
+    return mesh, (mesh and mesh.backend, has_dtensors and dist.group.WORLD, *key), tensors, has_dtensors
 
 
-def _warn_of_retracing(before: Compiled, now: Compiled, changed: str | None) -> None:
+def _warn_of_retracing(before: CacheEntry, now: CacheEntry, changed: str | None) -> None:
     argument = next((path for path, key in now.keys.items() if before.keys.get(path) != key), None)
     cause = changed or (f"its argument {argument}" if argument else "the mesh, grad mode or autocast")
     message = (

@@ -8,19 +8,18 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from shardlang import trees
-from shardlang.api.entering import is_tensor
-from shardlang.api.refusals import public
-from shardlang.api.signature import parse_tree
-from shardlang.errors import refuse
+from shardlang.communication.chunking import chunk_of
+from shardlang.dtensor.importing import imported, widened
+from shardlang.dtensor.mesh_selection import enclosing_mesh, is_part, mesh_for
+from shardlang.errors import public, refuse
 from shardlang.language.layout import Layout, resolve
 from shardlang.language.types import Type
 from shardlang.language.varying import varying_advice
-from shardlang.runtime.cuts import chunk_of
-from shardlang.runtime.hosts import host_of, is_part, mesh_for
-from shardlang.runtime.importing import imported, widened
 from shardlang.runtime.mesh import Mesh, current_mesh, required_mesh
 from shardlang.runtime.sharded import Sharded
 from shardlang.runtime.spec import Spec
+from shardlang.signatures.body import is_tensor
+from shardlang.signatures.signature import parse_tree
 from shardlang.tracing.builder import active
 
 
@@ -98,7 +97,7 @@ def _already_sharded(x: Sharded | DTensor, wanted: Type, mesh: Mesh | None, path
     if mesh is None:
         on_ranks = x.mesh.backend.kind == "distributed"
         lacks = on_ranks and not all(map(x.mesh.backend.shape.find, wanted))
-        mesh = host_of([x.mesh.device_mesh], wanted, _wider_in_force(x.mesh)) if lacks else x.mesh
+        mesh = enclosing_mesh([x.mesh.device_mesh], wanted, _wider_in_force(x.mesh)) if lacks else x.mesh
     if (mesh := required_mesh(mesh)) != x.mesh and not is_part(x.mesh, mesh):
         raise refuse(f"{path} is on {x.mesh}, not on {mesh}.", "Move it with sl.reshard(..., mesh=).")
     return widened(x.detach(), mesh, path)

@@ -85,29 +85,29 @@ class Reshard(Node):
 
 
 @attrs.frozen(eq=False, kw_only=True)
-class Joint(Node):
+class ReshardGroup(Node):
     """What the passes make of reshards that are alike. The parts share one collective in each phase."""
 
     parts: tuple[Reshard, ...]
 
 
 @attrs.frozen(eq=False, kw_only=True)
-class Bucket(Joint):
+class Bucket(ReshardGroup):
     """Runs its parts, and has their inputs and outputs."""
 
 
 @attrs.frozen(eq=False, kw_only=True)
-class Start(Joint):
+class Start(ReshardGroup):
     """Starts on its parts' inputs, and gives a handle. In backward it waits for their gradients."""
 
 
 @attrs.frozen(eq=False, kw_only=True)
-class Finish(Joint):
+class Finish(ReshardGroup):
     """Takes a handle, and waits for its parts' outputs. In backward it starts on their gradients."""
 
 
 @attrs.frozen(eq=False, kw_only=True)
-class Release(Joint):
+class Release(ReshardGroup):
     """Takes the input and the output of each gather, and gives a handle. Backward will not keep the outputs."""
 
     once: bool
@@ -115,7 +115,7 @@ class Release(Joint):
 
 
 @attrs.frozen(eq=False, kw_only=True)
-class Regather(Joint):
+class Regather(ReshardGroup):
     """Takes the handle of a `Release`. When backward gets here, it starts to gather the parts again."""
 
 

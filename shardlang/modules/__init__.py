@@ -1,1 +1,1 @@
-"""`nn.Module`s on a mesh: their types, state dicts, optimiser state and checkpoints."""
+"""`nn.Module`s on a mesh: matching types to their names, placing their weights, and tracing `forward`."""

@@ -13,14 +13,15 @@ import torch
 from torch import nn
 
 from shardlang import compat, trees
-from shardlang.api.entering import verbatim
 from shardlang.errors import Source, refuse
 from shardlang.language.types import Type
 from shardlang.modules.patterns import Boundary
-from shardlang.modules.weights import Weight, named_tensors
+from shardlang.modules.weights import named_tensors
+from shardlang.runtime.weight import Weight
+from shardlang.signatures.body import verbatim
 from shardlang.tracing.builder import Trace
+from shardlang.tracing.functionalize import write
 from shardlang.tracing.lifting import lift
-from shardlang.tracing.mutation import write
 from shardlang.tracing.retyping import enforce
 from shardlang.tracing.tracer import Tracer
 

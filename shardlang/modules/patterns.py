@@ -6,15 +6,15 @@ import difflib
 import fnmatch
 import inspect
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import attrs
 from torch import nn
 
-from shardlang.api.signature import parse_tree
-from shardlang.errors import refuse
+from shardlang.errors import nearest_names, refuse
 from shardlang.language.types import Type
+from shardlang.signatures.signature import parse_tree
 
 _ARROW = re.compile(r"-+>|=>|→")
 
@@ -25,19 +25,6 @@ class Boundary:
 
     entering: Type
     leaving: Type
-
-
-def near(word: str, names: Iterable[str]) -> str:
-    """A sentence that lists the names most like `word`. Those that differ only in a number count as one."""
-    globs = list(dict.fromkeys(re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name) for name in names))
-
-    def likeness(glob: str) -> float:
-        # A pattern often leaves out the start of a name, so the end is compared too.
-        tail = glob[-len(word.lstrip("*")) :]
-        return max(difflib.SequenceMatcher(None, word.lower(), text.lower()).ratio() for text in (glob, tail))
-
-    best = sorted(globs, key=likeness, reverse=True)[:4]
-    return f"The nearest are {', '.join(map(repr, best))}." if best else "It has none."
 
 
 def match_types(
@@ -65,7 +52,7 @@ def match_types(
         found = _matching(pattern, names)
         if not found:
             kind = "parameter or buffer" if len(sides) == 1 else "submodule"
-            advice = near(pattern.strip(), filter(None, names))
+            advice = nearest_names(pattern.strip(), filter(None, names))
             if _matching(pattern, others):
                 advice += (
                     '\nIt matches a submodule, whose type has an arrow: "<in> -> <out>".'
@@ -108,5 +95,5 @@ def match_inputs(module: nn.Module, inputs: Mapping[str, Any]) -> dict[str, Any]
     for name in typed.keys() - names:
         # `**kwargs` takes any name, but one that is a slip away from a declared name is a slip.
         if not open_ended or not name.isidentifier() or difflib.get_close_matches(name.lower(), names, cutoff=0.85):
-            raise refuse(f"{type(module).__name__}.forward has no argument {name!r}.", near(name, names))
+            raise refuse(f"{type(module).__name__}.forward has no argument {name!r}.", nearest_names(name, names))
     return typed

@@ -16,16 +16,16 @@ import torch
 from torch import nn
 
 from shardlang import trees
+from shardlang.api.local_tensors import is_split, local_tensors
 from shardlang.api.plan import Plan
 from shardlang.api.shard_fn import ShardFn, shard_fn
-from shardlang.api.stepping import is_split, local_tensors
+from shardlang.checkpoint import distributed_checkpoint, optimizer_state, state_dicts
+from shardlang.checkpoint.safetensors_files import load_safetensors
 from shardlang.errors import Source, refuse
 from shardlang.language.types import Type
-from shardlang.modules import checkpoints, optimizers, state
 from shardlang.modules.forward import Forward
 from shardlang.modules.objects import Objects, differs
 from shardlang.modules.patterns import positional_names
-from shardlang.modules.safetensors_files import load_safetensors
 from shardlang.runtime.mesh import Mesh
 from shardlang.runtime.sharded import Sharded
 from shardlang.tracing.builder import active
@@ -94,7 +94,7 @@ class ShardedModule:
             advice = "Copy the new value in with load_state_dict(..., strict=False)."
             raise refuse("An entry of params or sharded_buffers has been replaced, which forward cannot see.", advice)
         if self._maybe_blank:
-            state.require_loaded(self._maybe_blank)
+            state_dicts.require_loaded(self._maybe_blank)
             self._maybe_blank = []
         objects = Objects()
         with self.mesh:
@@ -144,7 +144,7 @@ class ShardedModule:
 
     def get_parameter(self, name: str) -> Sharded:
         """A parameter by any of its names. `params` has a tied one under its first name only."""
-        return state.find([weight for weight in self._forward.weights if not weight.is_buffer], name).value
+        return state_dicts.find([weight for weight in self._forward.weights if not weight.is_buffer], name).value
 
     def requires_grad_(self, requires_grad: bool = True) -> ShardedModule:
         """Freezes or thaws every parameter, and returns this module."""
@@ -159,19 +159,19 @@ class ShardedModule:
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         """Views of the shards, which `torch.distributed.checkpoint` saves from and loads into."""
-        return state.views(self._forward.weights)
+        return state_dicts.views(self._forward.weights)
 
     def full_state_dict(self, device: str | torch.device = "cpu") -> dict[str, torch.Tensor]:
         """Whole copies of the weights, which load into the original module. Every rank must call it."""
-        return state.whole(self._forward.weights, device)
+        return state_dicts.whole(self._forward.weights, device)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> state.Mismatch:
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> state_dicts.Mismatch:
         """Copies in whole tensors, or sharded ones from any layout and mesh. Every rank must call it."""
-        return state.load(self._forward.weights, state_dict, strict)
+        return state_dicts.load(self._forward.weights, state_dict, strict)
 
     def load_safetensors(
         self, path: Path, strict: bool = True, rename: Callable[[str], str] | None = None
-    ) -> state.Mismatch:
+    ) -> state_dicts.Mismatch:
         """Reads this process's share from a safetensors file, or a folder of them.
 
         With `strict`, a weight that the files lack is an error. What else they hold is only listed in the result.
@@ -182,19 +182,19 @@ class ShardedModule:
 
     def optimizer_state_dict(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         """The optimiser's state by parameter name, in a form that `torch.distributed.checkpoint` can reshard."""
-        return optimizers.state_dict(self.params, optimizer)
+        return optimizer_state.state_dict(self.params, optimizer)
 
     def load_optimizer_state_dict(self, optimizer: torch.optim.Optimizer, state_dict: Mapping[str, Any]) -> None:
         """Gives the optimiser the state of an `optimizer_state_dict` from any layout. Every rank must call it."""
-        optimizers.load_state_dict(self.params, optimizer, state_dict)
+        optimizer_state.load_state_dict(self.params, optimizer, state_dict)
 
     def random_state_dict(self) -> dict[str, Any]:
         """The state of the mesh's random streams, which is the same in every process."""
-        return checkpoints.random_state(self.mesh)
+        return distributed_checkpoint.random_state(self.mesh)
 
     def load_random_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continues the random streams from a `random_state_dict`."""
-        checkpoints.load_random_state(self.mesh, state_dict)
+        distributed_checkpoint.load_random_state(self.mesh, state_dict)
 
     def save_checkpoint(
         self, folder: Path, optimizer: torch.optim.Optimizer | None = None, extra: Any = None, keep: int = 2
@@ -207,11 +207,11 @@ class ShardedModule:
         saved = {"model": self.state_dict(), "random": self.random_state_dict(), "extra": (extra,)}
         if optimizer is not None:
             saved["optimizer"] = self.optimizer_state_dict(optimizer)
-        return checkpoints.save(saved, folder, self.mesh, keep)
+        return distributed_checkpoint.save(saved, folder, self.mesh, keep)
 
     def load_checkpoint(self, folder: Path, optimizer: torch.optim.Optimizer | None = None) -> Any:
         """Loads a distributed checkpoint, or the newest complete one in a folder, and returns its `extra`."""
-        checkpoint = checkpoints.Checkpoint(folder, self.mesh)
+        checkpoint = distributed_checkpoint.Checkpoint(folder, self.mesh)
         saved = checkpoint.weight_entries(self._forward.weights)
         if checkpoint.is_own:
             saved["random"] = self.random_state_dict()
@@ -227,7 +227,7 @@ class ShardedModule:
         return extra
 
     def __deepcopy__(self, memo: Any) -> ShardedModule:
-        state.require_loaded(self._forward.weights)
+        state_dicts.require_loaded(self._forward.weights)
         weights = [attrs.evolve(w, value=copy.deepcopy(w.value, memo), from_meta=False) for w in self._forward.weights]
         forward = attrs.evolve(self._forward, module=copy.deepcopy(self.module, memo), weights=weights)
         return ShardedModule(forward, self._inputs, self.mesh, self._options)

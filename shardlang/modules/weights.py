@@ -6,7 +6,6 @@ import copy
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import attrs
 import torch
 from torch import nn
 
@@ -19,26 +18,7 @@ from shardlang.language.types import Type
 from shardlang.runtime.mesh import Mesh
 from shardlang.runtime.sharded import Sharded
 from shardlang.runtime.spec import Spec
-
-
-@attrs.frozen(eq=False)
-class Weight:
-    """A parameter or a buffer."""
-
-    names: tuple[str, ...]
-    """More than one if it is tied."""
-    value: Sharded
-    uses: tuple[Type, ...]
-    """The types that take it, one after another, from how it is stored to how the module sees it."""
-    is_buffer: bool
-    saved_as: tuple[str, ...]
-    """Those of its names that a state dict has."""
-    from_meta: bool
-
-    @property
-    def is_blank(self) -> bool:
-        """Whether it came from the meta device, and nothing has been written into it since."""
-        return self.from_meta and any(s.numel() and not compat.version(s) for s in self.value.shards)
+from shardlang.runtime.weight import Weight
 
 
 def named_tensors(module: nn.Module) -> dict[str, torch.Tensor]:

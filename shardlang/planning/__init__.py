@@ -1,1 +1,1 @@
-"""Reshard paths, passes over the graph, and the collectives that a graph will run."""
+"""Analyses of a graph: reshard paths, aliasing, peak memory, and the order of its collectives."""

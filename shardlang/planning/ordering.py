@@ -9,9 +9,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from shardlang.graph.nodes import Graph, Joint, Node, Op, Reshard, Value
+from shardlang.graph.nodes import Graph, Node, Op, Reshard, ReshardGroup, Value
 from shardlang.graph.regions import Entry, Region
-from shardlang.planning.conduct import CASTS, is_view
+from shardlang.planning.alias_analysis import CASTS, is_view
 
 
 def communicates(part: Reshard) -> bool:
@@ -30,7 +30,7 @@ def axes_used(entry: Entry) -> set[str]:
     """The axes over which it communicates."""
     if isinstance(entry, Region):
         return {axis for node in entry.nodes for axis in axes_used(node)}
-    if isinstance(entry, Reshard | Joint) and communicates(entry.parts[0]):
+    if isinstance(entry, Reshard | ReshardGroup) and communicates(entry.parts[0]):
         return set(entry.parts[0].transfer.group)
     return set()
 
@@ -58,7 +58,7 @@ def ready_nodes(graph: Graph) -> set[Node]:
     for node in graph.nodes:
         if stored.issuperset(node.outputs) and all(regions.get(value) in (0, node.region) for value in node.inputs):
             ready.add(node)
-            if not isinstance(node, Reshard | Joint) or not node.parts[0].transfer.communicates:
+            if not isinstance(node, Reshard | ReshardGroup) or not node.parts[0].transfer.communicates:
                 regions.update(dict.fromkeys(node.outputs, node.region))
     return ready
 

@@ -10,8 +10,8 @@ import torch
 
 from shardlang.errors import ShardTypeError
 from shardlang.graph.per_rank import Positions
+from shardlang.rules.embeddings import localise
 from shardlang.rules.factoring import Args, Call, Factor, Factoring, Local, Operand, Solution, trailing
-from shardlang.rules.lookups import localise
 from shardlang.rules.table import aten, expansion_for, local_op, rule_for
 
 MASKS = (torch.bool, torch.uint8)

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from shardlang.graph.per_rank import Positions
+from shardlang.rules.embeddings import localise, sum_into_rows
 from shardlang.rules.factoring import Args, Call, Factor, Factoring, Local, Operand, Solution
 from shardlang.rules.indexing import MASKS, Indexed, sums_exactly
-from shardlang.rules.lookups import localise, sum_into_rows
 from shardlang.rules.table import aten, expansion_for, rule_for
 
 

@@ -1,1 +1,1 @@
-"""Meshes, sharded values, code generation, and the two backends."""
+"""Meshes, sharded values, random streams, and running a generated program."""

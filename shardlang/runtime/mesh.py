@@ -15,16 +15,16 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardlang import compat
+from shardlang.communication.backend import Backend
+from shardlang.communication.distributed import Distributed
+from shardlang.communication.process_groups import group_of_one, groups_of, make_groups
+from shardlang.communication.simulator import Simulator
 from shardlang.display.meshes import mesh_html
 from shardlang.errors import refuse
 from shardlang.language import limits
 from shardlang.language.mesh_shape import MeshShape
-from shardlang.runtime.backend import Backend
 from shardlang.runtime.device_meshes import grid_of, processes_of
-from shardlang.runtime.distributed import Distributed
-from shardlang.runtime.groups import group_of_one, groups_of, make_groups
 from shardlang.runtime.random import RandomState
-from shardlang.runtime.simulator import Simulator
 
 # Equal meshes share a backend, and so their values, traces and process groups.
 _simulator = functools.cache(Simulator)

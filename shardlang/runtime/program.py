@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from shardlang import compat
+from shardlang.codegen.python import generate
+from shardlang.communication.backend import Backend
+from shardlang.communication.remat import anchored
 from shardlang.graph.flow import draws
 from shardlang.graph.nodes import Graph
-from shardlang.runtime.backend import Backend
-from shardlang.runtime.checkpoints import anchored
-from shardlang.runtime.codegen import generate
 from shardlang.runtime.random import RandomState
 
 
@@ -49,6 +49,6 @@ def _eager(backend: Backend, graphs: Sequence[Graph], name: str) -> Callable[...
 
 def _compiled(backend: Backend, graphs: Sequence[Graph], name: str) -> Callable[..., list[Any]]:
     # Importing the compiler takes seconds.
-    from shardlang.runtime.compiling import CompiledRanks
+    from shardlang.codegen.torch_compile import CompiledRanks
 
     return CompiledRanks(backend, graphs, name)

@@ -6,12 +6,12 @@ import functools
 
 import torch
 
+from shardlang.communication.backend import Shards
 from shardlang.errors import Source
 from shardlang.graph.nodes import Graph, Reshard, Value
 from shardlang.graph.transfers import Transfer
 from shardlang.language.layout import Layout, Shape
-from shardlang.planning.paths import path
-from shardlang.runtime.backend import Shards
+from shardlang.planning.reshard_paths import path
 from shardlang.runtime.program import Program
 from shardlang.runtime.random import RandomState
 from shardlang.runtime.spec import Spec

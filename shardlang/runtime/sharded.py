@@ -9,12 +9,12 @@ from typing import Any, ClassVar
 import torch
 from torch.distributed.tensor import DTensor
 
+from shardlang.communication.chunking import chunk_of
 from shardlang.display.tensors import tensor_html, tensor_text
 from shardlang.display.tiling import Tiling
 from shardlang.errors import refuse
 from shardlang.language.layout import Layout
 from shardlang.language.types import Type
-from shardlang.runtime.cuts import chunk_of
 from shardlang.runtime.mesh import Mesh
 from shardlang.runtime.relayout import relayout
 from shardlang.runtime.spec import Spec

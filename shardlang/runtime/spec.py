@@ -10,8 +10,8 @@ from typing import Any
 import attrs
 import torch
 
+from shardlang.communication.backend import Backend
 from shardlang.language.layout import Layout, Shape
-from shardlang.runtime.backend import Backend
 
 _interned: weakref.WeakValueDictionary[Any, Spec] = weakref.WeakValueDictionary()
 _lock = threading.Lock()

@@ -11,9 +11,9 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from shardlang import trees
-from shardlang.api.dtensors import from_dtensor, piece_axes
-from shardlang.api.entering import Body, is_tensor
+from shardlang.api.dtensors import from_dtensor
 from shardlang.api.shard_fn import ShardFn
+from shardlang.dtensor.importing import piece_axes
 from shardlang.errors import refuse
 from shardlang.language.chunks import Split
 from shardlang.language.layout import Layout, resolve
@@ -21,6 +21,7 @@ from shardlang.language.placement import Placement
 from shardlang.language.types import Type
 from shardlang.runtime.mesh import Mesh, required_mesh
 from shardlang.runtime.sharded import Sharded
+from shardlang.signatures.body import Body, is_tensor
 from shardlang.testing.comparing import TOLERANCES, Comparison
 from shardlang.testing.gradients import check_gradients
 from shardlang.testing.pieces import Everywhere, Pair, Pieces, place, scatter

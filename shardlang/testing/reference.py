@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 
-from shardlang.api.entering import Body, is_tensor
 from shardlang.api.interception import interception
 from shardlang.api.shard_fn import ShardFn
 from shardlang.errors import refuse
@@ -22,12 +21,13 @@ from shardlang.language.types import Type
 from shardlang.runtime.mesh import Mesh, current_mesh, set_mesh
 from shardlang.runtime.random import default_generator
 from shardlang.runtime.sharded import Sharded
-from shardlang.testing.meanings import Piece, Varies, has_varying
+from shardlang.signatures.body import Body, is_tensor
+from shardlang.testing.lockstep_threads import Turns
 from shardlang.testing.pieces import Pieces, place
-from shardlang.testing.turns import Turns
+from shardlang.testing.semantics import Piece, Varies, has_varying
 from shardlang.tracing.builder import active
 from shardlang.tracing.lifting import lift
-from shardlang.tracing.patches import checkpoints_inlined
+from shardlang.tracing.patches.install import checkpoints_inlined
 
 
 @contextlib.contextmanager

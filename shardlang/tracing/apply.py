@@ -15,8 +15,8 @@ from shardlang.graph.nodes import Op, Ref, Value, map_args
 from shardlang.rules.factoring import Local, Operand, Result, named
 from shardlang.rules.table import REWRITES, aten
 from shardlang.tracing.builder import Trace
-from shardlang.tracing.decisions import Choice, Decision, decide
 from shardlang.tracing.lifting import lift
+from shardlang.tracing.sharding_propagation import Choice, ShardingDecision, decide
 from shardlang.tracing.tracer import Tracer, View
 
 _VIEW_OR_COPY = (aten.reshape.default, aten.contiguous.default)
@@ -83,7 +83,9 @@ def _tensors(returned: Any) -> list[Any]:
     return [entry for entry in flat if isinstance(entry, torch.Tensor)]
 
 
-def _view_again(trace: Trace, decision: Decision, tracers: list[Tracer], at: int, index: int, base: Tracer) -> Any:
+def _view_again(
+    trace: Trace, decision: ShardingDecision, tracers: list[Tracer], at: int, index: int, base: Tracer
+) -> Any:
     args, kwargs = _filled(decision.call.given, [*tracers[:at], base, *tracers[at + 1 :]])
     return _tensors(apply(trace, decision.call.op, args, kwargs))[index]
 
@@ -91,7 +93,7 @@ def _view_again(trace: Trace, decision: Decision, tracers: list[Tracer], at: int
 @attrs.frozen
 class _Application:
     trace: Trace
-    decision: Decision
+    decision: ShardingDecision
     tracers: list[Tracer]
 
     def values(self) -> list[Value]:

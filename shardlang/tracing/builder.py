@@ -17,7 +17,7 @@ from shardlang.graph.transfers import Transfer
 from shardlang.language import limits
 from shardlang.language.layout import Layout, Shape
 from shardlang.language.mesh_shape import Coords, MeshShape
-from shardlang.planning.paths import cost, path
+from shardlang.planning.reshard_paths import cost, path
 from shardlang.tracing.constants import Constants
 
 Describe = Callable[[Any], tuple[torch.Tensor, Shape, Layout]]
@@ -57,7 +57,7 @@ class Trace:
         """By `id`, each tensor that the function found outside its arguments, and its tracer."""
         self.arrays: list[tuple[torch.Tensor, torch.Tensor, Source]] = []
         """Each tensor that shares a NumPy array's memory, a copy of it, and where it was made."""
-        self.facts: dict[Extent, int] = {}
+        self.size_guards: dict[Extent, int] = {}
         """The sizes that tie this trace to `coords`. It serves every rank that has the same ones."""
         self.named_axes: dict[str, set[str]] = {}
         """Each axis that a type or a collective names, and the kinds that it is given."""
@@ -104,8 +104,8 @@ class Trace:
         return next(filter(None, map(self._reduce_dtypes.get, values)), self.options.reduce_dtype)
 
     def size_here(self, extent: Extent) -> int:
-        self.facts[extent] = extent.at(self.coords)
-        return self.facts[extent]
+        self.size_guards[extent] = extent.at(self.coords)
+        return self.size_guards[extent]
 
     def versions(self, value: Value) -> list[Value]:
         """The value itself, and the other layouts that it has been given so far."""

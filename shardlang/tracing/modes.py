@@ -16,13 +16,13 @@ from shardlang.rules.table import REWRITES, RULES, STAND_INS, aten
 from shardlang.tracing.apply import apply
 from shardlang.tracing.builder import Trace, active
 from shardlang.tracing.constants import tensors_in
-from shardlang.tracing.draws import draw_whole
+from shardlang.tracing.custom_op_probing import apply_custom
+from shardlang.tracing.functionalize import mutate, raw_data, written
 from shardlang.tracing.lifting import check_arrays, lift, literal
-from shardlang.tracing.mutation import mutate, raw_data, written
-from shardlang.tracing.patches import patched
-from shardlang.tracing.reads import from_tensors, subscript, with_constant_masks
+from shardlang.tracing.patches.install import patched
+from shardlang.tracing.random_ops import draw_whole
+from shardlang.tracing.tensor_indices import from_tensors, subscript, with_constant_masks
 from shardlang.tracing.tracer import Tracer, needs_data
-from shardlang.tracing.trials import apply_custom
 
 _Tensor: Any = torch.Tensor
 _READS_DATA = {getattr(_Tensor, name) for name in ["tolist", "numpy", "__array__", "__float__", "__int__", "__index__"]}

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shardlang as sl
 from shardlang.examples import llama
-from shardlang.planning import passes
+from shardlang.passes import pipeline
 from tests.benchmarks import harness
 from tests.benchmarks.work import make_work, sharded_loss, training_step
 from tests.memory import peak_memory
@@ -89,7 +89,7 @@ CASES = {
 
 def compare(args, name):
     steps, plans = {}, {}
-    without = mock.patch.object(passes, "PASSES", [run for run in passes.PASSES if run.__name__ != name])
+    without = mock.patch.object(pipeline, "PASSES", [run for run in pipeline.PASSES if run.__name__ != name])
     for label, context in (("without", without), ("with", contextlib.nullcontext())):
         loss, inputs = CASES[name][1](args.device)
         with context:

@@ -7,7 +7,7 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 
 import shardlang as sl
-from shardlang.planning.passes import PASSES
+from shardlang.passes.pipeline import PASSES
 from tests.benchmarks import harness, passes, peers
 from tests.benchmarks.work import Contender, check, make_work, with_shardlang
 from tests.memory import peak_memory

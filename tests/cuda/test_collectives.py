@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 import shardlang as sl
+from shardlang.communication.distributed import Group
 from shardlang.graph.transfers import COLLECTIVES
-from shardlang.runtime.distributed import Group
 from tests.ranks import RankError, Ranks
 from tests.stacks import assert_same_gradients, stack, stack_inputs, step_as_planned
 

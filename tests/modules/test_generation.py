@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import shardlang as sl
-from shardlang.api import compiled
+from shardlang.cache import entry
 from tests.modules.models import INPUTS, TENSOR_PARALLEL, batch, build, gpt2, llama, phi3
 
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
@@ -58,8 +58,8 @@ def test_real_ranks_decode_as_one_device_does(ranks):
 
 @pytest.mark.parametrize("ways", [2, 3])
 def test_a_cache_of_fixed_size_takes_one_trace_for_the_prompt_and_one_for_all_tokens(ways, monkeypatch):
-    traces, trace_rank = [], compiled.trace_rank
-    monkeypatch.setattr(compiled, "trace_rank", lambda *args: traces.append(trace_rank(*args)) or traces[-1])
+    traces, trace_rank = [], entry.trace_rank
+    monkeypatch.setattr(entry, "trace_rank", lambda *args: traces.append(trace_rank(*args)) or traces[-1])
     model = build(llama, tie_word_embeddings=False)
     sharded = sl.shard_module(model, TENSOR_PARALLEL[llama], mesh=sl.Mesh.simulated({"tp": ways})).eval()
     for prompt in (PROMPT, PROMPT.flip(1)):

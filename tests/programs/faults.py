@@ -7,7 +7,7 @@ from unittest import mock
 import attrs
 
 import shardlang as sl
-from shardlang.planning import passes
+from shardlang.passes import pipeline
 from tests.programs.promise import values
 
 REFUSALS = {
@@ -23,7 +23,7 @@ _PARTICULARS = re.compile(
 
 def _refused_as_traced(program):
     """Ranks whose traces agree must not be parted by an optimisation."""
-    with mock.patch.object(passes, "PASSES", ()), sl.Mesh.simulated(program.mesh) as mesh:
+    with mock.patch.object(pipeline, "PASSES", ()), sl.Mesh.simulated(program.mesh) as mesh:
         try:
             sl.shard_fn(program.function(), **program.options).plan(*values(mesh, program.arguments))
         except sl.ShardTypeError:

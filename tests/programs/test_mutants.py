@@ -9,10 +9,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from shardlang.communication.bucket_buffer import BucketBuffer
+from shardlang.communication.simulator import Simulator
 from shardlang.rules.table import RULES, aten, look_up
-from shardlang.runtime.packing import Packing
-from shardlang.runtime.simulator import Simulator
-from shardlang.tracing import decisions
+from shardlang.tracing import sharding_propagation
 from tests.programs import generator, real_ranks
 from tests.programs.faults import outcome, smallest
 from tests.programs.program import Program
@@ -24,12 +24,12 @@ PROGRAMS = 400
 def broken_rule(op, change):
     """`change` gives the fields to replace in the op's `Factoring`."""
     real = look_up(RULES, op)
-    decisions.forget()
+    sharding_propagation.forget()
     try:
         with mock.patch.dict(RULES, {op: lambda call: attrs.evolve(real(call), **change(call))}):
             yield
     finally:
-        decisions.forget()
+        sharding_propagation.forget()
 
 
 def broken_backward(source, target, change):
@@ -37,10 +37,10 @@ def broken_backward(source, target, change):
     real = Simulator.step
 
     def step(simulator, function, forward, backward):
-        transfers = [exchange.transfer for exchange in forward.exchanges]
+        transfers = [part.transfer for part in forward.parts]
         kinds = {(t.source.kind(axis), t.target.kind(axis)) for t in transfers for axis in t.axes}
         if backward and kinds == {(source, target)}:
-            backward = Packing([change(transfer.dual) for transfer in transfers], forward.first.coords)
+            backward = BucketBuffer([change(transfer.dual) for transfer in transfers], forward.first.coords)
         return real(simulator, function, forward, backward)
 
     return mock.patch.object(Simulator, "step", step)

@@ -1,0 +1,150 @@
+"""One entry of a `shard_fn`'s cache: the traces for one kind of call, and the code that runs them."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from shardlang import compat, trees
+from shardlang.cache import guards
+from shardlang.cache.compare_traces import check_traces
+from shardlang.cache.keys import leaf_key
+from shardlang.cache.trace_call import RankTrace, Slot, name_arguments, trace_rank
+from shardlang.dtensor.importing import imported
+from shardlang.errors import Source, refuse
+from shardlang.graph.flow import draws
+from shardlang.runtime.mesh import Mesh
+from shardlang.runtime.program import Program
+from shardlang.runtime.sharded import Sharded
+from shardlang.runtime.spec import Spec
+from shardlang.signatures.body import Body
+from shardlang.tracing.patches.is_compiling import retry_as_compiling
+
+
+class CacheEntry:
+    def __init__(self, body: Body, mesh: Mesh, args: Any, kwargs: Any) -> None:
+        self.name, self.backend = body.signature.name, mesh.backend
+        slots, arguments, statics = name_arguments(body, args, kwargs)
+        self.paths = [argument.path for argument in arguments]
+        self.keys = {a.path: leaf_key(a.value) for a in arguments} | {path: leaf_key(s) for path, s in statics}
+        """What the cache key says of each argument."""
+        watched = guards.Snapshot(body.function, statics)
+        self.rewind, random = watched.rewind, mesh.random
+        self._repeats = _repeats([a.value for a in arguments]) if watched.compares_identity else None
+        """For each tensor, the first place at which it was passed, if the function can tell."""
+
+        def attempt(index: int) -> RankTrace:
+            watched.rewind()
+            return trace_rank(body, mesh, index, slots, arguments, self._repeats)
+
+        def trace(index: int) -> RankTrace:
+            return retry_as_compiling(functools.partial(attempt, index))
+
+        self.traces: list[RankTrace] = []
+        """For each local rank. Ranks whose pieces have the same shapes share one."""
+        grad_enabled, by_shapes = torch.is_grad_enabled(), dict[Any, list[RankTrace]]()
+        with torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
+            for index, coords in enumerate(self.backend.coords):
+                known = by_shapes.setdefault(_shapes([a.value for a in arguments], index), [])
+                fitting = (
+                    traced
+                    for traced in known
+                    if all(extent.at(coords) == size for extent, size in traced.size_guards.items())
+                    and _shapes(traced.closed_over, index) == _shapes(traced.closed_over, self.traces.index(traced))
+                )
+                if (traced := next(fitting, None)) is None:
+                    known.append(traced := trace(index))
+                    if index == 0:
+                        watched.check_pure(self.name, functools.partial(trace, 0))
+                self.traces.append(traced)
+        if draws(self.traces[0].graph) and (watched.seeds or mesh.random is not random):
+            what = f"{self.name}() seeds a generator, which would happen only once, when it is traced."
+            raise refuse(what, "Call mesh.manual_seed(n) outside the shard_fn.", body.signature.source)
+        self.guards = guards.Guards(watched.guards)
+        self._advanced = next((guard.name for guard in watched.advanced()), None)
+        """Only tracing runs the function's Python, so a trace that advanced what it reads serves one call."""
+        self.closed_over = list({id(t): t for traced in set(self.traces) for t in traced.closed_over}.values())
+        self._closed_over_keys = [leaf_key(tensor) for tensor in self.closed_over]
+        first = self.traces[0]
+        if len(set(self.traces)) > 1:
+            check_traces(self.name, self.backend.shape, self.traces)
+        self.specs = [
+            Spec.of(self.backend, v.layout, [t.graph.outputs[i].shape for t in self.traces], v.dtype, v.device)
+            for i, v in enumerate(first.graph.outputs)
+        ]
+        self.build = _builder(first.results)
+        self.written = first.written
+        self.dropped = tuple(name for name in first.named_axes if name not in self.backend.shape.axes)
+        self._warn_of_dropped_axes(body.signature.source)
+
+    def _warn_of_dropped_axes(self, source: Source) -> None:
+        named = self.traces[0].named_axes
+        varying = [name for name in self.dropped if "V" in named[name]]
+        unnamed = [axis for axis in self.backend.shape.axes if axis not in named]
+        if varying and unnamed:
+            message = (
+                f"{self.name}() says <{varying[0]}: V>, but the mesh has no axis {varying[0]!r}, and has "
+                f"{unnamed[0]!r}, which the signature never names. If they are one axis, give them one name."
+            )
+            warnings.warn_explicit(message, UserWarning, source.file, source.line)
+
+    @functools.cached_property
+    def program(self) -> Program:
+        return Program(self.backend, [traced.graph for traced in self.traces], self.name)
+
+    def stale(self, tensors: Sequence[Any]) -> str | None:
+        """The name of something that the trace read and that has changed since."""
+        if self._repeats is not None and _repeats(tensors) != self._repeats:
+            return "which of its arguments are one tensor"
+        if self.closed_over and [leaf_key(tensor) for tensor in self.closed_over] != self._closed_over_keys:
+            return "a tensor from outside the function"
+        return self._advanced or self.guards.broken()
+
+    def run(self, mesh: Mesh, tensors: list[Any]) -> Any:
+        if compat.functorch_is_active():
+            raise refuse(f"{self.name}() cannot run under a torch.func transform.", "Use sl.value_and_grad.")
+        fan_out = self.backend.fan_out
+        columns = [t.shards if type(t) is Sharded else fan_out(t) for t in tensors]
+        inputs: Sequence[Any] = list(zip(*columns)) or [()] * len(self.traces)
+        if self.closed_over:
+            held = {id(t): t.shards if type(t) is Sharded else _shards_of(t, mesh) for t in self.closed_over}
+            # Backward may need what a buffer held before this call overwrites it.
+            held |= {id(buffer): [shard.clone() for shard in buffer.shards] for buffer in self.written}
+            inputs = [
+                (*inputs[i], *(held[id(t)][i] for t in traced.closed_over)) for i, traced in enumerate(self.traces)
+            ]
+        outputs = zip(*self.program.run(inputs, mesh.random))
+        values = [Sharded(mesh, spec, shards) for spec, shards in zip(self.specs, outputs)]
+        for buffer in reversed(self.written):
+            for shard, new in zip(buffer.shards, values.pop().shards):
+                shard.copy_(new)
+        return self.build(values)
+
+
+def _repeats(tensors: Sequence[Any]) -> list[int]:
+    firsts: dict[int, int] = {}
+    return [firsts.setdefault(id(tensor), index) for index, tensor in enumerate(tensors)]
+
+
+def _shards_of(tensor: torch.Tensor, mesh: Mesh) -> Sequence[torch.Tensor]:
+    return imported(tensor, mesh).shards if isinstance(tensor, DTensor) else mesh.backend.fan_out(tensor)
+
+
+def _shapes(tensors: Sequence[Any], index: int) -> tuple[Any, ...]:
+    return tuple(tensor.spec.shapes[index % len(tensor.shards)] for tensor in tensors if isinstance(tensor, Sharded))
+
+
+def _builder(tree: Any) -> Callable[[list[Any]], Any]:
+    """A function that fills a tree's slots, without looking at the tree again."""
+    if isinstance(tree, Slot):
+        return lambda values: values[tree.index]
+    level = trees.branch(tree)
+    if level is None:
+        return lambda values: tree
+    children = [_builder(child) for child in level.children]
+    return lambda values: level.rebuild([child(values) for child in children])

@@ -1,0 +1,187 @@
+"""Traces an outermost call for one rank: from the caller's arguments to an optimised graph."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import attrs
+import torch
+from torch.distributed.tensor import DTensor
+
+from shardlang import trees
+from shardlang.dtensor import importing
+from shardlang.errors import Source, is_users, refuse
+from shardlang.graph.nodes import Graph, Value
+from shardlang.graph.per_rank import Extent
+from shardlang.language.layout import Layout, Shape
+from shardlang.language.types import Type
+from shardlang.passes.eliminate_dead_code import eliminate_dead_code
+from shardlang.passes.pipeline import optimise
+from shardlang.planning.explicit import check_explicit
+from shardlang.runtime.mesh import Mesh
+from shardlang.runtime.sharded import Sharded
+from shardlang.signatures.body import Body, is_tensor
+from shardlang.tracing.builder import Trace
+from shardlang.tracing.lifting import new_input
+from shardlang.tracing.modes import running
+from shardlang.tracing.retyping import convert
+from shardlang.tracing.tracer import Tracer
+
+
+@attrs.frozen
+class Slot:
+    """The place of a tensor among a call's arguments, or among its results."""
+
+    index: int
+
+
+@attrs.frozen(eq=False)
+class Argument:
+    """A tensor argument."""
+
+    value: Any
+    path: str
+    wanted: Type | None
+
+
+@attrs.frozen(eq=False)
+class RankTrace:
+    checked: Graph
+    """As traced, without dead code. Ranks must agree on this one."""
+    graph: Graph
+    results: Any
+    """What the function returns, with a `Slot` for each tensor."""
+    closed_over: tuple[Any, ...]
+    """The tensors that follow the arguments among the graph's inputs."""
+    size_guards: Mapping[Extent, int]
+    named_axes: Mapping[str, set[str]]
+    written: tuple[Sharded, ...] = ()
+    """The module buffers among `closed_over` that the function updates. Their new values are the last outputs."""
+
+
+def name_arguments(body: Body, args: Any, kwargs: Any) -> tuple[Any, list[Argument], list[tuple[str, Any]]]:
+    """The arguments with a `Slot` for each tensor; the tensors; and the static leaves with their paths."""
+    tensors: list[Any] = []
+    found: dict[int, Argument] = {}
+    statics: list[tuple[str, Any]] = []
+
+    def slot(leaf: Any) -> Any:
+        if not is_tensor(leaf):
+            return leaf
+        tensors.append(leaf)
+        return Slot(len(tensors) - 1)
+
+    def note(leaf: Any, wanted: Type | None, path: str) -> Any:
+        if isinstance(leaf, Slot):
+            found[leaf.index] = Argument(tensors[leaf.index], path, wanted)
+        else:
+            statics.append((path, leaf))
+        return leaf
+
+    slots = trees.map_leaves(slot, (args, kwargs))
+    body.signature.bind(slots[0], slots[1], note)
+    return slots, [found[index] for index in range(len(tensors))], statics
+
+
+def describe(
+    mesh: Mesh, index: int, value: Any, subject: str = "A tensor from outside the function", wanted: Type | None = None
+) -> tuple[torch.Tensor, Shape, Layout]:
+    """The local tensor, shape and layout that a plain or sharded value has on the local rank at `index`."""
+    if isinstance(value, DTensor):
+        value = importing.closed_over(value, mesh, subject)
+    if isinstance(value, Sharded):
+        if value.mesh != mesh:
+            advice = "Move one of them with sl.reshard(..., mesh=)."
+            raise refuse(f"{subject} is on {value.mesh}, but this call runs on {mesh}.", advice)
+        return value.shards[index], value.spec.shapes[index], value.spec.layout
+    grid = mesh.backend.shape
+    varying = [axis for name, p in (wanted or Type()).entries if p.kind == "V" and (axis := grid.find(name))]
+    if varying and mesh.backend.lock_step:
+        raise refuse(
+            f"{subject} is a plain tensor, but its signature says <{varying[0]}: V>.",
+            'A plain tensor there is "this process\'s piece", and a simulated mesh has every rank in one process.\n'
+            f'Split it with sl.shard(..., "<{varying[0]}: S(0)>"), or give each rank its piece with sl.from_local.',
+        )
+    return value, tuple(value.shape), Layout.whole(grid, value.ndim).with_kind(varying, "V")
+
+
+def trace_rank(
+    body: Body, mesh: Mesh, index: int, slots: Any, arguments: list[Argument], repeats: Sequence[int] | None
+) -> RankTrace:
+    """`repeats` gives, for each argument, the first that is the same tensor."""
+    backend, name = mesh.backend, body.signature.name
+    trace = Trace(backend.shape, backend.coords[index], backend.device, functools.partial(describe, mesh, index))
+    outputs: list[Value] = []
+
+    def leave(leaf: Any, wanted: Type | None, path: str) -> Any:
+        if not isinstance(leaf, Tracer):
+            _check_static(leaf, f"The {path} of {name}()")
+            return leaf
+        value, trace.options = leaf.value, body.options
+        kept = [backend.shape.find(axis) for axis, placement in (wanted or Type()).entries if placement.kind == "P"]
+        pending = [axis for axis in value.layout.axes("P") if axis not in kept]
+        layout, trace.source = value.layout.with_kind(pending, "I"), trace.origins[value]
+        fix = (
+            f'Declare the result "{layout.type_on(pending)}", or "{value.layout.type_on(pending)}" to leave it pending.'
+        )
+        outputs.append(convert(trace, value, layout, f"{path} of {name}()", fix))
+        return Slot(len(outputs) - 1)
+
+    tracers = []
+    for argument in arguments:
+        subject = f"argument {argument.path} of {name}()"
+        found = describe(mesh, index, argument.value, f"The {subject}", argument.wanted)
+        tracers.append(new_input(trace, *found, f"the {subject}"))
+    for later, first in enumerate(repeats or ()):
+        if tracers[later].sharding == tracers[first].sharding:
+            tracers[later] = tracers[first]
+    args, kwargs = trees.map_leaves(lambda leaf: tracers[leaf.index] if isinstance(leaf, Slot) else leaf, slots)
+    with running(trace):
+        results = trees.map_with_prefix(leave, body.enter(trace, args, kwargs), body.signature.result, "result")
+        written = [(buffer, tracer) for buffer, tracer in trace.closed_over.values() if tracer.memory.writes]
+        outputs += [_as_stored(trace, buffer, tracer) for buffer, tracer in written]
+    graph = eliminate_dead_code(attrs.evolve(trace.graph(outputs), tuning=body.tuning))
+    check_explicit(graph, name)
+    graph = _without_call_site(graph, body.signature.source)
+    closed_over = tuple(tensor for tensor, _ in trace.closed_over.values())
+    buffers = tuple(buffer for buffer, _ in written)
+    return RankTrace(graph, optimise(graph), results, closed_over, trace.size_guards, trace.named_axes, buffers)
+
+
+def _without_call_site(graph: Graph, signature: Source) -> Graph:
+    """Later calls from other lines share this trace, so what the arguments need is put down to the signature."""
+    if not is_users(signature.file):
+        return graph
+    call_site = Source.here()
+    nodes = (attrs.evolve(node, source=signature) if node.source == call_site else node for node in graph.nodes)
+    return attrs.evolve(graph, nodes=tuple(nodes))
+
+
+def _as_stored(trace: Trace, buffer: Sharded, tracer: Tracer) -> Value:
+    """The last contents of a buffer, in the layout that it is kept in."""
+    trace.source = trace.origins[tracer.value]
+    if varying := tracer.sharding.axes("V"):
+        raise trace.error(
+            f"This updates a buffer, which all ranks share, with a value that is {tracer.sharding.type_on(varying)}.",
+            f'Type the input as "<{varying[0]}: S(0)>", so that the update is that of the whole batch.',
+        )
+    if tracer.requires_grad:
+        advice = "A gradient cannot flow from one call into another. Use detach() or torch.no_grad() for the update."
+        raise trace.error("This updates a buffer with a value that has a gradient.", advice)
+    return convert(trace, tracer.value, buffer.spec.layout, "the update of a buffer")
+
+
+def _check_static(leaf: Any, subject: str) -> None:
+    """Refuses a result that hides tracers where they cannot be replaced."""
+    todo, seen = [leaf], set[int]()
+    while todo and len(seen) < 10_000:
+        item = todo.pop()
+        if isinstance(item, Tracer):
+            advice = "Return tensors in tuples, lists, dicts or dataclasses, or register the class as a pytree."
+            raise refuse(f"{subject} is a {type(leaf).__name__} with traced tensors inside, and no pytree.", advice)
+        if id(item) not in seen and not isinstance(item, type | torch.Tensor):
+            seen.add(id(item))
+            inside = item.values() if isinstance(item, dict) else item if isinstance(item, list | tuple | set) else ()
+            todo += [*inside, *getattr(item, "__dict__", {}).values()]

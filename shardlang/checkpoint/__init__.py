@@ -1,0 +1,1 @@
+"""Saving and loading: state dicts, optimiser state, distributed checkpoints and safetensors files."""

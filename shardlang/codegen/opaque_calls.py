@@ -1,0 +1,199 @@
+"""What a compiled program runs as it is: collectives, random ops and the user's own autograd functions.
+
+Each is a call of one custom op, which the compiler may not drop, merge or move. Left to itself it would do so
+differently on a rank with an empty shard, and the ranks would hang.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from shardlang import compat
+from shardlang.communication.autograd_functions import Runner, Wait
+from shardlang.communication.bucket_buffer import Tensors
+from shardlang.language.layout import Shape
+
+Form = tuple[Shape, torch.dtype, torch.device]
+
+
+@attrs.frozen(eq=False)
+class _OpaqueCall:
+    run: Callable[[Tensors], Tensors]
+    results: Sequence[Form]
+
+
+_calls: weakref.WeakValueDictionary[int, _OpaqueCall] = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+_streams: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+"""The random streams of a call, by the number on its ticket."""
+_handles: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+"""Keeps them for as long as the ticket's storage lives."""
+
+
+def _call(call_id: int, forms: str, token: torch.Tensor, tensors: Tensors) -> list[torch.Tensor]:
+    """The compiler takes each result to be contiguous, and to have memory of its own. The last is a new baton."""
+    seen, results = {id(tensor.untyped_storage()) for tensor in tensors}, []
+    for result in _calls[call_id].run(tensors):
+        storage = result.untyped_storage()
+        own = id(storage) not in seen and result.is_contiguous() and storage.nbytes() == result.nbytes
+        seen.add(id(storage))
+        results.append(result if own else result.clone(memory_format=torch.contiguous_format))
+    return [*results, torch.empty_like(token)]
+
+
+def _call_on_fakes(call_id: int, forms: str, token: torch.Tensor, tensors: Tensors) -> list[torch.Tensor]:
+    results = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype, device in _calls[call_id].results]
+    return [*results, torch.empty_like(token)]
+
+
+_library = torch.library.Library("shardlang", "FRAGMENT")
+_library.define("call(int site, str forms, Tensor baton, Tensor[] tensors) -> Tensor[]")
+_library.impl("call", _call, "CompositeExplicitAutograd")
+_library.impl("call", torch.library.fallthrough_kernel, "Autograd")
+torch.library.register_fake("shardlang::call", _call_on_fakes, lib=_library)
+compat.keep_every_call(torch.ops.shardlang.call.default)
+
+
+def rng_handle(streams: Any) -> torch.Tensor:
+    """A tensor that stands for a call's random streams. So does a copy, which a saved-tensor hook may make."""
+    number = next(_numbers)
+    tensor = torch.full((1,), number, device="cpu")
+    if streams is not None:
+        _streams[number] = streams
+        _handles[tensor.untyped_storage()] = streams
+    return tensor
+
+
+def _form(tensor: torch.Tensor) -> Form:
+    return tuple(tensor.shape), tensor.dtype, tensor.device
+
+
+class OpaqueCalls:
+    """Makes the opaque calls of one program while the compiler traces it, and keeps them alive."""
+
+    def __init__(self) -> None:
+        self._own: list[_OpaqueCall] = []
+        self.token: torch.Tensor | None = None
+        """Each call takes it from the one before. Inductor keeps effects, but only data keeps them in order."""
+
+    def call(self, run: Callable[[Tensors], Tensors], tensors: Tensors, results: Sequence[Form]) -> Tensors:
+        number = next(_numbers)
+        self._own.append(_OpaqueCall(run, results))
+        _calls[number] = self._own[-1]
+        # The compiler's cache on disk tells programs apart by their text, so the forms are spelled out.
+        arguments = number, repr(results), self.token, [tensor.detach() for tensor in tensors]
+        *returned, self.token = torch.ops.shardlang.call.default(*arguments)
+        return returned
+
+    def step(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """One of the functions in `steps`, on routes that are opaque."""
+
+        def hidden(runner: Runner | None) -> Runner | None:
+            return runner if runner is None or runner.buckets[0].first.action == "none" else _OpaqueRunner(self, runner)
+
+        @functools.wraps(function)
+        def on_hidden(forward: Runner, backward: Runner | None, *args: Any) -> Any:
+            return function(hidden(forward), hidden(backward), *args)
+
+        return on_hidden
+
+    def op(self, function: Callable[..., Any], results: Sequence[Form], differentiable: Sequence[bool]) -> Any:
+        """A generated function of one op. Its backward runs it again, since the compiler holds what is saved."""
+        return lambda *args: _OpaqueOp.apply(self, function, results, differentiable, *args)
+
+    def fresh(self, *tensors: torch.Tensor) -> Tensors:
+        """Copies that the compiler cannot see through, so that it really runs a checkpoint again."""
+        if not torch.is_grad_enabled():
+            return tensors
+        return _Fresh.apply(self, *tensors)
+
+
+class _OpaqueRunner(Runner):
+    def __init__(self, opaque_calls: OpaqueCalls, runner: Runner) -> None:
+        super().__init__(runner.buckets)
+        self.opaque_calls, self.runner = opaque_calls, runner
+
+    def _results(self, tensors: Tensors) -> list[Form]:
+        return [(shape, dtype, tensors[0].device) for bucket in self.buckets for shape, dtype in bucket.results]
+
+    def __call__(self, tensors: Tensors) -> Tensors:
+        return self.opaque_calls.call(self.runner, tensors, self._results(tensors))
+
+    def start(self, tensors: Tensors) -> Wait:
+        results, waits = self._results(tensors), dict[int, Wait]()
+
+        def start(real: Tensors) -> Tensors:
+            # The compiler uses an input's memory again as soon as this returns. A bucket is a copy already.
+            copied = len(real) > 1 and self.buckets[0].first.communicates
+            waits[threading.get_ident()] = self.runner.start(real if copied else [tensor.clone() for tensor in real])
+            return []
+
+        self.opaque_calls.call(start, tensors, [])
+        return lambda: self.opaque_calls.call(lambda _: waits.pop(threading.get_ident())(), [], results)
+
+
+class _Fresh(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, opaque_calls: OpaqueCalls, *tensors: torch.Tensor) -> Any:
+        copies = opaque_calls.call(lambda real: real, tensors, [_form(tensor) for tensor in tensors])
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(copy for copy, tensor in zip(copies, tensors) if not tensor.requires_grad))
+        return tuple(copies)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
+        return None, *gradients
+
+
+class _OpaqueOp(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, opaque_calls: OpaqueCalls, function: Any, results: Any, differentiable: Any, *args: torch.Tensor
+    ) -> Any:
+        ctx.opaque_calls, ctx.function, ctx.differentiable = opaque_calls, function, differentiable
+        ctx.save_for_backward(*args)
+        flags = [arg.requires_grad for arg in args]
+        outputs = opaque_calls.call(lambda real: _own(lambda: _eagerly(function, real, flags)[1]), args, results)
+        ctx.mark_non_differentiable(*(out for out, flag in zip(outputs, differentiable) if not flag))
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        args, flags, function = ctx.saved_tensors, ctx.needs_input_grad[4:], ctx.function
+
+        def run(real: Tensors) -> Tensors:
+            leaves, outputs = _eagerly(function, real[: len(flags)], flags, backward=True)
+            roots, seeds = zip(*[(out, g) for out, g in zip(outputs, real[len(flags) :]) if out.requires_grad])
+            with compat.plain_eager():
+                return torch.autograd.grad(roots, leaves, seeds, materialize_grads=True)
+
+        forms = [_form(arg) for arg, flag in zip(args, flags) if flag]
+        found = iter(ctx.opaque_calls.call(lambda real: _own(lambda: run(real)), [*args, *gradients], forms))
+        return None, None, None, None, *(next(found) if flag else None for flag in flags)
+
+
+def _own(kernel: Callable[[], Tensors]) -> Tensors:
+    """The compiler writes into a result's memory, so one that the kernel still holds is copied."""
+    results = [result.detach() for result in kernel()]
+    return [result.clone() if compat.shares_memory(result) else result for result in results]
+
+
+def _eagerly(function: Any, args: Tensors, flags: Sequence[bool], backward: bool = False) -> tuple[Tensors, Tensors]:
+    """The inputs that have a gradient, and the outputs. The first argument is the ticket."""
+
+    def save(tensor: torch.Tensor) -> torch.Tensor:
+        # A kernel's backward may write into what it saved, and the compiler takes its operands to stay as they are.
+        given = backward and any(compat.same_storage(tensor, arg) for arg in args)
+        return tensor.detach().clone() if given else tensor.detach()
+
+    with compat.plain_eager(), torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor):
+        inputs = [arg.detach().requires_grad_(flag) for arg, flag in zip(args[1:], flags[1:])]
+        return [x for x in inputs if x.requires_grad], function(_streams.get(int(args[0])), *inputs)

@@ -1,0 +1,338 @@
+"""Writes one rank's program as straight-line Python on plain local tensors.
+
+Only numbers and names that are made here go into the source. Everything else is a constant that it refers to.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import hashlib
+import keyword
+import linecache
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import torch
+
+from shardlang import compat
+from shardlang.codegen.bindings import binding
+from shardlang.communication import autograd_functions
+from shardlang.communication.backend import Backend
+from shardlang.communication.bucket_buffer import BucketBuffer
+from shardlang.communication.local_transfer import LocalTransfer
+from shardlang.communication.regather import RELEASES, Tape
+from shardlang.communication.remat import Checkpoint
+from shardlang.graph.flow import gradient_sources
+from shardlang.graph.nodes import Finish, Graph, Node, Op, Ref, Regather, Release, Reshard, ReshardGroup, Start, Value
+from shardlang.graph.per_rank import PerRank
+from shardlang.graph.regions import Entry, Region, with_regions
+from shardlang.language.mesh_shape import Coords
+from shardlang.planning.alias_analysis import is_opaque
+from shardlang.planning.ordering import relabels
+from shardlang.planning.schedule import starts_regathers
+
+if TYPE_CHECKING:
+    from shardlang.codegen.opaque_calls import OpaqueCalls
+
+
+@attrs.frozen
+class Code:
+    source: str
+    entry: str
+    names: Mapping[str, Any]
+    """What the source refers to."""
+    regions: Mapping[str, tuple[str, tuple[bool, ...]]]
+    """For the name of each checkpoint: its function, and which of its outputs have a gradient."""
+    opaque: Mapping[str, Callable[[Any], Any]]
+    """For the name of each function that the compiler must not trace, what makes its stand-in."""
+    hoisted: tuple[str, ...]
+    """The names of the values that the function `constants` returns."""
+
+    def constants(self) -> dict[str, torch.Tensor]:
+        """The tensors that the source refers to, some of which are computed now."""
+        given = {name: value for name, value in self.names.items() if isinstance(value, torch.Tensor)}
+        return given | dict(zip(self.hoisted, self._executed({})["constants"]() if self.hoisted else ()))
+
+    def function(
+        self, backend: Backend, constants: Mapping[str, torch.Tensor], traced: Mapping[str, torch.Tensor] | None = None
+    ) -> Callable[..., Any]:
+        """It takes the call's random streams and the local inputs, and gives the local outputs.
+
+        `traced` has the compiler's stand-ins for the constants.
+        """
+        scope = self._executed(constants)
+        if traced is not None:
+            scope, real = self._executed(traced), scope
+            scope |= {name: hide(real[name]) for name, hide in self.opaque.items()}
+        scope |= {name: Checkpoint(backend, scope[region], flags) for name, (region, flags) in self.regions.items()}
+        return scope[self.entry]
+
+    def _executed(self, constants: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+        scope = {**self.names, **constants}
+        exec(_compiled(self.source), scope)
+        return scope
+
+
+class _NoWork(torch.autograd.Function):
+    """Stands for an op on an empty shard, which a kernel may reject. It keeps the autograd graph connected."""
+
+    @staticmethod
+    def forward(ctx: Any, make: Callable[[], torch.Tensor], *inputs: torch.Tensor) -> torch.Tensor:
+        ctx.inputs = [(x.shape, x.dtype, x.device) for x in inputs]
+        return make()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        return None, *(torch.zeros(shape, dtype=dtype, device=device) for shape, dtype, device in ctx.inputs)
+
+
+def generate(
+    graph: Graph, backend: Backend, coords: Coords, name: str = "program", opaque_calls: OpaqueCalls | None = None
+) -> Code:
+    """With `opaque_calls`, the code is for the compiler to trace."""
+    writer = _Writer(backend, coords, gradient_sources(graph))
+    read = {value for node in graph.nodes for value in node.inputs}
+    hoisted = [value for node in graph.constants for value in node.outputs if value in read]
+    names = writer.hoisted(graph.constants, hoisted) if hoisted else ()
+    writer.opaque_calls = opaque_calls
+    entry = writer.function(name, graph.inputs, with_regions(graph), graph.outputs, names)
+    return Code("\n".join(writer.functions), entry, writer.constants, writer.regions, writer.opaque, names)
+
+
+@functools.lru_cache(maxsize=64)
+def _compiled(source: str) -> Any:
+    filename = f"<shardlang {hashlib.sha256(source.encode()).hexdigest()[:8]}>"
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    return compile(source, filename, "exec")
+
+
+def _tuple(names: Sequence[str]) -> str:
+    return ", ".join(names) + "," * (len(names) == 1)
+
+
+class _Writer:
+    def __init__(self, backend: Backend, coords: Coords, sources: Mapping[Value, int]) -> None:
+        self.backend, self.coords, self.sources = backend, coords, sources
+        self.constants: dict[str, Any] = {}
+        self.functions: list[str] = []
+        self.regions: dict[str, tuple[str, tuple[bool, ...]]] = {}
+        self.opaque_calls: OpaqueCalls | None = None
+        self.opaque: dict[str, Callable[[Any], Any]] = {}
+        self.names: dict[Value, str] = {}
+        self.known: dict[Any, str] = {}
+        self.counts: dict[str, int] = {}
+        self.draws: collections.Counter[tuple[str, ...]] = collections.Counter()
+
+    def fresh(self, hint: str) -> str:
+        hint = re.sub(r"[^a-zA-Z0-9]+", "_", hint).strip("_")
+        if (
+            keyword.iskeyword(hint)
+            or not re.fullmatch(r"[a-zA-Z]\w*", hint)
+            or re.fullmatch(r"v\d*|rng|tape|constants|.*_\d+", hint)
+        ):
+            hint = f"fn_{hint}_"
+        self.counts[hint] = self.counts.get(hint, 0) + 1
+        return hint if self.counts[hint] == 1 else f"{hint}_{self.counts[hint]}"
+
+    def constant(self, hint: str, key: Any, make: Callable[[], Any]) -> str:
+        if key not in self.known:
+            self.known[key] = self.fresh(hint)
+            self.constants[self.known[key]] = make()
+        return self.known[key]
+
+    def held(self, hint: str, value: Any) -> str:
+        return self.constant(hint, id(value), lambda: value)
+
+    def bind(self, values: Sequence[Value]) -> list[str]:
+        for value in values:
+            self.names.setdefault(value, f"v{len(self.names)}")
+        return [self.names[value] for value in values]
+
+    def hoisted(self, nodes: Sequence[Node], outputs: Sequence[Value]) -> tuple[str, ...]:
+        lines = self.body(nodes, (), outputs)
+        names = tuple(dict.fromkeys(self.bind(outputs)))
+        self.functions.append("\n".join(["def constants():", *lines, f"    return ({_tuple(names)})", ""]))
+        return names
+
+    def function(
+        self,
+        name: str,
+        inputs: Sequence[Value],
+        entries: Sequence[Entry],
+        outputs: Sequence[Value],
+        hoisted: Sequence[str] = (),
+        first: Sequence[str] = (),
+    ) -> str:
+        name = self.fresh(name)
+        lines = [f"def {name}({', '.join(['rng', *self.bind(inputs)])}):"]
+        # A rank's code is a generator even if it has nothing to yield.
+        lines += ["    yield from ()"] * self.backend.lock_step
+        lines += [f"    {line}" for line in first]
+        lines += self.body(entries, [*self.bind(inputs), *hoisted], outputs)
+        self.functions.append("\n".join([*lines, f"    return ({_tuple(self.bind(outputs))})", ""]))
+        return name
+
+    def body(self, entries: Sequence[Entry], given: Sequence[str], outputs: Sequence[Value]) -> list[str]:
+        """The lines that run `entries`, and drop each value of their own at its last use."""
+        taped = any(isinstance(entry, Release) for entry in entries)
+        statements = [(self.statement(entry), entry) for entry in entries]
+        last_use = {
+            self.names[v]: i for i, (s, entry) in enumerate(statements) if s for v in entry.outputs + entry.inputs
+        }
+        dead: dict[int, list[str]] = {}
+        for variable in last_use.keys() - {*given, *self.bind(outputs)}:
+            dead.setdefault(last_use[variable], []).append(variable)
+        lines = [f"tape = {self.held('Tape', Tape)}()"] if taped else []
+        for index, (statement, entry) in enumerate(statements):
+            if not statement:
+                continue
+            if taped and starts_regathers(entry):
+                marked = [value for value in entry.outputs if value.requires_grad]
+                statement += f"; tape.mark({', '.join(self.bind(marked if isinstance(entry, Op) else marked[:1]))})"
+            if index in dead:
+                statement += f"; del {', '.join(sorted(dead[index]))}"
+            contexts = ["tape.reading"] * entry.rereads * taped
+            if statement.startswith("with "):
+                context, _, statement = statement.removeprefix("with ").partition(": ")
+                contexts.append(context)
+            lines.append(f"with {', '.join(contexts)}: {statement}" if contexts else statement)
+        return [f"    {line}" for line in lines]
+
+    def statement(self, entry: Entry) -> str:
+        if isinstance(entry, Region):
+            return self.region(entry)
+        if isinstance(entry, Regather):
+            return f"tape.gather_here({self.names[entry.inputs[0]]})"
+        if isinstance(entry, Release):
+            return f"{self.step(entry)}; tape.free_here({self.names[entry.outputs[0]]})"
+        if relabels(entry):
+            self.names[entry.outputs[0]] = self.names[entry.inputs[0]]
+            return ""
+        if isinstance(entry, Reshard | ReshardGroup):
+            return self.step(entry)
+        assert isinstance(entry, Op)
+        users_own = is_opaque(entry) and not isinstance(entry.target, compat.OpOverload)
+        return (
+            self.opaque_op(entry, self.opaque_calls)
+            if self.opaque_calls and (entry.random or users_own)
+            else self.op(entry)
+        )
+
+    def call(self, step: str, arguments: str) -> str:
+        return f"yield {step}, {arguments}" if self.backend.lock_step else f"{step}({arguments})"
+
+    def connected(self, inputs: Sequence[Value], reached: Sequence[Value]) -> list[str]:
+        """The arguments of one autograd node. Backward would visit the makers of those that get no gradient too."""
+        cut = [value.requires_grad and not (self.sources[value] and value in reached) for value in inputs]
+        return [name + ".detach()" * flag for name, flag in zip(self.bind(inputs), cut)]
+
+    def region(self, region: Region) -> str:
+        # Two inputs may be one variable here, and each is a parameter of its own there.
+        arguments, outer = self.connected(region.inputs, region.inputs), dict(self.names)
+        self.names = {value: f"v{index}" for index, value in enumerate(region.inputs)}
+        own = _tuple(self.bind(region.inputs))
+        first = [f"{own} = {self.held('fresh', self.opaque_calls.fresh)}({own})"] if self.opaque_calls else []
+        function = self.function("region", region.inputs, region.nodes, region.outputs, first=first)
+        self.names = outer
+        constant = self.fresh("checkpoint")
+        self.regions[constant] = (function, tuple(value.requires_grad for value in region.outputs))
+        return f"{_tuple(self.bind(region.outputs))} = {self.call(constant, '(' + _tuple(['rng', *arguments]) + ')')}"
+
+    def step(self, node: Reshard | ReshardGroup) -> str:
+        transfers, spare = tuple(part.transfer for part in node.parts), node.parts[0].spare
+        # The compiler takes a custom op to leave its inputs alone.
+        spare = (False, False) if self.opaque_calls else spare
+        first, differentiable = transfers[0], node.outputs[0].requires_grad
+        hint = f"{first.action if first.action != 'none' else 'backward_' + first.dual.action}_{'_'.join(first.group)}"
+        arguments, results = ", ".join(self.bind(node.inputs)), _tuple(self.bind(node.outputs))
+        if isinstance(node, Reshard) and not (differentiable or first.communicates or self.opaque_calls):
+            local = self.constant(hint, first, lambda: LocalTransfer(first, self.coords).local)
+            return f"{self.names[node.outputs[0]]} = {local}({arguments})"
+        function = autograd_functions.whole if differentiable else autograd_functions.forward_only
+        if isinstance(node, Start | Finish):
+            function = autograd_functions.start if isinstance(node, Start) else autograd_functions.finish
+            hint = f"{function.__name__}_{hint}"
+        if isinstance(node, Release):
+            function, hint = RELEASES[node.once], "release"
+
+        def make() -> Any:
+            backward = BucketBuffer([t.dual for t in transfers], self.coords, spare[1]) if differentiable else None
+            forward = BucketBuffer(transfers, self.coords, spare[0])
+            return self.backend.step(self.hidden(function), forward, backward)
+
+        step = self.constant(hint, (function, transfers, differentiable, spare), make)
+        return f"{results} = {self.call(step, arguments)}"
+
+    def hidden(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return self.opaque_calls.step(function) if self.opaque_calls else function
+
+    def opaque_op(self, node: Op, opaque_calls: OpaqueCalls) -> str:
+        name, inputs = self.fresh(f"opaque_{node.name}"), list(dict.fromkeys(node.inputs))
+        arguments = self.connected(inputs, [node.inputs[index] for own in node.reaches for index in own])
+        outer, self.names = self.names, {value: f"v{index}" for index, value in enumerate(inputs)}
+        header = f"def {name}({', '.join(['rng', *self.bind(inputs)])}):"
+        self.functions.append(f"{header}\n    {self.op(node)}\n    return ({_tuple(self.bind(node.outputs))})\n")
+        self.names = outer
+        forms = [(v.layout.local_shape(v.shape, self.coords), v.dtype, v.device) for v in node.outputs]
+        self.opaque[name] = lambda function: opaque_calls.op(function, forms, [v.requires_grad for v in node.outputs])
+        return f"{_tuple(self.bind(node.outputs))} = {name}({', '.join(['rng', *arguments])})"
+
+    def op(self, node: Op) -> str:
+        inputs, outputs = self.bind(node.inputs), self.bind(node.outputs)
+        shapes = [value.layout.local_shape(value.shape, self.coords) for value in node.outputs]
+        if node.random:
+            self.draws[node.outputs[0].layout.axes("V")] += 1
+        split = any("S" in value.layout.kinds for value in node.inputs)
+        if split and (all(0 in shape for shape in shapes) or any(not e.at(self.coords) for e in node.contracted)):
+            return "; ".join(self.no_work(node, i, shape, inputs) for i, shape in enumerate(shapes))
+        device = node.outputs[0].device
+        arguments = [self.argument(arg, inputs, device) for arg in node.args]
+        arguments += [f"{key}={self.argument(arg, inputs, device)}" for key, arg in node.kwargs]
+        function = binding(node)
+        label = node.name if node.target is not function else getattr(function, "__name__", node.name)
+        call = f"{self.held(node.name if label == 'apply' else label, function)}({', '.join(arguments)})"
+        if node.picks is not None and node.picks != tuple(range(len(outputs))):
+            targets = ["_"] * (node.picks[-1] + 1)
+            for pick, output in zip(node.picks, outputs):
+                targets[pick] = output
+            outputs = targets
+        line = f"{outputs[0]} = {call}" if node.picks is None else f"{', '.join(outputs)}, *_ = {call}"
+        return f"with {self.draw(node)}: {line}" if node.random else line
+
+    def draw(self, node: Op) -> str:
+        axes = [a for a in self.backend.shape.axes if any(v.layout.kind(a) in "SV" for v in node.inputs + node.outputs)]
+        # Ragged pieces may run different V ops, which must not shift the streams that their ranks share.
+        varying = node.outputs[0].layout.axes("V")
+        number = (self.draws[varying], *map(self.backend.shape.axes.index, varying))
+        device = self.constant("device", node.outputs[0].device, lambda: node.outputs[0].device)
+        if node.random == "whole":
+            return f"rng.draw_whole({number}, {device})"
+        return f"rng.draw({number}, {self.backend.shape.rank(self.coords, axes)}, {device})"
+
+    def no_work(self, node: Op, index: int, shape: Sequence[int], inputs: Sequence[str]) -> str:
+        value = node.outputs[index]
+        make = functools.partial(torch.full, shape, node.identity, dtype=value.dtype, device=value.device)
+        skip = self.held("empty_shard", functools.partial(_NoWork.apply, make))
+        return f"{self.names[value]} = {skip}({', '.join(inputs[i] for i in node.reaches[index])})"
+
+    def argument(self, arg: Any, inputs: Sequence[str], device: torch.device) -> str:
+        kind = type(arg)
+        if kind is Ref:
+            return inputs[arg.index]
+        if kind is list or kind is tuple:
+            items = [self.argument(item, inputs, device) for item in arg]
+            return f"[{', '.join(items)}]" if kind is list else f"({_tuple(items)})"
+        if arg is None or kind is bool or kind is int or (kind is float and math.isfinite(arg)):
+            return repr(arg)
+        if isinstance(arg, PerRank):
+            found = arg.at(self.coords)
+            return (
+                repr(found)
+                if isinstance(found, int)
+                else self.constant("indices", (arg, device), lambda: found.to(device))
+            )
+        return self.held(str(arg).removeprefix("torch.") if kind is torch.dtype else kind.__name__.lower(), arg)

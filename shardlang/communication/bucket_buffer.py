@@ -1,0 +1,63 @@
+"""One rank's part in the transfers that share a collective: what it sends, and what it makes of the reply."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from shardlang import compat
+from shardlang.communication.local_transfer import LocalTransfer
+from shardlang.graph.transfers import Transfer
+from shardlang.language.mesh_shape import Coords
+
+Tensors = Sequence[torch.Tensor]
+
+
+class BucketBuffer:
+    def __init__(self, transfers: Sequence[Transfer], coords: Coords, spare: bool = False) -> None:
+        """A `spare` tensor is one that nothing else reads."""
+        self.parts = [LocalTransfer(transfer, coords) for transfer in transfers]
+        self.first, self.spare = self.parts[0], spare
+        self.ways = transfers[0].source.mesh.size(*self.first.group)
+        self.results = [(t.target.local_shape(t.shape, coords), t.cast or t.dtype) for t in transfers]
+        """The shape and dtype of each tensor that comes out."""
+        # A buffer has a row for each member where it holds the chunks of a split.
+        self._rows_sent = (self.ways,) * (self.first.new is not None)
+        self._rows_received = (self.ways,) * (self.first.old is not None)
+        pieces = [part.piece for part in self.parts]
+        self._sizes = [math.prod(piece) for piece in pieces]
+        self._shapes = [(*self._rows_received, *piece) for piece in pieces]
+        first = transfers[0]
+        as_it_is = first.dtype == first.wire_dtype == self.results[0][1] and first.dtype.is_floating_point
+        even = all(chunker.regular and chunker.blocks == 1 for chunker in (self.first.old, self.first.new) if chunker)
+        self.plain = len(transfers) == 1 and first.combine == "sum" and as_it_is and first.dtype.itemsize > 1 and even
+        """Whether it is one tensor of floats that needs no cast or padding, as most of tensor parallelism is."""
+
+    def may_overwrite(self) -> bool:
+        # A selective checkpoint around the call keeps products, and hands them out again.
+        return self.spare and not compat.saved_tensors_are_hooked()
+
+    def local(self, tensors: Tensors) -> Tensors:
+        return [part.local(x) for part, x in zip(self.parts, tensors)]
+
+    def send(self, tensors: Tensors) -> torch.Tensor:
+        """A contiguous buffer. That of an all-reduce, which works in place, is one that nothing else reads."""
+        first = self.first
+        if len(tensors) > 1:
+            rows = self._rows_sent
+            return torch.cat([e.send(x).reshape(*rows, n) for e, x, n in zip(self.parts, tensors, self._sizes)], -1)
+        buffer = first.send(tensors[0])
+        if buffer is tensors[0] and first.action == "all_reduce" and not self.may_overwrite():
+            return buffer.clone(memory_format=torch.contiguous_format)
+        return buffer.contiguous()
+
+    def receive(self, buffer: torch.Tensor) -> Tensors:
+        if len(self.parts) == 1:
+            return (self.first.receive(buffer),)
+        # Gathered weights are freed one by one, so each gets memory of its own.
+        split: Any = torch.split_with_sizes_copy if self._rows_received else torch.split_with_sizes
+        pieces = split(buffer, self._sizes, -1)
+        return [e.receive(piece.view(shape)) for e, piece, shape in zip(self.parts, pieces, self._shapes)]

@@ -1,0 +1,1 @@
+"""Conversions between `Sharded` values and DTensors."""

@@ -1,0 +1,19 @@
+"""Dead code elimination: removes the nodes that no output depends on."""
+
+from __future__ import annotations
+
+import attrs
+
+from shardlang.graph.nodes import Graph, Node, Op
+
+
+def eliminate_dead_code(graph: Graph) -> Graph:
+    """Removes what no output depends on."""
+    needed = set(graph.outputs)
+    kept: list[Node] = []
+    for node in reversed(graph.nodes):
+        # One device's random stream moves on even where nothing reads the numbers.
+        if not needed.isdisjoint(node.outputs) or (isinstance(node, Op) and node.random == "whole"):
+            needed.update(node.inputs)
+            kept.append(node)
+    return attrs.evolve(graph, nodes=tuple(reversed(kept)))

@@ -1,0 +1,146 @@
+"""What an op does with memory: which inputs its outputs alias, and what it keeps for backward."""
+
+from __future__ import annotations
+
+import math
+import types
+from collections.abc import Collection
+from typing import Any
+
+import attrs
+import torch
+
+from shardlang import compat
+from shardlang.graph.nodes import Graph, Node, Op, Ref, Reshard, Value, map_args
+from shardlang.graph.per_rank import PerRank
+from shardlang.language.chunks import local_sizes
+
+aten = torch.ops.aten
+
+CASTS = {aten.to.dtype, aten.to.dtype_layout, aten.to.device, aten.to.other, aten.type_as.default, compat.TO_COPY}
+CONTRACTIONS = {aten.linear.default, aten.matmul.default, aten.mm.default, aten.bmm.default, aten.addmm.default}
+"""They keep no output for backward, and give new tensors as outputs and as their factors' gradients."""
+
+_META = torch.device("meta")
+_MOST_REMEMBERED = 20_000
+
+
+@attrs.frozen
+class AliasInfo:
+    views: tuple[int | None, ...]
+    """For each output, the input whose memory it shares."""
+    saved_inputs: tuple[int, ...] = ()
+    saved_outputs: tuple[int, ...] = ()
+    saved_bytes: int = 0
+    """What else it keeps."""
+
+
+_remembered: dict[Any, AliasInfo] = {}
+
+
+def shard_sizes(value: Value) -> list[Collection[int]]:
+    """For each dimension, the sizes that ranks hold of it."""
+    return [local_sizes(n, splits) or () for n, splits in zip(value.shape, value.layout.splits)]
+
+
+def local_bytes(value: Value) -> int:
+    """On the first rank, which holds the most."""
+    return math.prod(value.layout.largest_shape(value.shape)) * value.dtype.itemsize
+
+
+def is_opaque(op: Op) -> bool:
+    """Whether the op runs the user's own code, which may have state."""
+    if isinstance(op.target, compat.OpOverload):
+        return op.target.namespace != "aten"
+    if isinstance(op.target, types.FunctionType):
+        return not op.target.__module__.startswith("shardlang.rules") or op.target.__module__.endswith("registered")
+    return op.target not in (torch.clone, torch.sum)
+
+
+def is_view(op: Op) -> bool:
+    """Whether the op's schema lets it return its input's memory."""
+    return isinstance(op.target, compat.OpOverload) and any(r.alias_info for r in compat.schema(op.target).returns)
+
+
+def alias_info(op: Op) -> AliasInfo:
+    """Found by running the first rank's call on meta tensors. A device's own kernel may keep other things."""
+    if is_opaque(op):
+        return _keeping_inputs(op)
+    tensors = tuple((v.shape, v.layout, v.dtype, v.requires_grad) for v in op.inputs)
+    key = (op.target, _hashable(op.args), _hashable(op.kwargs), tensors)
+    if key not in _remembered:
+        if len(_remembered) >= _MOST_REMEMBERED:
+            _remembered.clear()
+        _remembered[key] = _try(op)
+    return _remembered[key]
+
+
+def escaping(graph: Graph) -> set[Value]:
+    """The values whose memory the caller may get, and write into."""
+    return _with_aliased(graph, set(graph.outputs))
+
+
+def writable(graph: Graph) -> set[Value]:
+    """Those that escape, and those that the user's own kernels get: a backward may write into what it saved."""
+    kernels = [n for n in graph.nodes if isinstance(n, Op) and any(n.reaches) and is_opaque(n)]
+    return _with_aliased(graph, {*graph.outputs, *(value for kernel in kernels for value in kernel.inputs)})
+
+
+def _with_aliased(graph: Graph, found: set[Value]) -> set[Value]:
+    for node in reversed(graph.nodes):
+        if not found.isdisjoint(node.outputs) and _may_alias(node):
+            found.update(node.inputs)
+    return found
+
+
+def _may_alias(node: Node) -> bool:
+    if isinstance(node, Op):
+        return is_opaque(node) or is_view(node) or any(index is not None for index in alias_info(node).views)
+    return not isinstance(node, Reshard) or node.transfer.action in ("none", "keep_one")
+
+
+def _hashable(args: Any) -> Any:
+    if type(args) in (tuple, list):
+        return tuple([_hashable(arg) for arg in args])
+    return args.shape if isinstance(args, torch.Tensor) else args
+
+
+def _keeping_inputs(op: Op) -> AliasInfo:
+    differentiable = any(value.requires_grad for value in op.outputs)
+    return AliasInfo((None,) * len(op.outputs), tuple(range(len(op.inputs))) if differentiable else ())
+
+
+def _try(op: Op) -> AliasInfo:
+    if op.target is aten.scaled_dot_product_attention.default:
+        # On the meta device it would keep its scores, which the fused kernels do not.
+        return attrs.evolve(_keeping_inputs(op), saved_outputs=(0,) * op.outputs[0].requires_grad)
+    first = dict.fromkeys(op.outputs[0].layout.mesh.axes, 0)
+    saved: list[torch.Tensor] = []
+
+    def fill(arg: Any) -> Any:
+        if isinstance(arg, PerRank):
+            arg = arg.at(first)
+        if isinstance(arg, torch.Tensor):
+            return arg.to(_META)
+        return inputs[arg.index] if isinstance(arg, Ref) else _META if isinstance(arg, torch.device) else arg
+
+    if not op.inputs:
+        return _keeping_inputs(op)
+    with compat.plain_eager(), torch.autograd.graph.saved_tensors_hooks(saved.append, lambda packed: packed):
+        inputs = [
+            torch.empty(v.layout.largest_shape(v.shape), dtype=v.dtype, device=_META, requires_grad=v.requires_grad)
+            for v in op.inputs
+        ]
+        try:
+            returned = op.target(*map_args(fill, op.args), **{name: map_args(fill, arg) for name, arg in op.kwargs})
+        except Exception:
+            # Some kernels reject an empty shard, which a rank then skips.
+            return _keeping_inputs(op)
+    outputs = [returned] if op.picks is None else [returned[pick] for pick in op.picks]
+    storages = {id(storage): storage for storage in (tensor.untyped_storage() for tensor in saved)}
+    kept = [
+        tuple(i for i, t in enumerate(ts) if storages.pop(id(t.untyped_storage()), None) is not None)
+        for ts in (inputs, outputs)
+    ]
+    views = tuple(next((i for i, x in enumerate(inputs) if compat.same_storage(x, out)), None) for out in outputs)
+    return AliasInfo(views, kept[0], kept[1], sum(storage.nbytes() for storage in storages.values()))

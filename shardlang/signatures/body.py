@@ -1,0 +1,90 @@
+"""Runs a `shard_fn`'s body inside a trace, holding its arguments and results to its signature."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import attrs
+import torch
+
+from shardlang import trees
+from shardlang.errors import Source, refuse
+from shardlang.graph.tuning import Tuning
+from shardlang.language.types import Type
+from shardlang.runtime.sharded import Sharded
+from shardlang.signatures.signature import Signature
+from shardlang.tracing.builder import Options, Trace
+from shardlang.tracing.lifting import lift
+from shardlang.tracing.retyping import enforce
+
+
+def is_tensor(leaf: Any) -> bool:
+    return isinstance(leaf, torch.Tensor | Sharded)
+
+
+def verbatim(text: str) -> str:
+    """Text that `str.format` leaves as it is."""
+    return text.replace("{", "{{").replace("}", "}}")
+
+
+@attrs.frozen(eq=False)
+class Body:
+    """A function with its signature and options."""
+
+    function: Callable[..., Any]
+    signature: Signature
+    options: Options
+    tuning: Tuning = attrs.field(factory=Tuning)
+
+    def enter(self, trace: Trace, args: Any, kwargs: Any) -> Any:
+        """Inlines the function. Its arguments may be tracers or tensors from outside."""
+        name, call_site = self.signature.name, Source.here()
+        typed: dict[tuple[int, Type | None], Any] = {}
+
+        def argument(leaf: Any, wanted: Type | None, path: str) -> Any:
+            if not is_tensor(leaf):
+                return leaf
+            trace.source, subject = call_site, f"argument {path} of {name}()"
+            mismatch = f"The {verbatim(subject)} is {{}}, but its signature says {{}}."
+            if (key := (id(leaf), wanted)) not in typed:
+                typed[key] = enforce(trace, lift(trace, leaf), wanted or Type(), subject, mismatch, parameter=True)
+            return typed[key]
+
+        def result(leaf: Any, wanted: Type | None, path: str) -> Any:
+            if not is_tensor(leaf):
+                return leaf
+            tracer, which = lift(trace, leaf), path.removeprefix("result")
+            trace.source = trace.origins.get(tracer.value, self.signature.source)
+            mismatch = f"{verbatim(name + '()' + which)} returns {{}}, but its signature says {{}}."
+            return enforce(trace, tracer, wanted or Type(), f"{path} of {name}()", mismatch)
+
+        outer, trace.options = trace.options, self.options.within(trace.options)
+        try:
+            bound = self.signature.bind(args, kwargs, argument)
+            containers = [(path, *found) for path, value in bound.arguments.items() for found in _containers(value)]
+            returned = self.function(*bound.args, **bound.kwargs)
+            self._check_unchanged(containers, returned)
+            return trees.map_with_prefix(result, returned, self.signature.result, "result")
+        finally:
+            trace.options = outer
+
+    def _check_unchanged(self, containers: list[tuple[str, Any, trees.Branch]], returned: Any) -> None:
+        """The function has copies of its lists and dicts, so a change reaches the caller only if it is returned."""
+        results = {id(container) for container, _ in _containers(returned)}
+        for path, container, before in containers:
+            now = trees.branch(container) or before
+            same = list(now.keys) == list(before.keys) and all(map(operator.is_, now.children, before.children))
+            if not same and id(container) not in results:
+                what = f"{self.signature.name}() changes a {type(container).__name__} in its argument {path}."
+                advice = "Its caller would not see that. Return the new value, or change a copy."
+                raise refuse(what, advice, self.signature.source)
+
+
+def _containers(tree: Any) -> Iterator[tuple[Any, trees.Branch]]:
+    """Each container in a tree, with what it holds now."""
+    if level := trees.branch(tree):
+        yield tree, attrs.evolve(level, children=list(level.children))
+        for child in level.children:
+            yield from _containers(child)

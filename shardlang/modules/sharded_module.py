@@ -19,7 +19,7 @@ from shardlang import trees
 from shardlang.api.local_tensors import is_split, local_tensors
 from shardlang.api.plan import Plan
 from shardlang.api.shard_fn import ShardFn, shard_fn
-from shardlang.checkpoint import distributed_checkpoint, optimizer_state, state_dicts
+from shardlang.checkpoint import distributed_checkpoint, optimizer_state, state_dicts, training_state
 from shardlang.checkpoint.safetensors_files import load_safetensors
 from shardlang.errors import Source, refuse
 from shardlang.language.types import Type
@@ -203,28 +203,11 @@ class ShardedModule:
 
         Only once that is complete are all but the newest `keep` removed. Every rank must call it.
         """
-        # A checkpoint stores a tuple as one object, whatever is inside it.
-        saved = {"model": self.state_dict(), "random": self.random_state_dict(), "extra": (extra,)}
-        if optimizer is not None:
-            saved["optimizer"] = self.optimizer_state_dict(optimizer)
-        return distributed_checkpoint.save(saved, folder, self.mesh, keep)
+        return training_state.save(self._forward.weights, self.mesh, folder, optimizer, extra, keep)
 
     def load_checkpoint(self, folder: Path, optimizer: torch.optim.Optimizer | None = None) -> Any:
         """Loads a distributed checkpoint, or the newest complete one in a folder, and returns its `extra`."""
-        checkpoint = distributed_checkpoint.Checkpoint(folder, self.mesh)
-        saved = checkpoint.weight_entries(self._forward.weights)
-        if checkpoint.is_own:
-            saved["random"] = self.random_state_dict()
-        has_extra = checkpoint.is_own and "extra" in checkpoint.stored
-        extra = checkpoint.read({"extra": ()})["extra"][0] if has_extra else None
-        if optimizer is not None:
-            saved["optimizer"] = checkpoint.optimizer_entries(self.params, optimizer)
-        checkpoint.read(saved)
-        if optimizer is not None:
-            self.load_optimizer_state_dict(optimizer, saved["optimizer"])
-        if checkpoint.is_own:
-            self.load_random_state_dict(saved["random"])
-        return extra
+        return training_state.load(self._forward.weights, self.mesh, folder, optimizer)
 
     def __deepcopy__(self, memo: Any) -> ShardedModule:
         state_dicts.require_loaded(self._forward.weights)

@@ -15,6 +15,20 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "real_ranks: runs in a pool of processes")
+    config.addinivalue_line("markers", "cuda: is in tests/cuda")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name == "cuda":
+            item.add_marker("cuda")
+        elif {"ranks", "eight_ranks"} & set(item.fixturenames):
+            item.add_marker("real_ranks")
+
+
 @pytest.fixture(scope="session")
 def ranks():
     """Four Gloo processes: `ranks.run(fn, *args)` returns what `fn(*args)` gives on each."""
@@ -22,7 +36,7 @@ def ranks():
         yield pool
 
 
-@pytest.fixture(params=["simulated", "distributed"])
+@pytest.fixture(params=["simulated", pytest.param("distributed", marks=pytest.mark.real_ranks)])
 def on_four(request):
     """Runs `check(mesh, ...)` on four ranks of either backend."""
     if request.param == "simulated":

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import io
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -19,6 +20,8 @@ LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 GROUP_TIMEOUT = datetime.timedelta(seconds=120)
 # After one rank fails, the others get this long to report: the first error to arrive may only be an effect.
 GRACE_SECONDS = 0.5
+# These take seconds to import, so the fork server pays once for every rank and every restart.
+PRELOADED = ["torch", "torch._dynamo", "torch.distributed.tensor", "pytest"]
 
 
 class RankError(AssertionError):
@@ -28,12 +31,16 @@ class RankError(AssertionError):
 class Ranks:
     """`size` processes in one process group. They start on first use, and again after a failure."""
 
-    def __init__(self, size, backend="gloo", grace=GRACE_SECONDS, prepare=None):
-        """`prepare` is a module-level function that each process calls before its first job."""
-        self.prepare = prepare
+    backend = "gloo"
+    prepare = None
+    """A module-level function that each process calls before its first job."""
+
+    def __init__(self, size, backend=None, grace=GRACE_SECONDS, prepare=None):
+        """Without a `backend`, the pool has the class's backend and `prepare`, which tests/cuda/suite.py changes."""
+        if backend or prepare:
+            self.backend, self.prepare = backend or "gloo", prepare
         self.size = size
         self.grace = grace
-        self.backend = backend
         self._workers = []
         self._pipes = []
 
@@ -71,8 +78,7 @@ class Ranks:
 
     def _start(self):
         context = multiprocessing.get_context("forkserver")
-        # These take seconds to import, so the server pays once for every rank and every restart.
-        context.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.tensor", "pytest"])
+        context.set_forkserver_preload(PRELOADED)
         self._folder = tempfile.TemporaryDirectory()
         store = os.path.join(self._folder.name, "store")
         for rank in range(self.size):
@@ -115,6 +121,20 @@ def _take_a_gpu(rank, size):
     torch.cuda.set_device(rank % gpus)
 
 
+class _ToTheCpu(pickle.Pickler):
+    """Pickles a GPU's tensors as the CPU's, so that a test can compare the results of different ranks."""
+
+    def reducer_override(self, value):
+        if type(value) in (torch.Tensor, torch.nn.Parameter) and value.is_cuda:
+            return value.detach().cpu().requires_grad_(value.requires_grad).__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        return NotImplemented
+
+
+def _pickled(value):
+    _ToTheCpu(file := io.BytesIO()).dump(value)
+    return file.getvalue()
+
+
 def _serve(rank, size, backend, store, pipe, prepare):
     os.environ.update(
         RANK=str(rank),
@@ -139,7 +159,7 @@ def _serve(rank, size, backend, store, pipe, prepare):
             return
         try:
             fn, args, kwargs = pickle.loads(job)
-            reply = pickle.dumps((True, fn(*args, **kwargs)))
+            reply = _pickled((True, fn(*args, **kwargs)))
         except BaseException:  # pytest's own failures are not `Exception`s
             reply = pickle.dumps((False, traceback.format_exc()))
         pipe.send_bytes(reply)

@@ -1,1 +1,1 @@
-"""Checks for a machine with a GPU: `python -m tests.cuda`."""
+"""Tests of the CUDA code: `python -m tests.cuda`, or without a GPU `python -m tests.cuda --stand-in`."""

@@ -1,10 +1,18 @@
-"""A pytest plugin that runs every test that takes the `ranks` fixture, on NCCL ranks whose tensors are on GPUs."""
+"""A pytest plugin that moves tests that were written for the CPU to the GPU.
 
+Every pool of ranks uses NCCL, and a rank's tensors are on its GPU. In a test without ranks, tensors and simulated
+meshes are on the GPU. The tests in this folder choose their own devices, and are left as they are.
+"""
+
+import contextlib
 import functools
 
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
+
+import shardlang as sl
+from tests.ranks import Ranks
 
 
 class _SeededOnTheCpu(TorchFunctionMode):
@@ -12,28 +20,36 @@ class _SeededOnTheCpu(TorchFunctionMode):
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if kwargs.get("generator") is None or any(isinstance(arg, torch.Tensor) for arg in args):
+        on_cpu = kwargs.get("generator") is not None and kwargs["generator"].device.type == "cpu"
+        if not on_cpu or any(isinstance(arg, torch.Tensor) for arg in args):
             return function(*args, **kwargs)
         drawn = function(*args, **{**kwargs, "device": "cpu"})
         return drawn.detach().to(kwargs.get("device") or "cuda").requires_grad_(drawn.requires_grad)
 
 
-def _compare_across_devices():
-    torch.testing.assert_close = functools.partial(torch.testing.assert_close, check_device=False)
+@contextlib.contextmanager
+def _on_the_gpu():
+    simulated = sl.Mesh.simulated
+    with pytest.MonkeyPatch.context() as patch, torch.device("cuda"), _SeededOnTheCpu():
+        patch.setattr(sl.Mesh, "simulated", lambda shape, device="cuda": simulated(shape, device))
+        patch.setattr(torch.testing, "assert_close", functools.partial(torch.testing.assert_close, check_device=False))
+        yield
 
 
-def _use_the_gpu():
-    torch.set_default_device("cuda")
-    _SeededOnTheCpu().__enter__()
-    _compare_across_devices()
+_for_good = contextlib.ExitStack()
 
 
-def pytest_collection_modifyitems(items):
-    items[:] = [item for item in items if "ranks" in item.fixturenames]
-    _compare_across_devices()
+def _prepare_a_rank():
+    _for_good.enter_context(_on_the_gpu())
 
 
-@pytest.fixture(scope="session", autouse=True)
-def on_gpus(ranks):
-    # The pool starts its processes on first use. Tests that ask for a DeviceMesh on the CPU still find Gloo.
-    ranks.backend, ranks.prepare = "cpu:gloo,cuda:nccl", _use_the_gpu
+def pytest_configure():
+    # A test that asks for a mesh on the CPU still finds Gloo.
+    Ranks.backend, Ranks.prepare = "cpu:gloo,cuda:nccl", staticmethod(_prepare_a_rank)
+
+
+@pytest.fixture(autouse=True)
+def on_the_gpu(request):
+    stays = request.node.get_closest_marker("real_ranks") or request.node.get_closest_marker("cuda")
+    with contextlib.nullcontext() if stays else _on_the_gpu():
+        yield

@@ -28,7 +28,7 @@ def on_ranks(body, pool="ranks"):
     request = inspect.Parameter("request", inspect.Parameter.POSITIONAL_OR_KEYWORD)
     test.__signature__ = inspect.Signature([request, *inspect.signature(body).parameters.values()])
     test.__name__, test.body = body.__name__, body
-    return test
+    return pytest.mark.real_ranks(test)
 
 
 on_eight_ranks = functools.partial(on_ranks, pool="eight_ranks")
@@ -36,9 +36,9 @@ on_eight_ranks = functools.partial(on_ranks, pool="eight_ranks")
 
 @functools.cache
 def grid(order=None, **sizes):
-    """A DeviceMesh, made once. `order` lists its ranks row-major."""
-    ranks = torch.tensor(order) if order else torch.arange(torch.distributed.get_world_size())
-    return DeviceMesh("cpu", ranks.view(*sizes.values()), mesh_dim_names=tuple(sizes))
+    """A DeviceMesh on the default device, made once. `order` lists its ranks row-major."""
+    ranks = torch.tensor(order or range(torch.distributed.get_world_size()), device="cpu")
+    return DeviceMesh(torch.get_default_device().type, ranks.view(*sizes.values()), mesh_dim_names=tuple(sizes))
 
 
 def randn(*shape, seed=0):

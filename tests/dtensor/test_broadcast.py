@@ -88,7 +88,7 @@ def test_what_cannot_be_broadcast_is_refused_on_every_rank():
     with refused("but got a set"):
         sl.broadcast_({torch.ones(2)})
     with refused("Sparse"):
-        sl.broadcast_([torch.ones(2), torch.eye(2).to_sparse()], mesh=grid(tp=4))
+        sl.broadcast_([torch.ones(2), torch.eye(2, device="cpu").to_sparse()], mesh=grid(tp=4))
     mesh = sl.Mesh.from_device_mesh(grid(tp=4), check_ranks=True)
     with pytest.raises(sl.ShardTypeError, match=r"Ranks 0 and 3 .* \[2\], and the other .* \[3\]"):
         sl.broadcast_([torch.ones(2), torch.ones(2 + (dist.get_rank() == 3))], mesh=mesh)

@@ -271,7 +271,7 @@ def test_clipping_and_stepping_count_each_element_once_over_values_of_every_kind
     params[2].grad = DTensor.from_local(params[2].grad.to_local() / 2, root["tp"], [Partial()])
     same(sl.clip_grad_norm_(params, 0.5), torch.nn.utils.clip_grad_norm_(wholes, 0.5))
     for tensors in (sl.local_tensors(params), wholes):
-        torch.optim.SGD(tensors, lr=1).step()
+        torch.optim.SGD(tensors, lr=1, foreach=False).step()
     for actual, expected in zip(params, wholes):
         same(actual, expected)
 

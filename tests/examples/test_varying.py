@@ -30,19 +30,19 @@ def stages(mesh, microbatches=3):
 
 
 @pytest.mark.parametrize("causal", [True, False])
-@pytest.mark.parametrize("ranks, length", [(1, 5), (3, 6), (3, 7), (4, 5)])
-def test_ring_attention_is_attention(ranks, length, causal):
-    demonstrate(*attention(sl.Mesh.simulated({"cp": ranks}), length, causal))
+@pytest.mark.parametrize("size, length", [(1, 5), (3, 6), (3, 7), (4, 5)])
+def test_ring_attention_is_attention(size, length, causal):
+    demonstrate(*attention(sl.Mesh.simulated({"cp": size}), length, causal))
 
 
-@pytest.mark.parametrize("ranks, tokens, capacity", [(1, 6, 2), (2, 8, 8), (2, 9, 1), (4, 9, 2)])
-def test_the_mixture_routes_and_drops_as_one_device(ranks, tokens, capacity):
-    demonstrate(*mixture(sl.Mesh.simulated({"ep": ranks}), tokens, capacity))
+@pytest.mark.parametrize("size, tokens, capacity", [(1, 6, 2), (2, 8, 8), (2, 9, 1), (4, 9, 2)])
+def test_the_mixture_routes_and_drops_as_one_device(size, tokens, capacity):
+    demonstrate(*mixture(sl.Mesh.simulated({"ep": size}), tokens, capacity))
 
 
-@pytest.mark.parametrize("ranks, microbatches", [(1, 2), (2, 3), (4, 1), (4, 5)])
-def test_the_pipeline_is_its_layers(ranks, microbatches):
-    demonstrate(*stages(sl.Mesh.simulated({"pp": ranks}), microbatches))
+@pytest.mark.parametrize("size, microbatches", [(1, 2), (2, 3), (4, 1), (4, 5)])
+def test_the_pipeline_is_its_layers(size, microbatches):
+    demonstrate(*stages(sl.Mesh.simulated({"pp": size}), microbatches))
 
 
 @pytest.mark.parametrize(

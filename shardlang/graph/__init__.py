@@ -1,1 +1,1 @@
-"""The typed graph: values, ops, reshards, and what can be read off them."""
+"""The typed graph: its values, ops and reshards, and simple queries on it."""

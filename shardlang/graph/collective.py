@@ -9,7 +9,7 @@ from shardlang.errors import Source
 
 @attrs.frozen
 class Collective:
-    """One call that a backend makes. `bytes` is what the busiest rank sends, on a ring."""
+    """One collective call. `bytes` is what the busiest rank sends, assuming a ring algorithm."""
 
     kind: str
     axes: tuple[str, ...]

@@ -1,4 +1,4 @@
-"""Where values and gradients go in a graph."""
+"""Dataflow queries: which nodes read a value, and which values get a gradient."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from shardlang.graph.nodes import Graph, Node, Op, Value
 
 
 def readers(nodes: Iterable[Node]) -> dict[Value, list[Node]]:
-    """The nodes that read each value, in order, once for each time that they name it."""
+    """Maps each value to the nodes that read it, in order. A node that reads a value twice is listed twice."""
     found = collections.defaultdict(list)
     for node in nodes:
         for value in node.inputs:
@@ -18,12 +18,12 @@ def readers(nodes: Iterable[Node]) -> dict[Value, list[Node]]:
 
 
 def reached_by(node: Node, output: int) -> Sequence[Value]:
-    """The inputs that the gradient of one of the node's outputs goes on to."""
+    """The inputs to which the gradient of the node's output number `output` flows."""
     return [node.inputs[i] for i in node.reaches[output]] if isinstance(node, Op) else node.inputs
 
 
 def gradient_sources(graph: Graph) -> dict[Value, int]:
-    """For each value, a bit for each of the graph's outputs whose backward gives it a gradient."""
+    """Maps each value to a bit mask, in which bit `i` is set if backward from output `i` gives it a gradient."""
     sources: dict[Value, int] = collections.defaultdict(int)
     for index, value in enumerate(graph.outputs):
         sources[value] |= value.requires_grad << index
@@ -36,11 +36,11 @@ def gradient_sources(graph: Graph) -> dict[Value, int]:
 
 
 def draws(graph: Graph) -> bool:
-    """Whether any op takes random numbers."""
+    """Whether any op in the graph draws random numbers."""
     return any(isinstance(node, Op) and node.random for node in graph.nodes)
 
 
 def ragged_axes(graph: Graph) -> set[str]:
-    """The axes along which ranks may have traced other graphs than this one."""
+    """The axes of size above 1 on which some value is `V`. Ranks along them may have traced different graphs."""
     layouts = {value.layout for node in graph.nodes for value in (*node.inputs, *node.outputs)}
     return set(graph.mesh.real([axis for layout in layouts for axis in layout.axes("V")]))

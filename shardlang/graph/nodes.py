@@ -1,4 +1,4 @@
-"""The values and nodes of a traced function. Passes make new graphs and change none."""
+"""The values and nodes of a traced function. They are immutable, so a pass builds a new graph."""
 
 from __future__ import annotations
 
@@ -33,14 +33,14 @@ class Node:
     outputs: tuple[Value, ...]
     source: Source
     region: int = 0
-    """The activation checkpoint that the node is in, or 0. A region's nodes stand together."""
+    """The number of the activation checkpoint that contains the node, or 0. A checkpoint's nodes are contiguous."""
     rereads: bool = False
-    """Whether its backward reads a value that is released, and gathered again."""
+    """Whether its backward reads a gathered value that is freed after forward, and so must be gathered again."""
 
 
 @attrs.frozen
 class Ref:
-    """Stands for the input at `index` in the arguments of an `Op`."""
+    """A placeholder, in the arguments of an `Op`, for the op's input number `index`."""
 
     index: int
 
@@ -54,18 +54,21 @@ class Op(Node):
     args: tuple[Any, ...]
     kwargs: tuple[tuple[str, Any], ...] = ()
     picks: tuple[int, ...] | None = None
-    """Where the outputs stand in the sequence that the call returns; None if it returns one tensor."""
+    """The index of each output in the sequence that the call returns, or None if it returns a single tensor."""
     reaches: tuple[tuple[int, ...], ...] = ()
     """For each output, the inputs that its gradient flows to."""
     contracted: tuple[Extent, ...] = ()
-    """A rank that holds nothing of one of these skips the call, and its outputs are full of `identity`."""
+    """The split dimensions that the op reduces over.
+
+    If one is empty on a rank, that rank skips the call and fills its outputs with `identity`.
+    """
     identity: float = 0
     random: str = ""
     """For a random op, the stream that it draws from: "local" or "whole"."""
     fallback: bool = False
-    """Whether its operands were gathered for want of a rule."""
+    """Whether the op has no sharding rule, so that its operands were gathered."""
     copies: bool = False
-    """Whether one device copies, where a shard's own shape and strides may allow a view."""
+    """Whether the op returns a copy on one device. On a shard, with other sizes and strides, it may return a view."""
 
 
 @attrs.frozen(eq=False, kw_only=True)
@@ -75,9 +78,9 @@ class Reshard(Node):
     transfer: Transfer
     reason: str
     fix: str = ""
-    """Set where `collectives="explicit"` forbids this step to communicate: how to ask for it."""
+    """If `collectives="explicit"` forbids this step to communicate, the advice on how to request it."""
     spare: tuple[bool, bool] = (False, False)
-    """Whether nothing else reads its input, and its output's gradient, so that they may be reduced in place."""
+    """For forward and for backward: whether the tensor to reduce has no other reader, and may be overwritten."""
 
     @property
     def parts(self) -> tuple[Reshard, ...]:
@@ -86,41 +89,44 @@ class Reshard(Node):
 
 @attrs.frozen(eq=False, kw_only=True)
 class ReshardGroup(Node):
-    """What the passes make of reshards that are alike. The parts share one collective in each phase."""
+    """Base class of the nodes that passes make from reshards. The `parts` share one collective in each direction."""
 
     parts: tuple[Reshard, ...]
 
 
 @attrs.frozen(eq=False, kw_only=True)
 class Bucket(ReshardGroup):
-    """Runs its parts, and has their inputs and outputs."""
+    """Runs several reshards as one collective. Its inputs and outputs are those of its parts."""
 
 
 @attrs.frozen(eq=False, kw_only=True)
 class Start(ReshardGroup):
-    """Starts on its parts' inputs, and gives a handle. In backward it waits for their gradients."""
+    """Launches the collective asynchronously, and outputs a handle. In backward, it waits for the gradients."""
 
 
 @attrs.frozen(eq=False, kw_only=True)
 class Finish(ReshardGroup):
-    """Takes a handle, and waits for its parts' outputs. In backward it starts on their gradients."""
+    """Takes the handle of a `Start`, and waits for the results. In backward, it launches the gradients' collective."""
 
 
 @attrs.frozen(eq=False, kw_only=True)
 class Release(ReshardGroup):
-    """Takes the input and the output of each gather, and gives a handle. Backward will not keep the outputs."""
+    """Marks all-gather results that are not to be saved for backward, and outputs a handle for the `Regather`.
+
+    Its inputs are the input and the output of each all-gather, alternating.
+    """
 
     once: bool
-    """Whether one backward pass does all the reading, so that it can let go of the inputs too."""
+    """Whether a single backward pass makes all reads of the gathered values, so that it may free the shards too."""
 
 
 @attrs.frozen(eq=False, kw_only=True)
 class Regather(ReshardGroup):
-    """Takes the handle of a `Release`. When backward gets here, it starts to gather the parts again."""
+    """Takes the handle of a `Release`. When backward reaches this node, it starts to all-gather the parts again."""
 
 
 def handle(like: Value, requires_grad: bool) -> Value:
-    """A value that holds no data, and only ties two nodes together."""
+    """An empty value that only expresses a dependency between two nodes."""
     return Value((0,), like.dtype, like.device, Layout.whole(like.layout.mesh, 1), requires_grad)
 
 
@@ -132,7 +138,7 @@ class Graph:
     outputs: tuple[Value, ...]
     tuning: Tuning = attrs.field(factory=Tuning)
     constants: tuple[Node, ...] = ()
-    """Nodes that read no input. They run once, before the first call."""
+    """Nodes that do not depend on the graph's inputs. They run once, before the first call."""
 
 
 def map_args(function: Callable[[Any], Any], args: Any) -> Any:

@@ -11,7 +11,7 @@ from shardlang.language.mesh_shape import Coords
 
 @attrs.frozen
 class PerRank:
-    """Something about a rank's share of a dimension of global size `n`."""
+    """A property of one rank's chunk of a dimension of global size `n`. `at` evaluates it for a rank."""
 
     n: int
     splits: Splits
@@ -39,7 +39,7 @@ class Held(PerRank):
 
 @attrs.frozen
 class Positions(PerRank):
-    """For each global index, where the rank stores it, or -1."""
+    """For each global index, its local index on the rank, or -1 if the rank does not hold it."""
 
     def at(self, coords: Coords) -> torch.Tensor:
         held = Held(self.n, self.splits).at(coords)
@@ -48,7 +48,7 @@ class Positions(PerRank):
 
 @attrs.frozen
 class Position(PerRank):
-    """Where the rank stores one global index, or -1."""
+    """The local index of one global index, or -1 if the rank does not hold it."""
 
     index: int
 

@@ -12,7 +12,7 @@ from shardlang.graph.nodes import Graph, Node, Value
 
 @attrs.frozen(eq=False)
 class Region:
-    """Nodes that run without saving anything, and run again in backward."""
+    """The nodes of one activation checkpoint. They save nothing in forward, and run again in backward."""
 
     inputs: tuple[Value, ...]
     nodes: tuple[Node, ...]
@@ -27,7 +27,10 @@ Entry = Node | Region
 
 
 def with_regions(graph: Graph) -> list[Node | Region]:
-    """The graph's nodes in order, with each checkpoint that has a backward as one entry."""
+    """The graph's nodes in order, with those of each checkpoint grouped into one `Region`.
+
+    A checkpoint whose outputs need no gradient is never recomputed, so its nodes are not grouped.
+    """
     last_use = {value: index for index, node in enumerate(graph.nodes) for value in node.inputs}
     last_use.update(dict.fromkeys(graph.outputs, len(graph.nodes)))
     entries: list[Node | Region] = []

@@ -15,8 +15,8 @@ from shardlang.language.layout import Layout, Shape
 
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "ppermute")
 
-# The backward of a step is the forward of the step between the dual layouts, so one table gives both.
-# A pair that is absent only relabels the data.
+# The action for each (source kind, target kind). A step's backward is the step from the dual of its target to the dual
+# of its source, so this table gives both directions. A pair that is absent changes only the type.
 _ACTIONS = {
     ("I", "S"): "slice",
     ("R", "S"): "slice",
@@ -54,7 +54,7 @@ class Transfer:
     cast: torch.dtype | None = None
     """The dtype of the result, where a cast is part of the step."""
     rounded: torch.dtype | None = None
-    """The dtype that a gather travels in, where all its readers round to that."""
+    """The lower precision in which an all-gather is sent, if all readers of its result cast to that dtype anyway."""
 
     @functools.cached_property
     def group(self) -> tuple[str, ...]:
@@ -71,13 +71,14 @@ class Transfer:
 
     @functools.cached_property
     def dual(self) -> Transfer:
+        """The transfer that is the backward of this one."""
         pairs = tuple((to, start) for start, to in self.pairs)
         dtypes: dict[str, Any] = {"dtype": self.cast, "cast": self.dtype} if self.cast else {}
         return attrs.evolve(self, source=self.target.dual, target=self.source.dual, pairs=pairs, rounded=None, **dtypes)
 
     @functools.cached_property
     def wire_dtype(self) -> torch.dtype:
-        """The dtype that travels. Reductions widen what Gloo or NCCL cannot reduce."""
+        """The dtype that is sent. A reduction uses a wider one if Gloo or NCCL cannot reduce the tensor's own."""
         narrow, dtype = sorted((self.dtype, self.cast or self.dtype), key=lambda dtype: dtype.itemsize)
         if self.action not in ("all_reduce", "reduce_scatter"):
             return self.rounded or narrow
@@ -91,13 +92,13 @@ class Transfer:
 
     @functools.cached_property
     def piece_bytes(self) -> int:
-        """One rank's part of what travels. Uneven chunks travel padded to the largest."""
+        """The bytes of one rank's chunk of the collective's buffer. Uneven chunks are padded to the largest."""
         sizes = map(min, self.source.largest_shape(self.shape), self.target.largest_shape(self.shape))
         return math.prod(sizes) * self.wire_dtype.itemsize
 
     @property
     def buffer_bytes(self) -> int:
-        """The larger of the collective's two buffers."""
+        """The size of the collective's input buffer or of its output buffer, whichever is larger."""
         whole = not self.communicates or self.action in ("all_reduce", "ppermute")
         return self.piece_bytes * (1 if whole else self.source.mesh.size(*self.group))
 
@@ -107,7 +108,7 @@ class Transfer:
 
 
 def bytes_sent(transfers: Sequence[Transfer]) -> int:
-    """What the busiest rank sends on a ring, for transfers that share one collective."""
+    """The bytes that the busiest rank sends, with a ring algorithm, for transfers that share one collective."""
     first, piece = transfers[0], sum(transfer.piece_bytes for transfer in transfers)
     ways = first.source.mesh.size(*first.group)
     if first.action == "all_reduce":

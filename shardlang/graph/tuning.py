@@ -23,7 +23,7 @@ def _megabytes(_: Any, field: attrs.Attribute[float], value: Any) -> None:
 
 @attrs.frozen(kw_only=True)
 class Tuning:
-    """Those of the outermost call hold for the functions that it inlines."""
+    """The tuning options. The outermost call's options also apply to every `shard_fn` that it calls."""
 
     compile: bool = attrs.field(default=False, validator=_switch)
     """Hands each rank's program to `torch.compile`."""

@@ -1,4 +1,7 @@
-"""The chunk rule: which indices of one dimension a rank holds."""
+"""Computes which indices of a split dimension each rank holds.
+
+Of `n` indices over `k` ranks, each rank in turn takes `ceil(n / k)` until none are left. This is the chunk rule.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,10 @@ Ranges = list[tuple[int, int]]
 
 @attrs.frozen(cache_hash=True)
 class Split:
-    """One axis of `ways` ranks splitting a dimension, block by block."""
+    """The split of a dimension over one mesh axis of `ways` ranks.
+
+    The dimension is first divided into blocks in the ratio `blocks`, and each rank holds one chunk of every block.
+    """
 
     axis: str
     ways: int
@@ -28,7 +34,7 @@ class Split:
 
 
 Splits = tuple[Split, ...]
-"""The splits of one dimension, outermost first."""
+"""The splits of one dimension, outermost first: each one cuts the chunks that the one before it made."""
 
 
 def ceil_div(n: int, k: int) -> int:
@@ -37,6 +43,7 @@ def ceil_div(n: int, k: int) -> int:
 
 @functools.lru_cache(maxsize=65536)
 def chunk_size(n: int, split: Split, position: int) -> int:
+    """How many of `n` indices the rank at `position` along the split's axis holds."""
     total, unit = 0, n // sum(split.blocks)
     for block, count in collections.Counter(split.blocks).items():
         chunk = ceil_div(block * unit, split.ways)
@@ -51,7 +58,7 @@ def local_size(n: int, splits: Sequence[Split], coords: Coords) -> int:
 
 
 def telling_positions(n: int, split: Split) -> set[int]:
-    """A few positions along the axis that between them have every chunk size, however many ranks it has."""
+    """A few positions along the axis that cover every chunk size, so that callers need not visit every rank."""
     positions = {0}
     for size in set(split.block_sizes(n)) - {0}:
         full = size // ceil_div(size, split.ways)
@@ -61,7 +68,7 @@ def telling_positions(n: int, split: Split) -> set[int]:
 
 @functools.lru_cache(maxsize=65536)
 def local_sizes(n: int, splits: Splits) -> frozenset[int] | None:
-    """Every size that some rank holds, or None if `blocks` does not divide what an outer axis leaves."""
+    """The set of local sizes over all ranks, or None if a split's blocks do not divide the chunk that it cuts."""
     sizes = {n}
     for split in splits:
         if any(size % sum(split.blocks) for size in sizes):
@@ -85,7 +92,7 @@ def held_ranges(n: int, splits: Sequence[Split], coords: Coords) -> Ranges:
 
 
 def _select(held: Ranges, wanted: Ranges) -> Ranges:
-    """The global ranges at the `wanted` positions of the concatenation of `held`."""
+    """The global index ranges found at the positions `wanted`, when the ranges `held` are laid end to end."""
     found: Ranges = []
     index = offset = 0
     for start, stop in wanted:

@@ -1,4 +1,4 @@
-"""A type made definite: every axis of one mesh placed on a tensor of known rank."""
+"""A layout is a type resolved for one mesh and one number of dimensions, with a placement for every axis."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class Layout:
         return Placement("S", dim, split.blocks)
 
     def with_kind(self, axes: Iterable[str], kind: str) -> Layout:
-        """This layout with `axes` splitting nothing, and of another kind."""
+        """This layout with each of `axes` changed to `kind`, and any splits over those axes removed."""
         axes = set(axes)
         kinds = tuple(kind if axis in axes else old for axis, old in zip(self.mesh.axes, self.kinds))
         return Layout(self.mesh, kinds, tuple(tuple(s for s in d if s.axis not in axes) for d in self.splits))
@@ -71,12 +71,16 @@ class Layout:
 
     @property
     def type(self) -> Type:
-        """The axes in mesh order, except that those which share a dimension stand outermost first."""
+        """This layout as a `Type`.
+
+        Axes come in mesh order, except that those which split the same dimension come outermost first.
+        """
         nests = [iter(splits) for splits in self.splits]
         order = [next(nests[self.split(a)[0]]).axis if self.kind(a) == "S" else a for a in self.mesh.axes]
         return Type((axis, self.placement(axis)) for axis in order)
 
     def type_on(self, axes: Iterable[str]) -> Type:
+        """This layout's type, restricted to `axes`."""
         axes = set(axes)
         return Type(entry for entry in self.type.entries if entry[0] in axes)
 
@@ -90,7 +94,10 @@ class Layout:
 
 
 def resolve(wanted: Type, current: Layout, shape: Sequence[int], subject: str) -> Layout:
-    """The layout that `wanted` asks of a value that comes in `current`. `subject` names it in errors."""
+    """The layout that results from applying the type `wanted` to a value whose layout is `current`.
+
+    Axes that `wanted` leaves out keep their placement. `subject` names the value in errors.
+    """
     mesh, ndim = current.mesh, len(shape)
     kinds = list(current.kinds)
     named: list[list[Split]] = [[] for _ in shape]
@@ -119,7 +126,10 @@ def resolve(wanted: Type, current: Layout, shape: Sequence[int], subject: str) -
 
 
 def _nest(old: Splits, named: list[Split], touched: set[str]) -> Splits:
-    """Orders the splits of one dimension: a type orders the axes that it names, and new ones go innermost."""
+    """The new splits of one dimension, outermost first.
+
+    Those that the type names follow its order, and a split that is new goes as far inside as that order allows.
+    """
     had = {split.axis for split in old}
     staying = [split for split in named if split.axis in had]
     in_order, stays = iter(staying), {split.axis for split in staying}

@@ -25,7 +25,10 @@ class MeshShape:
 
     @staticmethod
     def of(shape: Mapping[str, int], world_size: int | None = None) -> MeshShape:
-        """Checks a user's shape. With `world_size`, one size may be -1 and the sizes must multiply to it."""
+        """Validates a user's mesh shape.
+
+        Given `world_size`, the sizes must multiply to it, and one of them may be -1.
+        """
         if not isinstance(shape, Mapping) or not shape:
             raise refuse(f"A mesh needs at least one named axis, but got {shape!r}.", _EXAMPLE)
         if len(shape) > limits.MESH_AXES:
@@ -75,7 +78,7 @@ class MeshShape:
         return rank
 
     def members(self, coords: Coords, axes: Sequence[str]) -> Iterator[dict[str, int]]:
-        """The ranks that differ from `coords` only along `axes`, row-major."""
+        """The coordinates of each rank in the group along `axes` that contains `coords`, in row-major order."""
         for position in itertools.product(*(range(self.size(axis)) for axis in axes)):
             yield {**coords, **dict(zip(axes, position))}
 

@@ -1,4 +1,4 @@
-"""How a tensor lies along one mesh axis."""
+"""A placement says how a tensor is laid out along one mesh axis."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ DUAL = {"I": "I", "R": "P", "P": "R", "S": "S", "V": "V"}
 
 
 def proportions(sizes: Iterable[int]) -> tuple[int, ...]:
-    """Block sizes in lowest terms, so that equal layouts compare equal. Empty blocks vanish."""
+    """Divides block sizes by their greatest common divisor and drops zeros, so that equal layouts compare equal."""
     kept = [size for size in sizes if size]
     divisor = math.gcd(*kept)
     return tuple(size // divisor for size in kept) or ONE_BLOCK

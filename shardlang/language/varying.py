@@ -1,4 +1,4 @@
-"""What to tell a user who asks a value to move to or from `V`."""
+"""The advice in the error for an implicit conversion to or from `V`."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from shardlang.language.layout import Layout
 
 
 def varying_advice(axis: str, have: Layout, want: Layout) -> str:
-    """The explicit steps that take `have` to `want` along an axis where just one of them is `V`."""
+    """Says which explicit calls convert `have` to `want`, on an axis where exactly one of them is `V`."""
     if have.kind(axis) == "V":
         reason = f"Each rank along {axis!r} holds its own value, and nothing says how to combine them.\n"
         if want.kind(axis) == "P":

@@ -14,7 +14,10 @@ _REARRANGEMENTS = (aten.t, aten.numpy_T, aten.mT, aten.transpose, aten.permute, 
 
 
 def cast_before_gathers(graph: Graph) -> Graph:
-    """Gathers in the lower precision where every reader casts to it. Gradients are still summed in the higher."""
+    """All-gathers in a lower precision if every reader casts the result to it.
+
+    Gradients are still summed in the original precision.
+    """
     read_by, outputs = readers(graph.nodes), set(graph.outputs)
     replaced: dict[Node, list[Node]] = {}
     for gather in graph.nodes:
@@ -40,9 +43,9 @@ def cast_before_gathers(graph: Graph) -> Graph:
 
 
 def _precisions_read(value: Value, read_by: dict[Value, list[Node]], outputs: set[Value]) -> set[torch.dtype | None]:
-    """The dtypes that its readers cast it to, and None if any needs it as it is.
+    """The narrower dtypes to which the readers of `value` cast it, with None if any reader needs it uncast.
 
-    It does not depend on how many there are, since ragged ranks may read a weight once for each row of their piece.
+    The number of readers must not matter: ranks with ragged pieces may read a weight different numbers of times.
     """
     found, todo = set[torch.dtype | None](), [value]
     while todo and None not in found:
@@ -58,7 +61,7 @@ def _rearranges(node: Node) -> bool:
 
 
 def _narrows_to(node: Node, value: Value) -> torch.dtype | None:
-    """The dtype, if the node does nothing but cast `value` to a narrower one."""
+    """The result's dtype if the node only casts `value` to a narrower one, and otherwise None."""
     if not (isinstance(node, Op) and node.target in CASTS and node.inputs == (value,) and node.args[0] == Ref(0)):
         return None
     result = node.outputs[0]

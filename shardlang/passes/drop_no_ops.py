@@ -14,16 +14,16 @@ _KEEP_ORDER = {aten.reshape.default, aten.view.default, aten.expand.default, ate
 
 def drop_no_ops(graph: Graph) -> Graph:
     """Removes views and casts that change nothing, and reshapes that are only reshaped again."""
-    written, instead, nodes = writable(graph), dict[Value, Value](), []
+    written, replacements, nodes = writable(graph), dict[Value, Value](), []
     reshaped: dict[tuple[Value, int], Value] = {}
     for node in graph.nodes:
-        node = reading(node, instead)
+        node = reading(node, replacements)
         if isinstance(node, Op) and node.target is aten.reshape.default:
             if before := reshaped.get((node.inputs[0], node.region)):
                 node = attrs.evolve(node, inputs=(before,))
             reshaped[node.outputs[0], node.region] = node.inputs[0]
         if isinstance(node, Op) and _does_nothing(node) and node.outputs[0] not in written:
-            instead[node.outputs[0]] = node.inputs[0]
+            replacements[node.outputs[0]] = node.inputs[0]
         else:
             nodes.append(node)
     return eliminate_dead_code(attrs.evolve(graph, nodes=tuple(nodes)))

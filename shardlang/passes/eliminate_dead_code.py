@@ -12,7 +12,7 @@ def eliminate_dead_code(graph: Graph) -> Graph:
     needed = set(graph.outputs)
     kept: list[Node] = []
     for node in reversed(graph.nodes):
-        # One device's random stream moves on even where nothing reads the numbers.
+        # Under rng="whole", an unused random op must still advance the generator, as it does on one device.
         if not needed.isdisjoint(node.outputs) or (isinstance(node, Op) and node.random == "whole"):
             needed.update(node.inputs)
             kept.append(node)

@@ -16,19 +16,28 @@ from shardlang.planning.ordering import arranged, communicates, ready_nodes
 
 _GATHER_SHARE = 8
 _SMALL_GATHER = 2**17
-"""A bucket of gathers holds at most an eighth of them, or this many bytes: a rank should never hold most of a model."""
+"""A bucket of all-gathers is capped at an eighth of their total size, or at this many bytes if that is more.
+
+Without the cap, one bucket could gather most of a fully sharded model at once.
+"""
 
 
 def fill_buckets(graph: Graph) -> Graph:
-    """Joins the reshards of weights that are alike, in order, up to `bucket_mb` at a time.
+    """Groups compatible reshards of weights into buckets of up to `bucket_mb`, in program order.
 
-    A bucket stands where its first part did. So in backward it is reduced as soon as its last gradient exists.
+    A bucket takes the position of its first part, so in backward it is reduced as soon as its last gradient exists.
     """
-    buckets = {part: bucket for parts in _alike(graph) for bucket in _filled(graph, parts) for part in bucket.parts}
+    buckets = {
+        part: bucket
+        for parts in _compatible_groups(graph)
+        for bucket in _into_buckets(graph, parts)
+        for part in bucket.parts
+    }
     if not buckets:
         return graph
     nodes = dict.fromkeys(buckets.get(node, node) if isinstance(node, Reshard) else node for node in graph.nodes)
-    # The inputs of a bucket's later parts may have yet to be made. They are all outside any checkpoint, or in its own.
+    # The inputs of a bucket's later parts may be computed after the bucket's position, so move their producers up. Each
+    # producer is either outside all checkpoints, or in the bucket's own.
     entries = [
         attrs.evolve(entry, nodes=tuple(arranged(entry.nodes))) if isinstance(entry, Region) else entry  # type: ignore[arg-type]
         for entry in with_regions(attrs.evolve(graph, nodes=tuple(nodes)))
@@ -36,8 +45,9 @@ def fill_buckets(graph: Graph) -> Graph:
     return with_entries(graph, arranged(entries))
 
 
-def _alike(graph: Graph) -> list[list[Reshard]]:
-    ready, sources, leaving = ready_nodes(graph), gradient_sources(graph), escaping(graph)
+def _compatible_groups(graph: Graph) -> list[list[Reshard]]:
+    """Groups of weight reshards that could share a collective, in both forward and backward."""
+    ready, sources, escapes = ready_nodes(graph), gradient_sources(graph), escaping(graph)
     depths: dict[Value, int] = {}
     groups: dict[Any, list[Reshard]] = collections.defaultdict(list)
     for node in graph.nodes:
@@ -46,15 +56,17 @@ def _alike(graph: Graph) -> list[list[Reshard]]:
         depth, result = depths.get(node.inputs[0], 0), node.outputs[0]
         sends = isinstance(node, Reshard) and communicates(node)
         depths.update(dict.fromkeys(node.outputs, depth + sends))
-        if isinstance(node, Reshard) and sends and (node.transfer.communicates or result not in leaving):
-            # Parts get their gradients from the same outputs, so a backward from only some reaches all or none.
+        if isinstance(node, Reshard) and sends and (node.transfer.communicates or result not in escapes):
+            # All parts must get their gradients from the same outputs, so that a backward from only some outputs
+            # reaches either all parts of a bucket or none.
             phases = (node.transfer, node.transfer.dual)[: 1 + result.requires_grad]
             calls = tuple((t.action, t.group, t.wire_dtype, t.combine) for t in phases)
             groups[calls, result.device, sources[result], node.region, depth].append(node)
     return list(groups.values())
 
 
-def _filled(graph: Graph, parts: Sequence[Reshard]) -> list[Bucket]:
+def _into_buckets(graph: Graph, parts: Sequence[Reshard]) -> list[Bucket]:
+    """Cuts a group into consecutive buckets within the size limit. A reshard that ends up alone gets no bucket."""
     sizes = [(p.transfer if p.transfer.communicates else p.transfer.dual).buffer_bytes for p in parts]
     limit = graph.tuning.bucket_mb * 2**20
     if parts[0].transfer.action == "all_gather":

@@ -24,17 +24,17 @@ _NORMS = (aten.rms_norm.default, aten.layer_norm.default)
 
 
 def flatten_batch_dims(graph: Graph) -> Graph:
-    """The compiler has no cost for views, so its graphs are left alone."""
+    """Keeps activations flattened between linear layers. Skipped under `compile=True`, where views cost nothing."""
     if graph.tuning.compile:
         return graph
-    folder = _Folder(ragged_axes(graph))
+    flattener = _Flattener(ragged_axes(graph))
     for node in graph.nodes:
-        folder.add(node)
+        flattener.add(node)
     for value in graph.outputs:
-        if value in folder.matrices and (value, 0) not in folder.unfolded:
-            folder.restore(value, value, folder.makers[value], 0)
-    outputs = tuple(folder.unfolded.get((value, 0), value) for value in graph.outputs)
-    return attrs.evolve(graph, nodes=tuple(folder.nodes), outputs=outputs)
+        if value in flattener.matrices and (value, 0) not in flattener.unflattened:
+            flattener.restore(value, value, flattener.producers[value], 0)
+    outputs = tuple(flattener.unflattened.get((value, 0), value) for value in graph.outputs)
+    return attrs.evolve(graph, nodes=tuple(flattener.nodes), outputs=outputs)
 
 
 def _is_even(value: Value) -> bool:
@@ -43,23 +43,28 @@ def _is_even(value: Value) -> bool:
 
 
 def _matrix(value: Value) -> Value:
-    """Its layout gives each rank the right number of rows. Nothing asks which rows they are."""
+    """`value` with its leading dimensions flattened into one.
+
+    The layout gives each rank the right number of rows, but not the right row indices. Nothing reads those.
+    """
     *leading, last = value.layout.splits
     rows = tuple(Split(split.axis, split.ways) for splits in leading for split in splits)
     layout = Layout(value.layout.mesh, value.layout.kinds, (rows, last))
     return attrs.evolve(value, shape=(math.prod(value.shape[:-1]), value.shape[-1]), layout=layout)
 
 
-class _Folder:
+class _Flattener:
+    """Rebuilds a graph node by node, and inserts a reshape wherever a value is needed in its other form."""
+
     def __init__(self, ragged: set[str]) -> None:
         self.ragged = ragged
         self.nodes: list[Node] = []
         self.matrices: dict[Value, Value] = {}
         """For each value that is now computed as a matrix, that matrix."""
-        self.makers: dict[Value, Node] = {}
-        # A checkpoint reshapes for itself.
-        self.folded: dict[tuple[Value, int], Value] = {}
-        self.unfolded: dict[tuple[Value, int], Value] = {}
+        self.producers: dict[Value, Node] = {}
+        # These are keyed by checkpoint too, because each checkpoint makes its own reshapes.
+        self.flattened: dict[tuple[Value, int], Value] = {}
+        self.unflattened: dict[tuple[Value, int], Value] = {}
 
     def add(self, node: Node) -> None:
         rows = self.row_inputs(node)
@@ -69,7 +74,7 @@ class _Folder:
         )
         if rows:
             (result,) = node.outputs
-            self.matrices[result], self.makers[result] = _matrix(result), node
+            self.matrices[result], self.producers[result] = _matrix(result), node
             node = attrs.evolve(node, inputs=inputs, outputs=(self.matrices[result],))
             if isinstance(node, Reshard):
                 ends = {"source": inputs[0].layout, "target": node.outputs[0].layout, "shape": inputs[0].shape}
@@ -79,7 +84,7 @@ class _Folder:
         self.nodes.append(node)
 
     def row_inputs(self, node: Node) -> list[int]:
-        """The inputs that the node would take as matrices; none if it runs as traced."""
+        """The indices of the inputs that the node can take flattened. Empty if the node must run as it was traced."""
         result = node.outputs[0]
         if len(node.outputs) > 1 or len(result.shape) < 3 or not node.inputs:
             return []
@@ -109,19 +114,19 @@ class _Folder:
     def as_matrix(self, value: Value, reader: Node) -> Value:
         if value in self.matrices:
             return self.matrices[value]
-        if (value, reader.region) not in self.folded:
-            self.folded[value, reader.region] = self.reshape(value, _matrix(value), reader, reader.region)
-        return self.folded[value, reader.region]
+        if (value, reader.region) not in self.flattened:
+            self.flattened[value, reader.region] = self.reshape(value, _matrix(value), reader, reader.region)
+        return self.flattened[value, reader.region]
 
     def as_traced(self, value: Value, reader: Node) -> Value:
-        if value in self.matrices and (value, reader.region) not in self.unfolded:
+        if value in self.matrices and (value, reader.region) not in self.unflattened:
             self.restore(value, attrs.evolve(value), reader, reader.region)
-        return self.unfolded.get((value, reader.region), value)
+        return self.unflattened.get((value, reader.region), value)
 
-    def restore(self, value: Value, result: Value, nearest_names: Node, region: int) -> None:
-        self.unfolded[value, region] = self.reshape(self.matrices[value], result, nearest_names, region)
+    def restore(self, value: Value, result: Value, neighbour: Node, region: int) -> None:
+        self.unflattened[value, region] = self.reshape(self.matrices[value], result, neighbour, region)
 
-    def reshape(self, value: Value, result: Value, nearest_names: Node, region: int) -> Value:
-        op = op_on(value, nearest_names.source, aten.reshape.default, list(result.layout.largest_shape(result.shape)))
+    def reshape(self, value: Value, result: Value, neighbour: Node, region: int) -> Value:
+        op = op_on(value, neighbour.source, aten.reshape.default, list(result.layout.largest_shape(result.shape)))
         self.nodes.append(attrs.evolve(op, outputs=(result,), region=region))
         return result

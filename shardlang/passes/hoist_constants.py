@@ -12,7 +12,7 @@ _LARGEST_CONSTANT = 16 * 2**20
 
 
 def hoist_constants(graph: Graph) -> Graph:
-    """Moves what reads no input, such as a rotary table or a mask, out of the step."""
+    """Moves the nodes that depend on no input, such as a rotary table or a mask, into `graph.constants`."""
     written, known = writable(graph), set[Value]()
     constants, nodes = list(graph.constants), []
     for node in graph.nodes:

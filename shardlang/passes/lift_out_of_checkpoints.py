@@ -12,7 +12,8 @@ from shardlang.planning.ordering import stored_values
 
 def lift_out_of_checkpoints(graph: Graph) -> Graph:
     """Moves the reshards of weights in front of their checkpoint, where they can be bucketed and prefetched."""
-    # Outside a checkpoint a gathered weight is kept, unless it is released and gathered again.
+    # Outside a checkpoint, a gathered weight would stay in memory until backward. So move an all-gather only if the
+    # regather pass will free its result.
     actions = ("none", "all_gather") if graph.tuning.regather_weights and not ragged_axes(graph) else ("none",)
     if not any(node.region for node in graph.nodes):
         return graph

@@ -12,17 +12,17 @@ from shardlang.planning.alias_analysis import escaping
 
 
 def merge_repeated_reshards(graph: Graph) -> Graph:
-    """Runs each reshard of a value once."""
-    leaving, instead, nodes = escaping(graph), dict[Value, Value](), []
+    """Replaces a repeated reshard of a value with the result of the first."""
+    escapes, replacements, nodes = escaping(graph), dict[Value, Value](), []
     done: dict[Any, Value] = {}
     for node in graph.nodes:
-        node = reading(node, instead)
+        node = reading(node, replacements)
         if isinstance(node, Reshard):
             result = node.outputs[0]
-            # Using one checkpoint's result elsewhere would keep it in memory.
+            # The key includes the checkpoint, because sharing a result across checkpoints would keep it in memory.
             key = (node.inputs[0], node.transfer, result.shape, result.requires_grad, node.region)
-            if done.setdefault(key, result) is not result and result not in leaving:
-                instead[result] = done[key]
+            if done.setdefault(key, result) is not result and result not in escapes:
+                replacements[result] = done[key]
                 continue
         nodes.append(node)
     return attrs.evolve(graph, nodes=tuple(nodes))

@@ -23,46 +23,58 @@ _HEAVY = ("conv", "scaled_dot_product_attention", "einsum", "baddbmm")
 
 
 def overlap(graph: Graph) -> Graph:
-    """Starts each weight's step when the one before it ends, and any other as soon as its input exists."""
+    """Splits collectives into a `Start` and a `Finish`, with computation between them.
+
+    A weight's collective is prefetched: it starts when the previous weight's has finished. Any other collective starts
+    as soon as its input exists, and is waited for just before its result is read.
+    """
     if not graph.tuning.overlap:
         return graph
-    facts = _Facts(
+    info = _GraphInfo(
         stored_values(graph), {n.outputs[0] for n in ready_nodes(graph)}, escaping(graph), ragged_axes(graph)
     )
     entries = [
-        attrs.evolve(entry, nodes=tuple(_Level(entry.nodes, facts).split())) if isinstance(entry, Region) else entry  # type: ignore[arg-type]
+        attrs.evolve(entry, nodes=tuple(_Scheduler(entry.nodes, info).split())) if isinstance(entry, Region) else entry  # type: ignore[arg-type]
         for entry in with_regions(graph)
     ]
-    return with_entries(graph, _Level(entries, facts).split())
+    return with_entries(graph, _Scheduler(entries, info).split())
 
 
 @attrs.frozen
-class _Facts:
+class _GraphInfo:
+    """Analyses of the whole graph, which the top level and all checkpoints share."""
+
     stored: set[Value]
     ready: set[Value]
-    """The first output of each node that could run at any time."""
-    leaving: set[Value]
+    """The first output of each node in `ready_nodes`."""
+    escapes: set[Value]
     ragged: set[str]
 
 
 def _is_heavy(entry: Entry) -> bool:
-    """Whether a collective could hide behind it. Splitting one costs as much as a small op does."""
+    """Whether an entry takes long enough to be worth overlapping.
+
+    Making a collective async costs about one small op.
+    """
     if isinstance(entry, Op):
         return entry.target in CONTRACTIONS or entry.name.startswith(_HEAVY) or is_opaque(entry)
     return isinstance(entry, Region)
 
 
-def _halves(step: Step) -> tuple[Start, Finish]:
+def _start_and_finish(step: Step) -> tuple[Start, Finish]:
     token = handle(step.outputs[0], step.outputs[0].requires_grad)
     place: dict[str, Any] = {"source": step.source, "region": step.region, "parts": step.parts}
     return Start(inputs=step.inputs, outputs=(token,), **place), Finish(inputs=(token,), outputs=step.outputs, **place)
 
 
-class _Level:
-    """The entries outside any checkpoint, or those of one. Gap `i` lies just before entry `i`."""
+class _Scheduler:
+    """Schedules one sequence of entries: the graph's top level, or the inside of one checkpoint.
 
-    def __init__(self, entries: Sequence[Entry], facts: _Facts) -> None:
-        self.facts = facts
+    Positions between entries are called gaps. Gap `i` lies just before entry `i`.
+    """
+
+    def __init__(self, entries: Sequence[Entry], info: _GraphInfo) -> None:
+        self.info = info
         self.relabelled = [entry for entry in entries if relabels(entry)]
         self.entries = [entry for entry in entries if not relabels(entry)]
         self.heavy = [0, *itertools.accumulate(map(_is_heavy, self.entries))]
@@ -73,17 +85,17 @@ class _Level:
         self.starts: dict[int, list[Start]] = collections.defaultdict(list)
         self.finishes: dict[int, list[Finish]] = collections.defaultdict(list)
         self.in_place: dict[int, list[Entry]] = {}
-        """What stands in for the steps that are split."""
+        """For each step that was split, by its index, the entries that take its original position."""
 
     def split(self) -> list[Entry]:
         steps = {i: e for i, e in enumerate(self.entries) if isinstance(e, Step) and axes_used(e)}
-        # A result that only relabels an argument stays a view of it.
+        # A graph output that only retypes an argument must stay a view of that argument, so do not split its step.
         steps = {
-            i: s for i, s in steps.items() if s.parts[0].transfer.communicates or s.outputs[0] not in self.facts.leaving
+            i: s for i, s in steps.items() if s.parts[0].transfer.communicates or s.outputs[0] not in self.info.escapes
         }
-        weights = {i: step for i, step in steps.items() if step.outputs[0] in self.facts.ready}
+        weights = {i: step for i, step in steps.items() if step.outputs[0] in self.info.ready}
         self.prefetch(weights)
-        self.spread({i: step for i, step in steps.items() if step.inputs[0] not in self.facts.stored})
+        self.spread({i: step for i, step in steps.items() if step.inputs[0] not in self.info.stored})
         wanted: list[Entry] = []
         for index, entry in enumerate(self.entries):
             wanted += [*self.starts.get(index, ()), *self.finishes.get(index, ()), *self.in_place.get(index, [entry])]
@@ -91,36 +103,42 @@ class _Level:
         return arranged([*wanted, *self.starts[end], *self.finishes[end]], self.relabelled)
 
     def prefetch(self, steps: dict[int, Step]) -> None:
-        """Steps of one kind with no heavy work between them are a wave, which starts when the wave before has ended."""
+        """Starts the collectives of weights one group ahead of their use.
+
+        Steps of one kind with no heavy entry between them form a group, which starts when the previous group has
+        finished.
+        """
         latest: dict[Any, tuple[int, int | None]] = {}
         for index, step in steps.items():
             transfer = step.parts[0].transfer
             kind = (transfer.group, transfer.action, transfer.dual.action)
             previous, gap = latest.get(kind, (None, None))
-            if previous is not None and (self.facts.ragged or self.heavy[index] > self.heavy[previous]):
+            if previous is not None and (self.info.ragged or self.heavy[index] > self.heavy[previous]):
                 gap = previous + 1
             latest[kind] = index, gap
             if gap is not None:
-                start, finish = _halves(step)
+                start, finish = _start_and_finish(step)
                 self.starts[gap].append(start)
                 self.in_place[index] = [finish]
 
     def spread(self, steps: dict[int, Step]) -> None:
+        """Starts each step as early as possible, and waits for it as late as possible."""
         firsts, lasts = self.earliest(steps), self.latest(steps)
         for index, step in steps.items():
-            # Ragged ranks must split a step alike, though they have different work to put inside it.
-            if self.heavy[lasts[index]] > self.heavy[firsts[index]] or axes_used(step) & self.facts.ragged:
-                start, finish = _halves(step)
+            # Ranks with ragged pieces must all split the same steps, even if only some have work to overlap.
+            if self.heavy[lasts[index]] > self.heavy[firsts[index]] or axes_used(step) & self.info.ragged:
+                start, finish = _start_and_finish(step)
                 self.in_place[index] = [start] if firsts[index] == index else []
                 self.starts[firsts[index]] += [start] if firsts[index] < index else []
                 self.finishes[lasts[index]].append(finish)
 
     def is_pinned(self, entry: Entry) -> bool:
-        axes, ragged = axes_used(entry), self.facts.ragged
-        return bool(ragged and axes and (axes & ragged or self.facts.stored.issuperset(entry.outputs)))
+        """Whether the entry's collective must keep its traced order, because ranks may have different graphs."""
+        axes, ragged = axes_used(entry), self.info.ragged
+        return bool(ragged and axes and (axes & ragged or self.info.stored.issuperset(entry.outputs)))
 
     def earliest(self, steps: dict[int, Step]) -> dict[int, int]:
-        """The gap in which each step can start, or its own index if it starts where it stands."""
+        """For each step, the earliest gap in which it can start. That is its own index if it cannot move."""
         made: dict[Value, int] = {}
         gaps, fence = {}, 0
         for index, entry in enumerate(self.entries):
@@ -128,7 +146,7 @@ class _Level:
             if index in steps:
                 gap = made.get(self.origin.get(entry.inputs[0], entry.inputs[0]), 0)
                 gap = max(gap, fence) if pinned else gap
-                # A gather holds more than its input does, so it passes one heavy entry at most.
+                # An all-gather's result is larger than its input, so move it past at most one heavy entry.
                 if steps[index].parts[0].transfer.action == "all_gather":
                     gap = max(gap, self.heavy.index(max(self.heavy[index] - 1, 0)))
                 gaps[index] = min(gap, index)
@@ -138,7 +156,7 @@ class _Level:
         return gaps
 
     def latest(self, steps: dict[int, Step]) -> dict[int, int]:
-        """The gap by which each step must have ended."""
+        """For each step, the gap by which it must have finished."""
         read: dict[Value, int] = {}
         gaps, fence = {}, len(self.entries)
         for index, entry in reversed(list(enumerate(self.entries))):

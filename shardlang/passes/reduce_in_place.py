@@ -10,15 +10,15 @@ from shardlang.planning.alias_analysis import CONTRACTIONS, escaping
 
 
 def reduce_in_place(graph: Graph) -> Graph:
-    """Spares an all-reduce its copy, where a contraction has just made the buffer and nothing else reads it."""
-    read_by, leaving = readers(graph.nodes), escaping(graph)
+    """Marks the reshards that need not copy their input, because a matmul just made it and nothing else reads it."""
+    read_by, escapes = readers(graph.nodes), escaping(graph)
     fresh = {node.outputs[0]: node.region for node in graph.nodes if _contracts(node)}
 
     def marked(node: Reshard) -> Reshard:
         (before,), (after,) = node.inputs, node.outputs
-        forward = fresh.get(before) == node.region and len(read_by[before]) == 1 and leaving.isdisjoint((before, after))
-        # A bias of the result's own shape would get the very gradient that the result has.
-        backward = after not in leaving and all(_contracts(n) and len(n.inputs) == 2 for n in read_by[after])
+        forward = fresh.get(before) == node.region and len(read_by[before]) == 1 and escapes.isdisjoint((before, after))
+        # A matmul with a bias is left out: a bias of the result's shape would share the gradient tensor.
+        backward = after not in escapes and all(_contracts(n) and len(n.inputs) == 2 for n in read_by[after])
         return attrs.evolve(node, spare=(forward, backward)) if forward or backward else node
 
     return attrs.evolve(graph, nodes=tuple(marked(n) if isinstance(n, Reshard) else n for n in graph.nodes))

@@ -19,17 +19,20 @@ from shardlang.planning.ordering import stored_values
 
 @attrs.frozen(eq=False)
 class _Gather:
-    """The parts of one step that backward needs again."""
+    """The all-gathers of one step whose results backward needs."""
 
     index: int
     parts: tuple[Reshard, ...]
-    keepers: frozenset[int]
-    """The entries that would keep one of them for backward."""
+    savers: frozenset[int]
+    """The indices of the entries that would save one of those results for backward."""
     weights: bool
 
 
 def regather(graph: Graph) -> Graph:
-    """Backward starts each gather when it gets to the readers of the one that it needs just before."""
+    """Inserts a `Release` after each all-gather that backward needs, and a `Regather` where backward restarts it.
+
+    Each is prefetched one step ahead: it starts when backward reaches the readers of the previous gathered value.
+    """
     entries, sources = with_regions(graph), gradient_sources(graph)
     chains: dict[Any, list[_Gather]] = collections.defaultdict(list)
     for gather in _gathers(graph, entries, sources):
@@ -41,7 +44,7 @@ def regather(graph: Graph) -> Graph:
     gaps: dict[_Gather, int] = {}
     for chain in chains.values():
         gaps |= find_gaps(chain, len(entries), graph.tuning.overlap)
-    rereading = {index for gather in gaps for index in gather.keepers}
+    rereading = {index for gather in gaps for index in gather.savers}
     once = len({sources[value] for index in rereading for value in entries[index].outputs} - {0}) == 1
     releases: dict[int, list[Entry]] = collections.defaultdict(list)
     regathers: dict[int, list[Entry]] = collections.defaultdict(list)
@@ -57,14 +60,15 @@ def regather(graph: Graph) -> Graph:
         result += [*regathers.get(index, ()), _rereading(entry) if index in rereading else entry]
         result += releases.get(index, ())
     frozen = [part for gather in gaps for part in gather.parts if not sources[part.outputs[0]]]
-    last_call = _last_call(graph, sources, frozen, ragged)
-    return preceded(with_entries(graph, [*result, *regathers[len(entries)]]), last_call)
+    flush = _flush_ops(graph, sources, frozen, ragged)
+    return preceded(with_entries(graph, [*result, *regathers[len(entries)]]), flush)
 
 
-def _last_call(graph: Graph, sources: dict[Value, int], frozen: Sequence[Reshard], ragged: set[str]) -> list[Op]:
-    """Ops at which the end of a backward starts the gathers that are still due.
+def _flush_ops(graph: Graph, sources: dict[Value, int], frozen: Sequence[Reshard], ragged: set[str]) -> list[Op]:
+    """No-op nodes on the graph's inputs, whose backward starts any all-gathers that are still outstanding.
 
-    A ragged rank may be done with a frozen weight before its gather is due, and has no gradient of it to reduce.
+    With ragged pieces, a rank may pass its last use of a frozen weight before that weight's all-gather is due. The
+    weight has no gradient to reduce either, so nothing else would make the rank join the all-gather.
     """
     shared = next((part for part in frozen if not ragged.isdisjoint(part.transfer.group)), None)
     if shared is None:
@@ -74,32 +78,37 @@ def _last_call(graph: Graph, sources: dict[Value, int], frozen: Sequence[Reshard
 
 
 def _rereading(entry: Entry) -> Entry:
+    """The entry, marked as reading a regathered value in backward."""
     if isinstance(entry, Region):
         return attrs.evolve(entry, nodes=(attrs.evolve(entry.nodes[0], rereads=True), *entry.nodes[1:]))
     return attrs.evolve(entry, rereads=True)
 
 
 def _gaps_by_use(chain: Sequence[_Gather], end: int, prefetch: bool) -> dict[_Gather, int]:
-    """Gap `i` lies just before entry `i`."""
-    dues = {gather: max(gather.keepers) + 1 for gather in chain}
+    """Where backward starts each all-gather, chosen from its last reader. Position `i` lies just before entry `i`."""
+    dues = {gather: max(gather.savers) + 1 for gather in chain}
     waves = [*sorted(set(dues.values())), end]
     return {g: waves[bisect.bisect_left(waves, due) + 1] for g, due in dues.items()} if prefetch else dues
 
 
 def _gaps_as_traced(chain: Sequence[_Gather], end: int, prefetch: bool) -> dict[_Gather, int]:
-    """Ragged ranks may read a value for different lengths of time, so only the later gathers can mark the place."""
+    """Where backward starts each all-gather, chosen from the positions of later all-gathers alone.
+
+    Ranks with ragged pieces agree on those, but may not agree on where a value's last reader is.
+    """
     places = [*(gather.index for gather in chain), end, end]
     return {gather: places[position + 2] for position, gather in enumerate(chain)}
 
 
 def _gathers(graph: Graph, entries: Sequence[Entry], sources: dict[Value, int]) -> list[_Gather]:
-    stored, leaving, ragged = stored_values(graph), escaping(graph), ragged_axes(graph)
+    """The all-gathers whose results should be freed after forward, according to the tuning options."""
+    stored, escapes, ragged = stored_values(graph), escaping(graph), ragged_axes(graph)
     steps = {
         index: entry
         for index, entry in enumerate(entries)
         if isinstance(entry, Reshard | Bucket | Finish) and entry.parts[0].transfer.action == "all_gather"
     }
-    uses = _uses(entries, {value for step in steps.values() for value in step.outputs} - leaving, sources)
+    uses = _uses(entries, {value for step in steps.values() for value in step.outputs} - escapes, sources)
     differentiated = _read_with_gradient(graph, sources) if ragged else set()
 
     def is_weight(entry: Entry, position: int) -> bool:
@@ -111,20 +120,21 @@ def _gathers(graph: Graph, entries: Sequence[Entry], sources: dict[Value, int]) 
         kinds: dict[bool, list[Reshard]] = {True: [], False: []}
         for part in step.parts:
             value = part.outputs[0]
-            # Ragged ranks may not all keep a value, but all read it on the way to a gradient. So all gather it again.
+            # With ragged pieces, only some ranks may save a value for backward. All of them agree on whether a
+            # differentiated op reads it, so that decides whether all of them gather it again.
             certain = value in differentiated and value in uses and not ragged.isdisjoint(part.transfer.group)
             if certain or uses.get(value):
                 weight = bool(certain) or any(is_weight(entries[at], position) for at, position in uses[value])
                 kinds[weight and value in stored].append(part)
         for weights, parts in kinds.items():
             if parts and (graph.tuning.regather_weights if weights else graph.tuning.regather_activations):
-                keepers = frozenset(keeper for part in parts for keeper, _ in uses[part.outputs[0]])
-                found.append(_Gather(index, tuple(parts), keepers, weights))
+                savers = frozenset(saver for part in parts for saver, _ in uses[part.outputs[0]])
+                found.append(_Gather(index, tuple(parts), savers, weights))
     return found
 
 
 def _read_with_gradient(graph: Graph, sources: dict[Value, int]) -> set[Value]:
-    """The operands of the nodes that have a backward, and what those that are not `V` are computed from."""
+    """The operands of the nodes that have a backward, and the values from which the non-`V` ones are computed."""
     found: set[Value] = set()
     for node in reversed(graph.nodes):
         shared = any(value in found and "V" not in value.layout.kinds for value in node.outputs)
@@ -136,14 +146,14 @@ def _read_with_gradient(graph: Graph, sources: dict[Value, int]) -> set[Value]:
 def _uses(
     entries: Sequence[Entry], values: set[Value], sources: dict[Value, int]
 ) -> dict[Value, list[tuple[int, int]]]:
-    """For each value, the entries that would keep it or a view of it for backward, and as which input."""
+    """For each value, where it or a view of it is saved for backward, as (entry index, input index) pairs."""
     bases = {value: value for value in values}
     uses: dict[Value, list[tuple[int, int]]] = {value: [] for value in values}
     for index, entry in enumerate(entries):
         if bases.keys().isdisjoint(entry.inputs):
             continue
         bases |= {value: bases[of] for value, of in _views(entry) if of in bases}
-        for position in _kept(entry) if any(sources[value] for value in entry.outputs) else ():
+        for position in _saved_inputs(entry) if any(sources[value] for value in entry.outputs) else ():
             if base := bases.get(entry.inputs[position]):
                 uses[base].append((index, position))
     return uses
@@ -158,7 +168,8 @@ def _views(entry: Entry) -> list[tuple[Value, Value]]:
     return [] if moves else list(zip(entry.outputs, entry.inputs))
 
 
-def _kept(entry: Entry) -> Sequence[int]:
+def _saved_inputs(entry: Entry) -> Sequence[int]:
+    """The indices of the inputs that the entry saves for backward."""
     if isinstance(entry, Op):
         return alias_info(entry).saved_inputs
     return range(len(entry.inputs) if isinstance(entry, Region) else 0)

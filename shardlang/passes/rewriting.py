@@ -21,7 +21,7 @@ def reading(node: _N, instead: dict[Value, Value]) -> _N:
 
 
 def op_on(value: Value, source: Source, target: Any, *args: Any, **kwargs: Any) -> Op:
-    """A new op whose result is like its operand."""
+    """A new op on `value`, whose result has the same shape, dtype and layout."""
     return Op(
         inputs=(value,),
         outputs=(attrs.evolve(value),),
@@ -35,6 +35,9 @@ def op_on(value: Value, source: Source, target: Any, *args: Any, **kwargs: Any) 
 
 
 def preceded(graph: Graph, ops: Sequence[Op]) -> Graph:
-    """The graph with `ops` at its start, whose results are read in the place of their operands."""
+    """Inserts unary `ops` at the start of the graph.
+
+    All other nodes then read each op's result in place of its input.
+    """
     instead = {op.inputs[0]: op.outputs[0] for op in ops}
     return attrs.evolve(graph, nodes=(*ops, *(reading(node, instead) for node in graph.nodes))) if ops else graph

@@ -12,7 +12,7 @@ from shardlang.planning.ordering import Arrangement, axes_used, stored_values
 
 
 class _InTracedOrder(Arrangement):
-    """Keeps some entries in their order."""
+    """An `Arrangement` in which the `pinned` entries keep their relative order."""
 
     def __init__(self, entries: Sequence[Entry], pinned: Sequence[Entry]) -> None:
         super().__init__(entries)

@@ -11,10 +11,13 @@ from shardlang.planning.alias_analysis import aten, escaping
 
 
 def unalias_outputs(graph: Graph) -> Graph:
-    """Copies a result that one device copies. On a shard of one row, `x.T.contiguous()` would be `x`'s own memory."""
-    leaving, nodes = escaping(graph), list[Node]()
+    """Clones where one device would return a copy, but a shard might return a view of an input.
+
+    For example, on a shard with one row, `x.T.contiguous()` shares the memory of `x`.
+    """
+    escapes, nodes = escaping(graph), list[Node]()
     for node in graph.nodes:
-        if isinstance(node, Op) and node.copies and node.outputs[0] in leaving:
+        if isinstance(node, Op) and node.copies and node.outputs[0] in escapes:
             order = dict(node.kwargs).get("memory_format", torch.contiguous_format)
             copy = op_on(node.inputs[0], node.source, aten.clone.default, memory_format=order)
             nodes.append(attrs.evolve(copy, region=node.region))

@@ -1,4 +1,4 @@
-"""Holds a graph to `collectives="explicit"`."""
+"""Enforces `collectives="explicit"` on a graph."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from shardlang.planning.schedule import schedule
 
 
 def check_explicit(graph: Graph, name: str) -> None:
-    """Refuses the first collective that nobody asked for, on axes of size 1 too."""
+    """Raises at the first collective that the user did not ask for, even if its axis has size 1."""
     if not any(isinstance(node, Reshard) and node.fix for node in graph.nodes):
         return
     for entry in schedule(graph):

@@ -1,8 +1,8 @@
-"""What the passes that move collectives have in common.
+"""Helpers for the passes that move collectives.
 
-Ranks must issue their collectives in one order, and with ragged `V` pieces each has traced a graph of its own. They
-agree only on the collectives, and on their order as traced. So in a graph with a `V` axis, that order alone decides
-where a collective goes among the others.
+All ranks must issue their collectives in the same order. With ragged `V` pieces, each rank may have traced a different
+graph, and they agree only on the collectives and on their traced order. So in a graph with a `V` axis, a pass may use
+only that order to decide where a collective goes among the others.
 """
 
 from __future__ import annotations
@@ -15,19 +15,19 @@ from shardlang.planning.alias_analysis import CASTS, is_view
 
 
 def communicates(part: Reshard) -> bool:
-    """In either phase."""
+    """Whether the reshard runs a collective, in forward or in backward."""
     return part.transfer.communicates or (part.outputs[0].requires_grad and part.transfer.dual.communicates)
 
 
 def relabels(entry: Entry) -> bool:
-    """Whether it is a reshard that runs nothing in either phase."""
+    """Whether the entry is a reshard that only changes the type, and does nothing in forward or backward."""
     if not isinstance(entry, Reshard) or entry.transfer.action != "none":
         return False
     return not entry.outputs[0].requires_grad or entry.transfer.dual.action == "none"
 
 
 def axes_used(entry: Entry) -> set[str]:
-    """The axes over which it communicates."""
+    """The mesh axes over which the entry communicates."""
     if isinstance(entry, Region):
         return {axis for node in entry.nodes for axis in axes_used(node)}
     if isinstance(entry, Reshard | ReshardGroup) and communicates(entry.parts[0]):
@@ -36,22 +36,22 @@ def axes_used(entry: Entry) -> set[str]:
 
 
 def stored_values(graph: Graph) -> set[Value]:
-    """The inputs that are not `V`, such as weights, and what reshards, views and casts make of them."""
+    """The inputs that are not `V`, such as weights, and the values derived from them by reshards, views and casts."""
     stored = {value for value in graph.inputs if "V" not in value.layout.kinds}
     for node in graph.nodes:
-        if node.inputs and stored.issuperset(node.inputs) and _restates(node):
+        if node.inputs and stored.issuperset(node.inputs) and _is_view_cast_or_reshard(node):
             stored.update(node.outputs)
     return stored
 
 
-def _restates(node: Node) -> bool:
+def _is_view_cast_or_reshard(node: Node) -> bool:
     if isinstance(node, Op):
         return len(node.inputs) == 1 and (is_view(node) or node.target in CASTS)
     return "V" not in node.outputs[0].layout.kinds
 
 
 def ready_nodes(graph: Graph) -> set[Node]:
-    """The nodes on stored values that could run at any time: no collective stands between them and the inputs."""
+    """The nodes that compute `stored_values` and depend on no collective, so that they could run at any time."""
     stored = stored_values(graph)
     regions = dict.fromkeys(stored.intersection(graph.inputs), 0)
     ready = set()
@@ -64,15 +64,15 @@ def ready_nodes(graph: Graph) -> set[Node]:
 
 
 class Arrangement:
-    """Entries in the order in which they are asked for, each after those that make its inputs."""
+    """An incremental topological sort: `place` appends an entry, after any of its producers that are still missing."""
 
     def __init__(self, entries: Iterable[Entry]) -> None:
-        self.makers = {value: entry for entry in entries for value in entry.outputs}
+        self.producers = {value: entry for entry in entries for value in entry.outputs}
         self.placed: dict[Entry, None] = {}
 
     def missing(self, values: Sequence[Value]) -> list[Entry]:
-        makers = (self.makers.get(value) for value in values)
-        return [maker for maker in makers if maker is not None and maker not in self.placed]
+        producers = (self.producers.get(value) for value in values)
+        return [producer for producer in producers if producer is not None and producer not in self.placed]
 
     def place(self, entry: Entry) -> None:
         todo = [entry]
@@ -83,12 +83,15 @@ class Arrangement:
                 self.placed.setdefault(todo.pop())
 
     def before(self, entry: Entry) -> list[Entry]:
-        """What has yet to be placed before it."""
+        """The entries that must come before `entry`, and are not placed yet."""
         return self.missing(entry.inputs)
 
 
 def arranged(wanted: Sequence[Entry], others: Sequence[Entry] = ()) -> list[Entry]:
-    """`wanted` in order, as far as their inputs allow. Each of `others` comes where it is first needed, or last."""
+    """Sorts `wanted` topologically, keeping their order where possible.
+
+    Each of `others` goes just before its first use, or at the end.
+    """
     arrangement = Arrangement([*wanted, *others])
     for entry in (*wanted, *others):
         arrangement.place(entry)

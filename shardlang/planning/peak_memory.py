@@ -23,13 +23,15 @@ class _Block:
 
 
 class _Heap:
+    """Reference-counted allocations, with their current and peak total size."""
+
     def __init__(self) -> None:
-        self.holders: collections.Counter[_Block] = collections.Counter()
+        self.refcounts: collections.Counter[_Block] = collections.Counter()
         self.bytes = self.peak = 0
 
     def hold(self, block: _Block) -> _Block:
-        self.bytes += 0 if self.holders[block] else block.bytes
-        self.holders[block] += 1
+        self.bytes += 0 if self.refcounts[block] else block.bytes
+        self.refcounts[block] += 1
         self.peak = max(self.peak, self.bytes)
         return block
 
@@ -38,26 +40,31 @@ class _Heap:
 
     def drop(self, blocks: Iterable[_Block]) -> None:
         for block in blocks:
-            self.holders[block] -= 1
-            self.bytes -= 0 if self.holders[block] else block.bytes
+            self.refcounts[block] -= 1
+            self.bytes -= 0 if self.refcounts[block] else block.bytes
 
 
 def peak_bytes(graph: Graph) -> int:
-    """For the first rank, which holds the most: arguments, their gradients, what backward keeps, and buffers.
+    """The peak bytes of the first rank, which has the largest shards.
 
-    It leaves out optimiser state, a kernel's scratch space, and what the compiler saves by fusing.
+    It counts arguments, their gradients, tensors saved for backward and communication buffers. It leaves out optimiser
+    state, kernels' scratch space, and what `torch.compile` saves by fusing.
     """
-    walk = _Walk()
+    simulation = _MemorySimulation()
     for value in (*graph.inputs, *(value for node in graph.constants for value in node.outputs)):
-        walk.blocks[value] = walk.heap.new(local_bytes(value))
+        simulation.blocks[value] = simulation.heap.new(local_bytes(value))
     entries = with_regions(graph)
-    walk.forward(entries, graph.outputs, saves=True)
-    walk.gradients = {value: walk.heap.new(local_bytes(value)) for value in graph.outputs if value.requires_grad}
-    walk.backward(entries)
-    return walk.heap.peak
+    simulation.forward(entries, graph.outputs, saves=True)
+    simulation.gradients = {
+        value: simulation.heap.new(local_bytes(value)) for value in graph.outputs if value.requires_grad
+    }
+    simulation.backward(entries)
+    return simulation.heap.peak
 
 
-class _Walk:
+class _MemorySimulation:
+    """Replays the allocations and frees of a forward and a backward pass."""
+
     def __init__(self) -> None:
         self.heap = _Heap()
         self.blocks: dict[Value, _Block] = {}
@@ -65,7 +72,7 @@ class _Walk:
         self.saved: dict[Entry, list[_Block]] = {}
         self.released: set[_Block] = set()
         self.buffers: dict[tuple[Reshard, ...], list[_Block]] = {}
-        """What each collective in flight holds."""
+        """The buffers of each collective that has started and not finished."""
         self.regathered: dict[Value, _Block] = {}
 
     def forward(self, entries: Sequence[Entry], outputs: Sequence[Value], saves: bool) -> None:
@@ -79,7 +86,7 @@ class _Walk:
             self.heap.drop(self.blocks[value] for value in ended)
 
     def run(self, entry: Entry) -> list[_Block]:
-        """Allocates the outputs, and gives what backward would keep."""
+        """Allocates the entry's outputs, and returns the blocks that it would save for backward."""
         heap, inputs = self.heap, [self.blocks[value] for value in entry.inputs]
         if isinstance(entry, Region):
             self.forward(entry.nodes, entry.outputs, saves=False)
@@ -112,7 +119,7 @@ class _Walk:
     def start(
         self, parts: tuple[Reshard, ...], transfers: Sequence[Transfer], given: list[_Block], spare: bool
     ) -> None:
-        """Notes the blocks that the step holds. Those that are its results come first."""
+        """Allocates a collective's buffers, and records them in `buffers` with its results first."""
         first, heap = transfers[0], self.heap
         whole, piece = sum(t.buffer_bytes for t in transfers), sum(t.piece_bytes for t in transfers)
         if first.action == "all_reduce" and not (spare and len(parts) == 1):
@@ -183,5 +190,5 @@ class _Walk:
 
 
 def _splits_rows(transfer: Transfer) -> bool:
-    """Whether the chunks of a gather arrive as the tensor itself."""
+    """Whether this is an all-gather along dimension 0, whose output buffer is the result without a copy."""
     return transfer.action == "all_gather" and transfer.source.split(transfer.group[0])[0] == 0

@@ -1,7 +1,7 @@
 """Breaks any change of layout into steps that each make at most one collective.
 
-A step adds or removes only the innermost splits of a dimension. Steps that shrink the local tensor come
-first and gathers last, so memory stays near the larger end, and sums are taken where the tensor is smallest.
+A step adds or removes only the innermost splits of a dimension. Steps that shrink the local tensor come first, and
+all-gathers last. So the local tensor stays near the larger of its first and last size, and is reduced when smallest.
 """
 
 from __future__ import annotations
@@ -24,17 +24,20 @@ def path(source: Layout, target: Layout) -> tuple[Step, ...]:
     idle = [axis for axis in idle if "S" in (source.kind(axis), target.kind(axis))]
     if not idle:
         return direct
-    return min(direct, _without(idle, source, target), key=lambda steps: _calls(source, steps))
+    return min(direct, _path_without_axes(idle, source, target), key=lambda steps: _count_collectives(source, steps))
 
 
-def _without(idle: list[str], source: Layout, target: Layout) -> tuple[Step, ...]:
-    """A split over one rank cuts nothing, so it can leave a nest, and enter one, at any depth."""
+def _path_without_axes(idle: list[str], source: Layout, target: Layout) -> tuple[Step, ...]:
+    """A path that removes the size-1 axes `idle` first, and adds them back last.
+
+    A split over one rank cuts nothing, so it can be added or removed at any depth of nesting.
+    """
     leaving = [((a,), source.with_kind(idle[: i + 1], "I")) for i, a in enumerate(idle) if source.kind(a) != "I"]
     entering = [((a,), target.with_kind(idle[i + 1 :], "I")) for i, a in enumerate(idle) if target.kind(a) != "I"]
     return (*leaving, *_direct(source.with_kind(idle, "I"), target.with_kind(idle, "I")), *entering)
 
 
-def _calls(source: Layout, steps: tuple[Step, ...]) -> tuple[int, int]:
+def _count_collectives(source: Layout, steps: tuple[Step, ...]) -> tuple[int, int]:
     """How many of the steps communicate in forward, and how many in backward."""
     befores = (source, *(after for _, after in steps))
     real = [(before, after, axes[0]) for before, (axes, after) in zip(befores, steps) if source.mesh.real(axes)]
@@ -47,7 +50,7 @@ def _direct(source: Layout, target: Layout) -> tuple[Step, ...]:
     before = current = source
     while current != target:
         axis, after = _next_step(current, target)
-        if steps and _joins(before, current, after, steps[-1][0], axis):
+        if steps and _can_merge(before, current, after, steps[-1][0], axis):
             steps[-1] = ((*steps[-1][0], axis), after)
         else:
             before = current
@@ -58,7 +61,10 @@ def _direct(source: Layout, target: Layout) -> tuple[Step, ...]:
 
 @functools.lru_cache(maxsize=65536)
 def cost(source: Layout, target: Layout) -> tuple[int, int, int, int]:
-    """Orders the layouts that a value already has by how well they lead to `target`."""
+    """A sort key for choosing which of a value's existing layouts to reshard to `target`.
+
+    It counts reductions, then forward collectives, then backward collectives, then steps.
+    """
     forward, backward = [], []
     for axes, after in path(source, target):
         forward.append(action(source, after, axes[0]))
@@ -69,6 +75,7 @@ def cost(source: Layout, target: Layout) -> tuple[int, int, int, int]:
 
 
 def _next_step(current: Layout, target: Layout) -> tuple[str, Layout]:
+    """The next axis to change on the way to `target`, and the layout after that change."""
     due: list[tuple[int, Split]] = []
     surplus: list[str] = []
     for dim, (have, want) in enumerate(zip(current.splits, target.splits)):
@@ -92,8 +99,8 @@ def _next_step(current: Layout, target: Layout) -> tuple[str, Layout]:
     return axis, current.with_kind([axis], target.kind(axis))
 
 
-def _joins(before: Layout, middle: Layout, after: Layout, axes: tuple[str, ...], axis: str) -> bool:
-    """Whether a step does to `axis` what the previous step did to `axes`, so that one call does both."""
+def _can_merge(before: Layout, middle: Layout, after: Layout, axes: tuple[str, ...], axis: str) -> bool:
+    """Whether this step changes `axis` as the previous step changed `axes`, so that one collective can do both."""
 
     def change(old: Layout, new: Layout, name: str) -> list[tuple[str, int]]:
         return [(p.kind, p.dim) for p in (old.placement(name), new.placement(name))]

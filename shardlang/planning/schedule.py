@@ -15,12 +15,12 @@ from shardlang.graph.transfers import Transfer, bytes_sent
 
 @attrs.frozen
 class Scheduled:
-    """One call, or one local step."""
+    """One collective, or one local step such as a slice, at its place in the schedule."""
 
     parts: tuple[Reshard, ...]
     phase: str
     occasion: str = ""
-    """Why it runs in backward."""
+    """Why it runs in backward: "gradient", "gathered again" or "checkpoint repeats". Empty in forward."""
 
     @property
     def transfers(self) -> list[Transfer]:
@@ -41,7 +41,7 @@ class Scheduled:
 
 
 def schedule(graph: Graph) -> list[Scheduled]:
-    """Every transfer, local ones too. Backward is that of all the outputs that have a gradient."""
+    """All transfers in order, including local ones. It assumes a backward from every output that has a gradient."""
     reached = {value for value in graph.outputs if value.requires_grad}
     return [*_forward(graph.nodes, "forward"), *_backward(with_regions(graph), reached)]
 
@@ -56,7 +56,7 @@ def collectives(graph: Graph) -> list[Collective]:
 
 
 def starts_regathers(entry: Entry) -> bool:
-    """Whether its backward first starts the gathers that are due: it needs one, or may itself communicate."""
+    """Whether outstanding regathers start before the entry's backward, because that reads one or may communicate."""
     if isinstance(entry, Reshard | Bucket | Finish):
         return entry.outputs[0].requires_grad and entry.parts[0].transfer.dual.communicates
     return entry.rereads or isinstance(entry, Region)
@@ -90,7 +90,7 @@ def _backward(entries: Sequence[Entry], reached: set[Value]) -> Iterator[Schedul
 
 
 def agreed_calls(graph: Graph, axis: str) -> list[tuple[str, Source]]:
-    """The calls over `axis` after the passes, which ranks with ragged pieces must have in common."""
+    """Describes each collective over `axis` in an optimised graph. Ranks with ragged pieces must have equal lists."""
     calls = [c for c in collectives(graph) if axis in c.axes]
     lines = [(f"{c.phase} {c.kind} over {c.axes} of {c.bytes} bytes", c.line) for c in calls]
     return [*lines, ("no further collective", Source("", 0))]

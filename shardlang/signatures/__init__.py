@@ -1,1 +1,1 @@
-"""A `shard_fn`'s signature: reading its types, and holding a call's arguments and results to them."""
+"""A `shard_fn`'s signature: reading its types, and enforcing them on a call's arguments and results."""

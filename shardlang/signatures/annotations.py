@@ -27,6 +27,8 @@ class _Unknown:
 
 
 class _Names(dict[str, Any]):
+    """The namespace in which annotations are evaluated. An undefined name gives a placeholder, and no error."""
+
     def __missing__(self, name: str) -> Any:
         if hasattr(builtins, name) or hasattr(typing, name):
             return getattr(builtins, name, None) or getattr(typing, name)
@@ -88,7 +90,7 @@ def _types(annotation: Any, names: _Names) -> Any:
 
 
 def _is_type_text(mark: object) -> bool:
-    """Other libraries put prose into `Annotated`, which is left alone."""
+    """Whether a piece of `Annotated` metadata looks like a type. Other libraries' strings there are ignored."""
     return isinstance(mark, str) and bool(
         re.search(r"^\s*[<{]|^\s*\w+\s*:|\bS\s*\(", mark) or _PLACEMENT.fullmatch(mark)
     )

@@ -1,4 +1,4 @@
-"""Runs a `shard_fn`'s body inside a trace, holding its arguments and results to its signature."""
+"""Runs a `shard_fn`'s body inside a trace, and enforces its signature on the arguments and results."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def is_tensor(leaf: Any) -> bool:
 
 
 def verbatim(text: str) -> str:
-    """Text that `str.format` leaves as it is."""
+    """Escapes braces, so that `str.format` leaves the text unchanged."""
     return text.replace("{", "{{").replace("}", "}}")
 
 
@@ -39,7 +39,7 @@ class Body:
     tuning: Tuning = attrs.field(factory=Tuning)
 
     def enter(self, trace: Trace, args: Any, kwargs: Any) -> Any:
-        """Inlines the function. Its arguments may be tracers or tensors from outside."""
+        """Inlines a call of the function into `trace`. Arguments may be tracers, or real tensors."""
         name, call_site = self.signature.name, Source.here()
         typed: dict[tuple[int, Type | None], Any] = {}
 
@@ -71,7 +71,10 @@ class Body:
             trace.options = outer
 
     def _check_unchanged(self, containers: list[tuple[str, Any, trees.Branch]], returned: Any) -> None:
-        """The function has copies of its lists and dicts, so a change reaches the caller only if it is returned."""
+        """Refuses a function that changes a container argument without returning it.
+
+        The function receives copies of its lists and dicts, so its caller would not see the change.
+        """
         results = {id(container) for container, _ in _containers(returned)}
         for path, container, before in containers:
             now = trees.branch(container) or before
@@ -83,7 +86,7 @@ class Body:
 
 
 def _containers(tree: Any) -> Iterator[tuple[Any, trees.Branch]]:
-    """Each container in a tree, with what it holds now."""
+    """Yields each container in a pytree, with a snapshot of its children."""
     if level := trees.branch(tree):
         yield tree, attrs.evolve(level, children=list(level.children))
         for child in level.children:

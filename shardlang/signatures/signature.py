@@ -45,7 +45,7 @@ class Signature:
         return Signature(name, source, python, found, result)
 
     def bind(self, args: Any, kwargs: Any, function: Callable[[Any, Type | None, str], Any]) -> inspect.BoundArguments:
-        """The arguments, with `function(leaf, its type, its path)` in place of each leaf."""
+        """Binds a call's arguments to the parameters, and replaces each leaf with `function(leaf, type, path)`."""
         try:
             bound = self.python.bind(*args, **kwargs)
         except TypeError as error:
@@ -57,6 +57,7 @@ class Signature:
 
 
 def _by_name(name: str, python: inspect.Signature, in_types: Any) -> dict[str, Any]:
+    """`in_types`, in any of its accepted forms, as a dict from parameter names to types."""
     names = list(python.parameters)
     if isinstance(in_types, Type):
         return dict.fromkeys(names, in_types)

@@ -73,7 +73,7 @@ def install():
     cuda.get_device_name = lambda device=None: "stand-in"
     cuda.get_device_capability = lambda device=None: (9, 0)
 
-    cuda.device_count = device_count
+    cuda.device_count = cuda.random.device_count = device_count
     torch._C._cuda_setDevice = exchange_device
     # Dynamo has a handler for each of these, so they must be two objects.
     cuda._exchange_device, cuda._maybe_exchange_device = exchange_device, lambda index: exchange_device(index)

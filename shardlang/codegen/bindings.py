@@ -8,34 +8,24 @@ from typing import Any
 import torch
 
 from shardlang import compat
+from shardlang.graph import probing
 from shardlang.graph.nodes import Op, Ref, map_args
 from shardlang.graph.per_rank import PerRank
 
 _found: dict[Any, Callable[..., Any]] = {}
 
 
-class _Reached(Exception):
-    pass
-
-
-class _Intercept(compat.DispatchMode):
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = {name: arg for name, arg in (kwargs or {}).items() if name != "pin_memory" or arg}
-        raise _Reached(op, map_args(lambda a: id(a) if isinstance(a, torch.Tensor) else repr(a), args), repr(kwargs))
-
-
-def _arrives_as(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    try:
-        with compat.below_autograd(), _Intercept():
-            function(*args, **kwargs)
-    except _Reached as reached:
-        return reached.args
-    except Exception:
+def _dispatched_as(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """The op and the arguments with which a call reaches the dispatcher, in a form that can be compared."""
+    if (reached := probing.first_dispatch(lambda: function(*args, **kwargs))) is None:
         return None
+    op, op_args, op_kwargs = reached
+    op_kwargs = {name: arg for name, arg in op_kwargs.items() if name != "pin_memory" or arg}
+    return op, map_args(lambda arg: id(arg) if isinstance(arg, torch.Tensor) else repr(arg), op_args), repr(op_kwargs)
 
 
 def binding(node: Op) -> Callable[..., Any]:
-    """A function that, on trial, makes exactly the node's call. Bindings and schemas do not always agree."""
+    """A function that makes exactly the node's call. It is probed, since bindings and schemas do not always agree."""
     op = node.target
     if not isinstance(op, compat.OpOverload) or op.namespace != "aten":
         return op
@@ -45,21 +35,21 @@ def binding(node: Op) -> Callable[..., Any]:
 
     key = (op, repr(map_args(pattern, node.args)), tuple((name, type(arg)) for name, arg in node.kwargs))
     if key not in _found:
-        with compat.plain_eager():
-            _found[key] = _try_bindings(op, node)
+        with probing.isolated():
+            _found[key] = _probe_bindings(op, node)
     return _found[key]
 
 
-def _try_bindings(op: Any, node: Op) -> Callable[..., Any]:
-    tensors = [torch.empty((1,) * len(value.shape), dtype=value.dtype, device="meta") for value in node.inputs]
+def _probe_bindings(op: Any, node: Op) -> Callable[..., Any]:
+    tensors = [probing.meta_tensor((1,) * len(value.shape), value.dtype) for value in node.inputs]
 
     def fill(arg: Any) -> Any:
         return tensors[arg.index] if isinstance(arg, Ref) else 2 if isinstance(arg, PerRank) else arg
 
     args, kwargs = map_args(fill, node.args), {name: map_args(fill, arg) for name, arg in node.kwargs}
-    wanted = _arrives_as(op, args, kwargs)
+    wanted = _dispatched_as(op, args, kwargs)
     for module in compat.BINDING_MODULES:
         function = getattr(module, compat.op_name(op), None)
-        if wanted and callable(function) and _arrives_as(function, args, kwargs) == wanted:
+        if wanted and callable(function) and _dispatched_as(function, args, kwargs) == wanted:
             return function
     return op

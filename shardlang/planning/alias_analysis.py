@@ -1,4 +1,4 @@
-"""What an op does with memory: which inputs its outputs alias, and what it keeps for backward."""
+"""Alias analysis: which inputs an op's outputs share memory with, and which tensors it saves for backward."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ import attrs
 import torch
 
 from shardlang import compat
-from shardlang.graph.nodes import Graph, Node, Op, Ref, Reshard, Value, map_args
+from shardlang.graph import probing
+from shardlang.graph.nodes import Graph, Node, Op, Ref, Reshard, Value
 from shardlang.graph.per_rank import PerRank
 from shardlang.language.chunks import local_sizes
 
@@ -21,7 +22,6 @@ CASTS = {aten.to.dtype, aten.to.dtype_layout, aten.to.device, aten.to.other, ate
 CONTRACTIONS = {aten.linear.default, aten.matmul.default, aten.mm.default, aten.bmm.default, aten.addmm.default}
 """They keep no output for backward, and give new tensors as outputs and as their factors' gradients."""
 
-_META = torch.device("meta")
 _MOST_REMEMBERED = 20_000
 
 
@@ -32,7 +32,7 @@ class AliasInfo:
     saved_inputs: tuple[int, ...] = ()
     saved_outputs: tuple[int, ...] = ()
     saved_bytes: int = 0
-    """What else it keeps."""
+    """The size of the other tensors that it saves."""
 
 
 _remembered: dict[Any, AliasInfo] = {}
@@ -63,7 +63,7 @@ def is_view(op: Op) -> bool:
 
 
 def alias_info(op: Op) -> AliasInfo:
-    """Found by running the first rank's call on meta tensors. A device's own kernel may keep other things."""
+    """Found by probing the first rank's call on meta tensors. A device's own kernel may save other tensors."""
     if is_opaque(op):
         return _keeping_inputs(op)
     tensors = tuple((v.shape, v.layout, v.dtype, v.requires_grad) for v in op.inputs)
@@ -71,7 +71,7 @@ def alias_info(op: Op) -> AliasInfo:
     if key not in _remembered:
         if len(_remembered) >= _MOST_REMEMBERED:
             _remembered.clear()
-        _remembered[key] = _try(op)
+        _remembered[key] = _probe(op)
     return _remembered[key]
 
 
@@ -110,29 +110,29 @@ def _keeping_inputs(op: Op) -> AliasInfo:
     return AliasInfo((None,) * len(op.outputs), tuple(range(len(op.inputs))) if differentiable else ())
 
 
-def _try(op: Op) -> AliasInfo:
+def _probe(op: Op) -> AliasInfo:
     if op.target is aten.scaled_dot_product_attention.default:
         # On the meta device it would keep its scores, which the fused kernels do not.
         return attrs.evolve(_keeping_inputs(op), saved_outputs=(0,) * op.outputs[0].requires_grad)
     first = dict.fromkeys(op.outputs[0].layout.mesh.axes, 0)
     saved: list[torch.Tensor] = []
 
-    def fill(arg: Any) -> Any:
+    def example(arg: Any) -> Any:
         if isinstance(arg, PerRank):
             arg = arg.at(first)
         if isinstance(arg, torch.Tensor):
-            return arg.to(_META)
-        return inputs[arg.index] if isinstance(arg, Ref) else _META if isinstance(arg, torch.device) else arg
+            return arg.to(probing.META)
+        return inputs[arg.index] if isinstance(arg, Ref) else arg
 
     if not op.inputs:
         return _keeping_inputs(op)
-    with compat.plain_eager(), torch.autograd.graph.saved_tensors_hooks(saved.append, lambda packed: packed):
+    with probing.isolated(pack=saved.append):
         inputs = [
-            torch.empty(v.layout.largest_shape(v.shape), dtype=v.dtype, device=_META, requires_grad=v.requires_grad)
+            probing.meta_tensor(v.layout.largest_shape(v.shape), v.dtype).requires_grad_(v.requires_grad)
             for v in op.inputs
         ]
         try:
-            returned = op.target(*map_args(fill, op.args), **{name: map_args(fill, arg) for name, arg in op.kwargs})
+            returned = probing.call(op.target, op.args, dict(op.kwargs), example)
         except Exception:
             # Some kernels reject an empty shard, which a rank then skips.
             return _keeping_inputs(op)
@@ -142,5 +142,5 @@ def _try(op: Op) -> AliasInfo:
         tuple(i for i, t in enumerate(ts) if storages.pop(id(t.untyped_storage()), None) is not None)
         for ts in (inputs, outputs)
     ]
-    views = tuple(next((i for i, x in enumerate(inputs) if compat.same_storage(x, out)), None) for out in outputs)
+    views = tuple(probing.aliased_input(out, inputs) for out in outputs)
     return AliasInfo(views, kept[0], kept[1], sum(storage.nbytes() for storage in storages.values()))

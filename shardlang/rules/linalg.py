@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from shardlang.errors import refuse
 from shardlang.rules.batches import along, batched, in_last
 from shardlang.rules.factoring import Args, Call, Factoring, Local
-from shardlang.rules.table import aten, expansion_for, ops_named, rule, rule_for, shaped_by_trial
+from shardlang.rules.table import aten, expansion_for, needs_values, ops_named, rule, rule_for
 
 batched("cholesky cholesky_inverse linalg_cholesky linalg_inv linalg_matrix_exp linalg_matrix_power", [2], [2])
 batched("linalg_cholesky_ex linalg_inv_ex", [2], [2, 0])
@@ -26,7 +26,7 @@ batched("linalg_householder_product", [2, 1], [2])
 batched("ormqr linalg_lu_solve linalg_ldl_solve", [2, 1, 2], [2])
 batched("cholesky_solve triangular_solve linalg_solve_triangular", [2, 2], [2, 2])
 rule(aten.cdist, "... m _, ... n _ -> ... m n")
-shaped_by_trial("geqrf istft cov corrcoef")
+needs_values("geqrf istft cov corrcoef")
 
 
 def _solve_for_matrices(op: Any, matrix: torch.Tensor, right: torch.Tensor, **options: Any) -> Any:
@@ -52,7 +52,7 @@ def _residuals_are_known(a: Args) -> bool:
     return driver == "gels" or a.self.shape[-2] <= a.self.shape[-1]
 
 
-shaped_by_trial("linalg_lstsq", _residuals_are_known)
+needs_values("linalg_lstsq", _residuals_are_known)
 
 
 @rule_for(aten.linalg_cross)

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from shardlang.rules.factoring import Args, Call, Factor, Factoring, Operand, trailing
 from shardlang.rules.pointwise import pointwise
 from shardlang.rules.reductions import widened, with_gradient_of
-from shardlang.rules.table import aten, local_op, ops_named, rewrite_for, rule_for, shaped_by_trial, stand_in_for
+from shardlang.rules.table import aten, local_op, needs_values, ops_named, rewrite_for, rule_for, stand_in_for
 
 NONE, MEAN, SUM = range(3)
 
@@ -71,7 +71,7 @@ def gaussian_nll(input: Any, target: Any, var: Any, full: bool, eps: float, redu
     return losses if reduction == "none" else getattr(losses, reduction)()
 
 
-shaped_by_trial("ctc_loss")
+needs_values("ctc_loss")
 
 
 @rewrite_for(aten.ctc_loss.IntList)

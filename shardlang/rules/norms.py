@@ -10,7 +10,7 @@ from shardlang import compat
 from shardlang.rules.batches import along
 from shardlang.rules.factoring import Args, Call, Factoring, dims_of, trailing
 from shardlang.rules.reductions import widened, with_gradient_of
-from shardlang.rules.table import aten, rule_for, shaped_by_trial
+from shardlang.rules.table import aten, needs_values, rule_for
 
 
 @rule_for(aten.softmax.int, aten._softmax, aten.log_softmax.int, aten._log_softmax)
@@ -44,7 +44,7 @@ def norm(call: Call) -> Factoring:
 
 
 # The meta kernel gives the statistics a GPU's dtype.
-shaped_by_trial("native_layer_norm", lambda a: a.input.device.type == "cpu" and a.input.dtype.itemsize < 4)
+needs_values("native_layer_norm", lambda a: a.input.device.type == "cpu" and a.input.dtype.itemsize < 4)
 
 
 @rule_for(aten.native_layer_norm.default)

@@ -9,7 +9,7 @@ import torch
 
 from shardlang import compat
 from shardlang.rules.factoring import Args, Call, Factoring, Operand, trailing
-from shardlang.rules.table import aten, expansion_for, ops_named, rewrite_for, rule_for, shaped_by_trial
+from shardlang.rules.table import aten, expansion_for, needs_values, ops_named, rewrite_for, rule_for
 
 _UNTAGGED = """
     alias contiguous detach to _to_copy positive resolve_conj resolve_neg where masked_fill rsub dropout
@@ -20,7 +20,7 @@ _UNTAGGED = """
 """
 _KEEP_SUMS = {"alias", "clone", "contiguous", "detach", "neg", "positive", "to", "_to_copy"}
 
-shaped_by_trial("binomial _standard_gamma")
+needs_values("binomial _standard_gamma")
 
 
 @rule_for(torch.Tag.pointwise, *ops_named(_UNTAGGED))

@@ -15,7 +15,7 @@ from shardlang.language.placement import ONE_BLOCK
 from shardlang.rules.batches import along
 from shardlang.rules.factoring import Args, Call, Factor, Factoring, dims_of
 from shardlang.rules.reductions import reduced_dims, reduction, widened
-from shardlang.rules.table import aten, local_op, ops_named, rewrite_for, rule_for, shaped_by_trial
+from shardlang.rules.table import aten, local_op, needs_values, ops_named, rewrite_for, rule_for
 
 
 @local_op("(Tensor self, int dim) -> Tensor")
@@ -109,7 +109,7 @@ def histc(call: Call) -> Factoring:
     return Factoring({call.x: dims}, [[None]], whole=dims if call.args.min == call.args.max else ())
 
 
-shaped_by_trial("combinations histogram _histogramdd_bin_edges _histogramdd_from_bin_cts _histogramdd_from_bin_tensors")
+needs_values("combinations histogram _histogramdd_bin_edges _histogramdd_from_bin_cts _histogramdd_from_bin_tensors")
 
 
 def _in_parts(op: Any) -> None:

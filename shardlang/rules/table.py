@@ -28,7 +28,7 @@ REWRITES: dict[Any, Expansion] = {}
 STAND_INS: dict[Any, Callable[..., Any]] = {}
 """For Python functions that cannot be traced as they are written. These may decline with `NotImplemented`."""
 
-SHAPED_BY_TRIAL: dict[Any, Callable[[Args], bool]] = {}
+NEEDS_VALUES: dict[Any, Callable[[Args], bool]] = {}
 """Ops that cannot run on meta tensors, and for which calls their results' shapes do not depend on values."""
 
 _library = torch.library.Library("shardlang", "DEF")
@@ -67,8 +67,8 @@ def stand_in_for(*functions: Any) -> Callable[[_Function], _Function]:
     return _adder(STAND_INS, functions)
 
 
-def shaped_by_trial(names: str, when: Callable[[Args], bool] = lambda _: True) -> None:
-    SHAPED_BY_TRIAL.update(dict.fromkeys(ops_named(names), when))
+def needs_values(names: str, when: Callable[[Args], bool] = lambda _: True) -> None:
+    NEEDS_VALUES.update(dict.fromkeys(ops_named(names), when))
 
 
 def local_op(signature: str) -> Callable[[Callable[..., Any]], Any]:

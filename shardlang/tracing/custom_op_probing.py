@@ -1,4 +1,4 @@
-"""Traces an `autograd.Function` or a custom op, whose inside is not traced, after watching it run on stand-ins."""
+"""Traces an `autograd.Function` or a custom op, whose inside is not traced, by probing it on example tensors."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import torch
 
 from shardlang import compat
 from shardlang.errors import ShardTypeError, refuse
+from shardlang.graph import probing
 from shardlang.rules.factoring import named
 from shardlang.rules.table import RULES, look_up
 from shardlang.tracing.apply import apply
@@ -60,14 +61,10 @@ def _storage(tensor: torch.Tensor) -> Any:
 
 @contextlib.contextmanager
 def _isolated(trace: Trace, name: str, devices: set[torch.device]) -> Iterator[None]:
-    """Plain PyTorch, in which a trial leaves no mark on generators or on an enclosing checkpoint."""
-    inputs, gpus = len(trace.inputs), [device for device in devices if device.type == "cuda"]
+    """Isolates a probe, and refuses a kernel that reached back into the trace."""
+    inputs = len(trace.inputs)
     try:
-        with (
-            compat.plain_eager(),
-            torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor),
-            torch.random.fork_rng(gpus),
-        ):
+        with probing.isolated({torch.device("cpu"), *devices}):
             yield
     finally:
         if len(trace.inputs) > inputs:
@@ -75,22 +72,22 @@ def _isolated(trace: Trace, name: str, devices: set[torch.device]) -> Iterator[N
             raise trace.error(f"{name} calls a shard_fn or a collective, which cannot be traced there.", advice)
 
 
-def _trial(
+def _probe(
     trace: Trace, custom: CustomOpCall, given: Any, operands: Sequence[Tracer], fill: int | None
 ) -> CustomOpCall:
     """Runs the forward and the backward once, on tensors full of `fill` or on meta ones, and records what they did."""
     flags = [torch.is_grad_enabled() and operand.value.requires_grad for operand in operands]
     with _isolated(trace, custom.name, {operand.device for operand in operands}):
-        stand_ins = [_stand_in(operand, flag, fill) for operand, flag in zip(operands, flags)]
-        versions, rest = [compat.version(tensor) for tensor in stand_ins], iter(stand_ins)
+        examples = [_example(operand, flag, fill) for operand, flag in zip(operands, flags)]
+        versions, rest = [compat.version(tensor) for tensor in examples], iter(examples)
         args, kwargs = with_leaves(lambda arg: next(rest) if isinstance(arg, torch.Tensor) else arg, *given)
-        with _Watch(custom.name, stand_ins) as watch:
+        with _Watch(custom.name, examples) as watch:
             returned = custom.call(args, kwargs)
         if custom.autocast:
             # Under a dispatch mode, a custom op's kernel runs without autocast.
             returned = custom.call(args, kwargs)
         flat = list(returned) if isinstance(returned, tuple | list) else [returned]
-        changed = [tensor for tensor, version in zip(stand_ins, versions) if compat.version(tensor) != version]
+        changed = [tensor for tensor, version in zip(examples, versions) if compat.version(tensor) != version]
         dirty = {
             i: j for i, a in enumerate(args) for j, o in enumerate(flat) if a is o and any(a is c for c in changed)
         }
@@ -99,28 +96,24 @@ def _trial(
         if others := [type(out).__name__ for out in flat if not isinstance(out, _RETURNABLE)]:
             advice = "Return a flat tuple of tensors, numbers and strings."
             raise refuse(f"{custom.name} returns a {others[0]}, a container or object that cannot be traced.", advice)
-        sources = [None if any(tensor is c for c in changed) else tensor for tensor in stand_ins]
+        sources = [None if any(tensor is c for c in changed) else tensor for tensor in examples]
         outputs = [_describe(out, sources) if isinstance(out, torch.Tensor) else out for out in flat]
-        _watch_backward(custom.name, tensors_in(flat), stand_ins)
+        _watch_backward(custom.name, tensors_in(flat), examples)
     described = outputs if isinstance(returned, list) else tuple(outputs) if isinstance(returned, tuple) else outputs[0]
     return attrs.evolve(custom, returned=described, random=watch.random, dirty=dirty)
 
 
-def _stand_in(operand: Tracer, requires_grad: bool, fill: int | None) -> torch.Tensor:
-    device = "meta" if fill is None else operand.device
-    tensor = torch.empty_strided(operand.shape, operand.strides, dtype=operand.dtype, device=device)
+def _example(operand: Tracer, requires_grad: bool, fill: int | None) -> torch.Tensor:
+    tensor = probing.meta_tensor(operand.shape, operand.dtype, operand.strides)
     if fill is not None:
-        # Zero is a valid index.
-        tensor.fill_(fill if tensor.is_floating_point() or tensor.dtype == torch.bool else 0)
+        tensor = probing.constant_like(tensor, operand.device, fill)
     # A leaf could not be written in place.
     return tensor.requires_grad_().clone() if requires_grad else tensor
 
 
 def _describe(out: torch.Tensor, sources: Sequence[torch.Tensor | None]) -> Output:
-    shared = (
-        i for i, t in enumerate(sources) if t is not None and t.dtype == out.dtype and compat.same_storage(t, out)
-    )
-    return Output(tuple(out.shape), out.stride(), out.dtype, out.requires_grad, next(shared, None))
+    view_of = probing.aliased_input(out, [t if t is not None and t.dtype == out.dtype else None for t in sources])
+    return Output(tuple(out.shape), out.stride(), out.dtype, out.requires_grad, view_of)
 
 
 def _watch_backward(name: str, outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> None:
@@ -147,7 +140,7 @@ def _attempt(
     trace: Trace, custom: CustomOpCall, given: Any, operands: Sequence[Tracer], fill: int | None
 ) -> CustomOpCall | None:
     try:
-        return _trial(trace, custom, given, operands, fill)
+        return _probe(trace, custom, given, operands, fill)
     except ShardTypeError:
         raise
     except Exception:
@@ -165,7 +158,7 @@ def _observe(trace: Trace, custom: CustomOpCall, given: Any, operands: Sequence[
     if on_meta and not custom.autocast:
         return on_meta
     try:
-        on_ones = _trial(trace, custom, given, operands, 1)
+        on_ones = _probe(trace, custom, given, operands, 1)
     except ShardTypeError:
         raise
     except Exception as error:
@@ -187,7 +180,7 @@ def _observe(trace: Trace, custom: CustomOpCall, given: Any, operands: Sequence[
 def _format(operand: Tracer) -> torch.memory_format | None:
     formats = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
     with compat.plain_eager():
-        like = _stand_in(operand, False, None)
+        like = _example(operand, False, None)
         return next((format for format in formats if like.is_contiguous(memory_format=format)), None)
 
 

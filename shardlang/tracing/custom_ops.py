@@ -11,6 +11,7 @@ import torch
 
 from shardlang import compat
 from shardlang.errors import refuse
+from shardlang.graph import probing
 from shardlang.tracing.builder import active
 from shardlang.tracing.constants import tensors_in, with_leaves
 
@@ -40,7 +41,7 @@ class CustomOpCall:
     dirty: Mapping[int, int] = attrs.field(factory=dict)
     """For each argument that it writes into, the result that is that argument."""
     shapes: Sequence[tuple[int, ...]] | None = None
-    """The shapes of its results, where it was able to choose them from the stand-ins' values."""
+    """The shapes of its results, where it was able to choose them from the example tensors' values."""
     on_shards: bool = False
     """Whether ranks may run it on different data, or skip it. A gradient of None is then zeros, alike on all."""
     formats: Sequence[torch.memory_format | None] = ()
@@ -74,7 +75,7 @@ class CustomOpCall:
         return self.call([arg.clone() if i in self.dirty else arg for i, arg in enumerate(args)], kwargs)
 
     def _first_run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """Checks what no trial can see: the real kernel's dtypes, and that it draws nothing from its process's seed."""
+        """Checks what no probe can see: the real kernel's dtypes, and that it draws nothing from its process's seed."""
         gpus = {tensor.device for tensor in tensors_in(args, kwargs) if tensor.is_cuda}
         generators = [torch.default_generator, *(torch.cuda.default_generators[gpu.index] for gpu in gpus)]
         before = [generator.get_state() for generator in generators]
@@ -147,7 +148,7 @@ class _Described(torch.autograd.Function):
         def make(out: Any) -> Any:
             if not isinstance(out, Output):
                 return out
-            memory = torch.empty_strided(out.shape, out.stride, dtype=out.dtype, device="meta")
+            memory = probing.meta_tensor(out.shape, out.dtype, out.stride)
             made = memory if out.view_of is None else tensors[out.view_of].as_strided(out.shape, out.stride, 0)
             constant.extend([] if out.differentiable else [made])
             return made

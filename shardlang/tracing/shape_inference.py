@@ -1,10 +1,10 @@
-"""Finds an op's shapes, aliasing and gradient flow by running it once, on meta tensors if it can be."""
+"""Shape inference: finds the shapes, aliasing and gradient flow of an op's results, by probing it on meta tensors."""
 
 from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -12,12 +12,12 @@ import torch
 
 from shardlang import compat
 from shardlang.errors import ShardTypeError, refuse
+from shardlang.graph import probing
 from shardlang.graph.nodes import map_args
 from shardlang.rules.factoring import Local, Operand, Result, named
-from shardlang.rules.table import SHAPED_BY_TRIAL, aten, look_up
+from shardlang.rules.table import NEEDS_VALUES, aten, look_up
 from shardlang.tracing.tracer import needs_data
 
-_META = torch.device("meta")
 _DATA_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _BLAMES_META = re.compile(r"\bmeta\b")
 
@@ -29,29 +29,12 @@ class Inferred:
     """What the op returns, with a `Result` for each tensor."""
 
 
-class _Spy(compat.DispatchMode):
-    """Lists the ops that a call runs, composite ones as well as their parts."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.ops: list[Any] = []
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.ops.append(op)
-        if compat.is_composite(op):
-            with self:
-                return compat.decompose(op, *args, **(kwargs or {}))
-        return op(*args, **(kwargs or {}))
-
-
 def name_of(op: Any) -> str:
     return compat.op_name(op) if isinstance(op, compat.OpOverload) else op.__name__
 
 
 def infer(op: Any, given: Local, operands: Sequence[Operand]) -> Inferred:
-    # An enclosing checkpoint counts the tensors that are saved, and must not count these.
-    with compat.plain_eager(), torch.autograd.graph.saved_tensors_hooks(_drop, _drop):
-        tensors = _stand_ins(given, operands)
+    with _examples(given, operands) as tensors:
         versions = [compat.version(tensor) for tensor in tensors]
         try:
             returned = _run(given, tensors)
@@ -83,56 +66,30 @@ def _refusal(op: Any, given: Local, operands: Sequence[Operand], error: Exceptio
 
 def inner_ops(given: Local, operands: Sequence[Operand]) -> list[Any]:
     """The ops that a call runs, composite ones too, up to any that fails."""
-    spy = _Spy()
-    with compat.plain_eager():
-        tensors = _stand_ins(given, [attrs.evolve(operand, requires_grad=False) for operand in operands])
-        with compat.below_autograd(), spy:
-            try:
-                _run(given, tensors)
-            except Exception:
-                return spy.ops
-    return spy.ops
+    with _examples(given, [attrs.evolve(operand, requires_grad=False) for operand in operands]) as tensors:
+        return probing.dispatched_ops(lambda: _run(given, tensors))
 
 
-def _drop(_: Any) -> Any:
-    return None
-
-
-def _stand_ins(given: Local, operands: Sequence[Operand]) -> list[torch.Tensor]:
-    trial = look_up(SHAPED_BY_TRIAL, given.target)
-    real = trial and trial(named(given.target, given.args, given.kwargs))
-    return [_with_values(operand) if real else _on_meta(operand) for operand in operands]
-
-
-def _on_meta(operand: Operand) -> torch.Tensor:
-    tensor = torch.empty_strided(operand.shape, operand.stride, dtype=operand.dtype, device=_META)
-    return tensor.requires_grad_(operand.requires_grad)
-
-
-def _with_values(operand: Operand) -> torch.Tensor:
-    """A real tensor that suits most ops: its floats are positive and of full rank, and its integers are 1."""
-    values = torch.ones(operand.shape, device="cpu")
-    if operand.dtype.is_floating_point or operand.dtype.is_complex:
-        values += torch.rand(operand.shape, generator=torch.Generator().manual_seed(0), device="cpu")
-    tensor = torch.empty_like(_on_meta(operand), device=operand.device).copy_(values)
-    return tensor.requires_grad_(operand.requires_grad)
+@contextlib.contextmanager
+def _examples(given: Local, operands: Sequence[Operand]) -> Iterator[list[torch.Tensor]]:
+    """Yields a tensor for each operand, in a context that isolates the probe."""
+    condition = look_up(NEEDS_VALUES, given.target)
+    real = condition and condition(named(given.target, given.args, given.kwargs))
+    with probing.isolated([operand.device for operand in operands] if real else (), pack=lambda _: None):
+        tensors = [probing.meta_tensor(operand.shape, operand.dtype, operand.stride) for operand in operands]
+        if real:
+            tensors = [probing.random_like(tensor, operand.device) for tensor, operand in zip(tensors, operands)]
+        yield [tensor.requires_grad_(operand.requires_grad) for tensor, operand in zip(tensors, operands)]
 
 
 def _run(given: Local, tensors: Sequence[torch.Tensor]) -> Any:
-    def fill(arg: Any) -> Any:
-        return tensors[arg.index] if isinstance(arg, Operand) else _META if isinstance(arg, torch.device) else arg
-
-    kwargs = {name: map_args(fill, arg) for name, arg in given.kwargs.items() if name != "pin_memory"}
-    target = given.target
+    target, kwargs = given.target, {name: arg for name, arg in given.kwargs.items() if name != "pin_memory"}
     if isinstance(target, compat.OpOverload):
         if not tensors and any(p.name == "device" for p in compat.schema(target).arguments):
-            kwargs["device"] = _META
+            kwargs["device"] = probing.META
         # Strides on the meta device are not always the real kernel's, and each rank reshapes anyway.
         target = aten.reshape.default if target is aten.view.default else target
-    # A trial on real tensors must leave the generators as they were.
-    gpus, real = {t.device for t in tensors if t.is_cuda}, not all(t.is_meta for t in tensors)
-    with torch.random.fork_rng(list(gpus)) if real else contextlib.nullcontext():
-        return target(*map_args(fill, given.args), **kwargs)
+    return probing.call(target, given.args, kwargs, lambda arg: tensors[arg.index] if isinstance(arg, Operand) else arg)
 
 
 def _device(given: Local, operands: Sequence[Operand]) -> torch.device:
@@ -151,18 +108,7 @@ def _describe(
 ) -> Result:
     if out.layout != torch.strided or out.is_nested or out.is_quantized:
         raise refuse("Sparse, nested and quantised tensors cannot be traced.")
-    shared = (i for i, t in enumerate(tensors) if compat.same_storage(t, out) and operands[i].device == device)
-    view_of = next(shared, None)
+    view_of = probing.aliased_input(out, [t if o.device == device else None for t, o in zip(tensors, operands)])
     unchanged = view_of is not None and out is tensors[view_of]
-    return Result(tuple(out.shape), out.stride(), out.dtype, device, _reaches(out, tensors), view_of, unchanged)
-
-
-def _reaches(out: torch.Tensor, tensors: Sequence[torch.Tensor]) -> tuple[int, ...]:
-    reached, seen, todo = {id(out)}, set(), [out.grad_fn]
-    while todo:
-        node: Any = todo.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            reached.add(id(getattr(node, "variable", None)))
-            todo.extend(child for child, _ in node.next_functions)
-    return tuple(i for i, tensor in enumerate(tensors) if tensor.requires_grad and id(tensor) in reached)
+    reaches = probing.differentiated_inputs(out, tensors)
+    return Result(tuple(out.shape), out.stride(), out.dtype, device, reaches, view_of, unchanged)

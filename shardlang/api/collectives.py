@@ -1,4 +1,4 @@
-"""The named collectives, which combine `V` pieces. Over an axis that the mesh lacks they act as over one rank."""
+"""The named collectives, which combine `V` pieces. An axis that the mesh does not have counts as one of size 1."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def _collective(function: Callable[..., Any], x: Any, names: tuple[str, ...], *o
         axes, x = named_collectives.present(trace, names), lift(trace, x)
         named_collectives.require_varying(trace, function.__name__, x, axes)
         trace.outer_name = f"sl.{function.__name__}"
-        # The user asked for it, and so for every step in it.
+        # The user asked for this collective, so collectives="explicit" allows all of its steps.
         options_before, trace.options = trace.options, attrs.evolve(trace.options, explicit=False)
         try:
             return function(trace, x, axes, *options) if axes else Tracer.of(trace, x.value)

@@ -30,11 +30,11 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 @public
 def from_dtensor(dt: Any, mesh: Mesh | None = None, type: Any = None) -> Any:
-    """A DTensor as a `Sharded` that shares its memory, and through which gradients flow back to it.
+    """Converts a DTensor, or each one in a pytree, to a `Sharded` that shares its memory. It is differentiable.
 
-    On the axes of `mesh` that the DTensor's own mesh lacks it is `I`, unless `type` says `V`, `R` or `P`. Where
-    `type` differs from the DTensor on its own axes, it is resharded. `mesh` defaults to the one in force, or else
-    to the DTensor's own, with any axis of its root mesh that `type` names. In a pytree, each DTensor is converted.
+    On the axes of the DTensor's own mesh, the value is resharded to `type` if that differs. On the other axes of `mesh`
+    it is `I`, unless `type` says `V`, `R` or `P`. `mesh` defaults to the current mesh, or else to the DTensor's own
+    mesh plus any axis of its root mesh that `type` names.
     """
     outside_a_trace("from_dtensor")
     if isinstance(dt, DTensor) and type is None:
@@ -64,11 +64,12 @@ def _from_dtensor(dt: DTensor, mesh: Mesh | None, wanted: Type, path: str) -> Sh
 
 @public
 def to_dtensor(x: Any, device_mesh: DeviceMesh | None = None) -> Any:
-    """A `Sharded` as a DTensor, which shares its memory where DTensor has its layout, and is differentiable.
+    """Converts a `Sharded`, or each one in a pytree, to a DTensor. It is differentiable.
 
-    By default the DTensor's mesh is the value's without its `V` axes, and if none is left it is a plain tensor.
-    `blocks`, and splits or sums on axes that `device_mesh` lacks, are resharded, so every rank must call it. In a
-    pytree, each `Sharded` is converted.
+    The DTensor shares the value's memory if DTensor can express its layout. Otherwise the value is resharded, so every
+    rank must make this call. That happens for `blocks`, and for splits or pending sums on axes that `device_mesh` does
+    not have. `device_mesh` defaults to the value's mesh without its `V` axes. If no axis is left, the result is a plain
+    tensor.
     """
     outside_a_trace("to_dtensor")
     if type(x) is Sharded:
@@ -99,7 +100,7 @@ def _compare(device_mesh: DeviceMesh, mesh: Mesh) -> bool:
 
 @public
 def to_placements(type: str | Type, device_mesh: DeviceMesh) -> tuple[Any, ...]:
-    """DTensor's placements for a type, on the axes that `device_mesh` has. One that it leaves out is `Replicate`."""
+    """DTensor's placements for a type, one for each axis of `device_mesh`. An axis that `type` omits is `Replicate`."""
     wanted, grid = Type.of(type), grid_of(device_mesh)
     present = [(name, placement) for name, placement in wanted.entries if grid.find(name)]
     for name, placement in present:
@@ -124,7 +125,7 @@ def to_placements(type: str | Type, device_mesh: DeviceMesh) -> tuple[Any, ...]:
 
 
 def _may_nest(entries: list[tuple[str, Placement]], axes: tuple[str, ...]) -> bool:
-    """Whether the placements would differ if a negative dimension and another were the same one."""
+    """Whether the placements would change if a negative and a non-negative dimension turned out to be the same."""
     order = [axis.casefold() for axis in axes]
     splits = [(order.index(name.casefold()), p.dim < 0) for name, p in entries if p.kind == "S"]
     return any(a > b and x != y for i, (a, x) in enumerate(splits) for b, y in splits[i + 1 :])

@@ -1,4 +1,4 @@
-"""What a plan's collectives would take on a given network."""
+"""Estimates how long a plan's collectives take on a given network."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class Estimate(float):
 
 def estimate(mesh: MeshShape, records: Sequence[Collective], bandwidth: PerAxis, latency: PerAxis) -> Estimate:
     used = mesh.real([axis for record in records for axis in record.axes])
-    rates, delays = _figures("bandwidth", bandwidth, mesh, used), _figures("latency", latency, mesh, used)
+    rates, delays = _per_axis("bandwidth", bandwidth, mesh, used), _per_axis("latency", latency, mesh, used)
     parts = {axis: [0.0, 0.0] for axis in mesh.axes}
     for record in records:
         # A ring moves at the pace of its slowest link.
@@ -71,8 +71,8 @@ def _hops(kind: str, ranks: int) -> int:
     return 1 if kind == "ppermute" else (ranks - 1) * (2 if kind == "all_reduce" else 1)
 
 
-def _figures(name: str, given: PerAxis, mesh: MeshShape, used: Sequence[str]) -> dict[str, float]:
-    """A figure for each axis in use. Those for axes that the mesh lacks are dropped, as in a signature."""
+def _per_axis(name: str, given: PerAxis, mesh: MeshShape, used: Sequence[str]) -> dict[str, float]:
+    """Validates a bandwidth or latency, and returns its value for each axis in `used`. Unknown axes are ignored."""
     for figure in given.values() if isinstance(given, Mapping) else [given]:
         is_number = isinstance(figure, numbers.Real) and not isinstance(figure, bool)
         if not is_number or not (figure > 0 if name == "bandwidth" else 0 <= figure < math.inf):

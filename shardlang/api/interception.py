@@ -1,4 +1,4 @@
-"""Lets `shardlang.testing` stand in for the calls whose meaning depends on the mesh, in one thread."""
+"""A per-thread hook with which `shardlang.testing` replaces mesh-dependent calls by single-device references."""
 
 from __future__ import annotations
 

@@ -19,8 +19,9 @@ from shardlang.planning.schedule import collectives
 class Plan:
     """What a call of a `shard_fn` does on its mesh. Print it, or let a notebook draw it.
 
-    `collectives` lists them in order: forward, and then the backward of every result that has a gradient.
-    `fallbacks` names the ops that run gathered for want of a rule, and `dropped` the axes that the mesh lacks.
+    `collectives` lists the collectives in order: those of forward, and then those of a backward from every result that
+    has a gradient. `fallbacks` names the ops that have no sharding rule, and so run on gathered operands. `dropped`
+    names the axes that a signature mentions and the mesh does not have.
     """
 
     def __init__(

@@ -52,18 +52,18 @@ def reshard(x: Any, type: Any, mesh: Mesh | None = None) -> Any:
             )
         return trees.map_with_prefix(functools.partial(_traced, active.trace), x, parse_tree(type), "x")
     target = None if mesh is None else required_mesh(mesh)
-    changes: dict[tuple[int, Type | None], _Change] = {}
+    changes: dict[tuple[int, Type | None], _PendingReshard] = {}
 
     def prepare(leaf: Any, wanted: Type | None, path: str) -> Any:
         if not is_tensor(leaf) or (wanted is None and target is None):
             return leaf
         if not isinstance(leaf, Sharded | DTensor) and (target or current_mesh()) is None:
             return leaf
-        return changes.setdefault((id(leaf), wanted), _Change(leaf, wanted or Type(), target, path))
+        return changes.setdefault((id(leaf), wanted), _PendingReshard(leaf, wanted or Type(), target, path))
 
     # Every leaf is checked before the first is sent.
     prepared = trees.map_with_prefix(prepare, x, parse_tree(type), "x")
-    return trees.map_leaves(lambda leaf: leaf.result if isinstance(leaf, _Change) else leaf, prepared)
+    return trees.map_leaves(lambda leaf: leaf.result if isinstance(leaf, _PendingReshard) else leaf, prepared)
 
 
 def _traced(trace: Trace, leaf: Any, wanted: Type | None, path: str) -> Any:
@@ -73,13 +73,13 @@ def _traced(trace: Trace, leaf: Any, wanted: Type | None, path: str) -> Any:
     return retyping.enforce(trace, lift(trace, leaf), wanted, "sl.reshard", "sl.reshard cannot take {} to {}.")
 
 
-class _Change:
+class _PendingReshard:
     """The reshard of one value outside a trace, checked but not yet run."""
 
     def __init__(self, value: Any, wanted: Type, target: Mesh | None, path: str) -> None:
         self._import: Callable[[], Sharded]
         if isinstance(value, DTensor):
-            home = _home(value, wanted, target)
+            home = _import_mesh(value, wanted, target)
             importer = importer_of(value, home, piece_axes(value, wanted, home), path)
             x, self._import = importer.stand_in(value, home), functools.partial(importer, value, home)
         else:
@@ -103,8 +103,11 @@ class _Change:
         return to_dtensor(x) if self._exports else x
 
 
-def _home(dt: DTensor, wanted: Type, target: Mesh | None) -> Mesh:
-    """The mesh to read a DTensor on. To leave a slice of a mesh, it is a replica on all the other slices."""
+def _import_mesh(dt: DTensor, wanted: Type, target: Mesh | None) -> Mesh:
+    """The mesh on which to import a DTensor before resharding it.
+
+    A DTensor on a slice that moves to a larger mesh is taken to be replicated over the other slices.
+    """
     if target is None:
         return mesh_for(dt.device_mesh, wanted)
     if holds(target, [dt.device_mesh]):
@@ -165,6 +168,7 @@ def reinterpret(x: Any, type: str | Type, size: int | None = None) -> Any:
 
 @functools.lru_cache(maxsize=256)
 def _outside(wanted: Type, pending: tuple[str, ...]) -> ShardFn:
+    """The `shard_fn` that runs `reinterpret` outside a trace. Its signature keeps `P` axes from being reduced."""
     kept = {axis.casefold(): Placement("P") for axis in pending}
     kept |= {axis.casefold(): placement for axis, placement in wanted.entries if placement.kind == "P"}
     return builtin(_reinterpret, Type(kept.items()))

@@ -1,6 +1,7 @@
 """Writes one rank's program as straight-line Python on plain local tensors.
 
-Only numbers and names that are made here go into the source. Everything else is a constant that it refers to.
+The source contains only numbers and generated names. Any other object, including a user's string, is passed in as a
+global variable.
 """
 
 from __future__ import annotations
@@ -41,14 +42,16 @@ if TYPE_CHECKING:
 
 @attrs.frozen
 class Code:
+    """One rank's generated source, with the objects that it refers to."""
+
     source: str
     entry: str
     names: Mapping[str, Any]
-    """What the source refers to."""
+    """The global variables of the source."""
     regions: Mapping[str, tuple[str, tuple[bool, ...]]]
-    """For the name of each checkpoint: its function, and which of its outputs have a gradient."""
+    """Maps each checkpoint's name to the name of its function, and to which of its outputs have a gradient."""
     opaque: Mapping[str, Callable[[Any], Any]]
-    """For the name of each function that the compiler must not trace, what makes its stand-in."""
+    """Maps each function that `torch.compile` must not trace to a wrapper that hides it from the compiler."""
     hoisted: tuple[str, ...]
     """The names of the values that the function `constants` returns."""
 
@@ -60,9 +63,9 @@ class Code:
     def function(
         self, backend: Backend, constants: Mapping[str, torch.Tensor], traced: Mapping[str, torch.Tensor] | None = None
     ) -> Callable[..., Any]:
-        """It takes the call's random streams and the local inputs, and gives the local outputs.
+        """Builds the rank's function, which maps `(rng, *local_inputs)` to the local outputs.
 
-        `traced` has the compiler's stand-ins for the constants.
+        Under `torch.compile`, `traced` has the tensors that the compiler traces in place of `constants`.
         """
         scope = self._executed(constants)
         if traced is not None:
@@ -77,8 +80,8 @@ class Code:
         return scope
 
 
-class _NoWork(torch.autograd.Function):
-    """Stands for an op on an empty shard, which a kernel may reject. It keeps the autograd graph connected."""
+class _EmptyShardOp(torch.autograd.Function):
+    """Replaces an op on an empty shard, which a kernel may reject. It keeps the autograd graph connected."""
 
     @staticmethod
     def forward(ctx: Any, make: Callable[[], torch.Tensor], *inputs: torch.Tensor) -> torch.Tensor:
@@ -93,7 +96,7 @@ class _NoWork(torch.autograd.Function):
 def generate(
     graph: Graph, backend: Backend, coords: Coords, name: str = "program", opaque_calls: OpaqueCalls | None = None
 ) -> Code:
-    """With `opaque_calls`, the code is for the compiler to trace."""
+    """Generates the code of the rank at `coords`. With `opaque_calls`, the code is meant for `torch.compile`."""
     writer = _Writer(backend, coords, gradient_sources(graph))
     read = {value for node in graph.nodes for value in node.inputs}
     hoisted = [value for node in graph.constants for value in node.outputs if value in read]
@@ -128,6 +131,7 @@ class _Writer:
         self.draws: collections.Counter[tuple[str, ...]] = collections.Counter()
 
     def fresh(self, hint: str) -> str:
+        """An unused Python identifier that resembles `hint`."""
         hint = re.sub(r"[^a-zA-Z0-9]+", "_", hint).strip("_")
         if (
             keyword.iskeyword(hint)
@@ -145,9 +149,11 @@ class _Writer:
         return self.known[key]
 
     def held(self, hint: str, value: Any) -> str:
+        """The name of a global variable of the source that holds `value`."""
         return self.constant(hint, id(value), lambda: value)
 
     def bind(self, values: Sequence[Value]) -> list[str]:
+        """The variable names of `values`. Those that have none yet are given one."""
         for value in values:
             self.names.setdefault(value, f"v{len(self.names)}")
         return [self.names[value] for value in values]
@@ -177,7 +183,7 @@ class _Writer:
         return name
 
     def body(self, entries: Sequence[Entry], given: Sequence[str], outputs: Sequence[Value]) -> list[str]:
-        """The lines that run `entries`, and drop each value of their own at its last use."""
+        """The lines that run `entries`. Each intermediate value is deleted after its last use."""
         taped = any(isinstance(entry, Release) for entry in entries)
         statements = [(self.statement(entry), entry) for entry in entries]
         last_use = {
@@ -215,10 +221,10 @@ class _Writer:
         if isinstance(entry, Reshard | ReshardGroup):
             return self.step(entry)
         assert isinstance(entry, Op)
-        users_own = is_opaque(entry) and not isinstance(entry.target, compat.OpOverload)
+        user_defined = is_opaque(entry) and not isinstance(entry.target, compat.OpOverload)
         return (
             self.opaque_op(entry, self.opaque_calls)
-            if self.opaque_calls and (entry.random or users_own)
+            if self.opaque_calls and (entry.random or user_defined)
             else self.op(entry)
         )
 
@@ -226,12 +232,15 @@ class _Writer:
         return f"yield {step}, {arguments}" if self.backend.lock_step else f"{step}({arguments})"
 
     def connected(self, inputs: Sequence[Value], reached: Sequence[Value]) -> list[str]:
-        """The arguments of one autograd node. Backward would visit the makers of those that get no gradient too."""
+        """The argument names for one autograd node, with `.detach()` on those that get no gradient.
+
+        Without it, backward would still visit the nodes that produced them.
+        """
         cut = [value.requires_grad and not (self.sources[value] and value in reached) for value in inputs]
         return [name + ".detach()" * flag for name, flag in zip(self.bind(inputs), cut)]
 
     def region(self, region: Region) -> str:
-        # Two inputs may be one variable here, and each is a parameter of its own there.
+        # Two inputs may share one variable in the caller, but each needs its own parameter in the region's function.
         arguments, outer = self.connected(region.inputs, region.inputs), dict(self.names)
         self.names = {value: f"v{index}" for index, value in enumerate(region.inputs)}
         own = _tuple(self.bind(region.inputs))
@@ -244,7 +253,7 @@ class _Writer:
 
     def step(self, node: Reshard | ReshardGroup) -> str:
         transfers, spare = tuple(part.transfer for part in node.parts), node.parts[0].spare
-        # The compiler takes a custom op to leave its inputs alone.
+        # torch.compile assumes that a custom op does not mutate its inputs, so never reduce in place.
         spare = (False, False) if self.opaque_calls else spare
         first, differentiable = transfers[0], node.outputs[0].requires_grad
         hint = f"{first.action if first.action != 'none' else 'backward_' + first.dual.action}_{'_'.join(first.group)}"
@@ -288,7 +297,7 @@ class _Writer:
             self.draws[node.outputs[0].layout.axes("V")] += 1
         split = any("S" in value.layout.kinds for value in node.inputs)
         if split and (all(0 in shape for shape in shapes) or any(not e.at(self.coords) for e in node.contracted)):
-            return "; ".join(self.no_work(node, i, shape, inputs) for i, shape in enumerate(shapes))
+            return "; ".join(self.skip_empty_shard(node, i, shape, inputs) for i, shape in enumerate(shapes))
         device = node.outputs[0].device
         arguments = [self.argument(arg, inputs, device) for arg in node.args]
         arguments += [f"{key}={self.argument(arg, inputs, device)}" for key, arg in node.kwargs]
@@ -304,8 +313,10 @@ class _Writer:
         return f"with {self.draw(node)}: {line}" if node.random else line
 
     def draw(self, node: Op) -> str:
+        """The context manager that selects the random stream for a random op."""
         axes = [a for a in self.backend.shape.axes if any(v.layout.kind(a) in "SV" for v in node.inputs + node.outputs)]
-        # Ragged pieces may run different V ops, which must not shift the streams that their ranks share.
+        # Ranks with ragged pieces may run different numbers of random ops on V values. Count those separately, so that
+        # they do not shift the streams that the ranks share.
         varying = node.outputs[0].layout.axes("V")
         number = (self.draws[varying], *map(self.backend.shape.axes.index, varying))
         device = self.constant("device", node.outputs[0].device, lambda: node.outputs[0].device)
@@ -313,10 +324,10 @@ class _Writer:
             return f"rng.draw_whole({number}, {device})"
         return f"rng.draw({number}, {self.backend.shape.rank(self.coords, axes)}, {device})"
 
-    def no_work(self, node: Op, index: int, shape: Sequence[int], inputs: Sequence[str]) -> str:
+    def skip_empty_shard(self, node: Op, index: int, shape: Sequence[int], inputs: Sequence[str]) -> str:
         value = node.outputs[index]
         make = functools.partial(torch.full, shape, node.identity, dtype=value.dtype, device=value.device)
-        skip = self.held("empty_shard", functools.partial(_NoWork.apply, make))
+        skip = self.held("empty_shard", functools.partial(_EmptyShardOp.apply, make))
         return f"{self.names[value]} = {skip}({', '.join(inputs[i] for i in node.reaches[index])})"
 
     def argument(self, arg: Any, inputs: Sequence[str], device: torch.device) -> str:

@@ -1,4 +1,4 @@
-"""What importing and exporting DTensors share. All that depends only on the layout is worked out once, and cached.
+"""Helpers for converting from and to DTensors. Whatever depends only on the layout is computed once, and cached.
 
 On both sides a gradient is that of the whole value, so no conversion scales one.
 """
@@ -22,7 +22,7 @@ from shardlang.runtime.mesh import Mesh
 REMEMBERED = 4096
 """How many kinds of conversion are cached."""
 Lacking = tuple[tuple[str, str], ...]
-"""The kind, where it is not `I`, of each axis that a DTensor's own mesh lacks."""
+"""(axis, kind) pairs for the axes that a DTensor's own mesh does not have. An axis that is not listed is `I`."""
 
 
 def axes_in(device_mesh: DeviceMesh | None, grid: MeshShape) -> tuple[str, ...]:
@@ -31,7 +31,7 @@ def axes_in(device_mesh: DeviceMesh | None, grid: MeshShape) -> tuple[str, ...]:
 
 
 def check_fits(device_mesh: DeviceMesh, mesh: Mesh, subject: str) -> None:
-    """Refuses, on every rank alike, a DeviceMesh that is not `mesh` or a part of it."""
+    """Raises, on every rank, unless `device_mesh` is `mesh` or a slice of it."""
     part, grid = grid_of(device_mesh, f"The DeviceMesh of {subject[0].lower()}{subject[1:]}"), mesh.backend.shape
     if reason := misfit(device_mesh, mesh.device_mesh):
         raise does_not_fit(subject, part, grid, reason)
@@ -54,7 +54,8 @@ class Wrapper:
     def __call__(self, local: torch.Tensor) -> DTensor:
         if local.is_contiguous():
             return self._contiguous(local)
-        # DTensor decides from its global strides whether a reshape may be a view, so they must tell the truth.
+        # DTensor decides from its global strides whether a reshape may be a view, so they must have the same order as
+        # the local strides.
         order = tuple(sorted(range(local.ndim), key=local.stride, reverse=True))
         if local.permute(order).is_contiguous():
             return self._maker(order)(local)

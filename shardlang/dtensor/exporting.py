@@ -1,4 +1,4 @@
-"""Turns values into DTensors."""
+"""Converts `Sharded` values to DTensors."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ class _Export(torch.autograd.Function):
 
 
 def without_varying(layout: Layout, device_meshes: Sequence[DeviceMesh]) -> DeviceMesh | None:
-    """The mesh of the axes that are not `V`, cut from the first of `device_meshes` that has them all."""
+    """The sub-mesh of the axes that are not `V`, sliced from the first of `device_meshes` that has them all."""
     axes = layout.axes("IRPS")
     if not axes:
         return None
@@ -82,7 +82,7 @@ def without_varying(layout: Layout, device_meshes: Sequence[DeviceMesh]) -> Devi
 
 
 def exporter_on(spec: Spec, device_mesh: DeviceMesh | None, cut: bool = False) -> Exporter:
-    """`cut` takes the axes that are `V` out of the mesh."""
+    """The cached `Exporter` for a spec and a mesh. With `cut`, the spec's `V` axes are first removed from the mesh."""
     return _exporter(spec, device_mesh, cut, None if device_mesh is None else compat.root_mesh(device_mesh))
 
 

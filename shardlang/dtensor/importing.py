@@ -1,4 +1,4 @@
-"""Brings onto a mesh the DTensors and the values that lie on a part of it."""
+"""Converts DTensors, and `Sharded` values on a slice of a mesh, to `Sharded` values on that mesh."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from shardlang.runtime.spec import Spec
 
 
 class Importer:
-    """Turns DTensors of one kind into local tensors of `spec`."""
+    """Converts DTensors that have one mesh, placements, shape and dtype to the local tensors of `spec`."""
 
     def __init__(self, key: tuple[Any, ...], backend: Backend, lacking: Lacking, subject: str) -> None:
         device_mesh, placements, order, shape, dtype, device, _ = key
@@ -54,14 +54,15 @@ class Importer:
         self._advice = "Give DTensor.from_local its shape= and stride= when shards are uneven."
         if any(type(p) is compat.StridedShard for p in placements):
             self._advice = "Uneven strided shards are read as fully_shard cuts them. Redistribute others to Shard."
-        # An order of splits that the placements do not show has to show in those of the gradient.
+        # If the DTensor has a shard order that its placements do not express, its gradient's placements must express
+        # it.
         shown = order is None or all(list(entry.mesh_dims) == sorted(entry.mesh_dims) for entry in order)
         if not shown and exportable(layout, shape, axes).splits != layout.splits:
             raise refuse(f"{subject} has its own order of uneven splits, which its gradient could not have.")
         self.gradient = Wrapper(device_mesh, summed if shown else placements_of(layout.dual, axes), shape, dtype)
 
     def data(self, dt: DTensor) -> torch.Tensor:
-        """The local tensor of `spec`, which may be the very one that `dt` holds."""
+        """The DTensor's local data in the layout of `spec`. It may be the same tensor object that `dt` holds."""
         if self._reduced is not None:
             dt = cast(DTensor, dt.detach()).redistribute(placements=self._reduced)
         local = compat.local_of(dt)
@@ -76,9 +77,10 @@ class Importer:
         return local if self._divisor == 1 else local / self._divisor
 
     def local(self, dt: DTensor) -> torch.Tensor:
-        """As `data`, but a tensor of its own, outside autograd."""
+        """Like `data`, but returns a new, detached tensor object that shares the memory."""
         data = self.data(dt)
-        # A write to a DTensor counts only on the DTensor, and autograd must see it wherever it saved the local tensor.
+        # An in-place write bumps only the DTensor's version counter. Share that counter, so that autograd notices the
+        # write wherever it saved the local tensor.
         return data.detach() if dt.is_inference() or data.is_inference() else compat.with_version_of(dt, data)
 
     def __call__(self, dt: DTensor, mesh: Mesh) -> Sharded:
@@ -86,7 +88,7 @@ class Importer:
         return Sharded(mesh, self.spec, (local,))
 
     def stand_in(self, dt: DTensor, mesh: Mesh) -> Sharded:
-        """All that a trace needs of the imported value, without data or communication."""
+        """A `Sharded` with the imported value's spec and no data, for tracing. It never communicates."""
         with compat.plain_eager():
             local = torch.empty(0, dtype=self.spec.dtype, device=self.spec.device, requires_grad=dt.requires_grad)
         return Sharded(mesh, self.spec, (local,))
@@ -101,7 +103,7 @@ class _Import(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[DTensor, None]:
         check_first_order()
-        # Autograd keeps a new DTensor as .grad without a copy, although its local tensor may be another's gradient too.
+        # Autograd stores a new DTensor as .grad without a copy, even if its local tensor is also another gradient.
         if ctx.leaf and compat.shares_memory(gradient):
             gradient = gradient.clone()
         return ctx.importer.gradient(gradient), None
@@ -122,7 +124,7 @@ def importer_of(dt: DTensor, mesh: Mesh, lacking: Lacking = (), subject: str = "
 
 
 def imported(dt: DTensor, mesh: Mesh, lacking: Lacking = (), subject: str = "The DTensor") -> Sharded:
-    """A DTensor as a value on `mesh`, of which its own mesh must be a part."""
+    """Converts a DTensor to a `Sharded` on `mesh`. The DTensor's own mesh must be `mesh` or a slice of it."""
     return importer_of(dt, mesh, lacking, subject)(dt, mesh)
 
 
@@ -136,7 +138,7 @@ def closed_over(dt: DTensor, mesh: Mesh, subject: str) -> Sharded:
 
 
 class Widener:
-    """Turns values like `x`, which is on a part of `mesh`, into values on all of it, `I` on the further axes."""
+    """Converts values like `x`, which is on a slice of `mesh`, to values on `mesh` that are `I` on the added axes."""
 
     def __init__(self, x: Sharded, mesh: Mesh, subject: str) -> None:
         check_fits(x.mesh.device_mesh, mesh, subject)
@@ -156,7 +158,7 @@ def widened(x: Sharded, mesh: Mesh, subject: str) -> Sharded:
 
 
 def piece_axes(dt: DTensor, wanted: Type | None, mesh: Mesh) -> Lacking:
-    """The axes of `mesh` on which a DTensor is this rank's piece: its own mesh lacks them, and `wanted` says `V`."""
+    """The axes on which a DTensor counts as a `V` piece: those that `wanted` types as `V` and its own mesh lacks."""
     own, grid = grid_of(dt.device_mesh), mesh.backend.shape
     names = [name for name, placement in (wanted or Type()).entries if placement.kind == "V" and not own.find(name)]
     return tuple((axis, "V") for name in names if (axis := grid.find(name)))

@@ -15,10 +15,11 @@ from shardlang.runtime.mesh import Mesh, current_mesh
 
 
 def enclosing_mesh(device_meshes: Sequence[DeviceMesh], also: Iterable[str] = (), in_force: Mesh | None = None) -> Mesh:
-    """The mesh in force if these are parts of it, or else their own, with the axes of `also` that their root has.
+    """The mesh on which DTensors on `device_meshes` run.
 
-    A mesh in force gives way only to another arrangement of all of its processes. Whatever else does not fit it is
-    for `check_fits` to refuse.
+    That is the current mesh, `in_force`, if they are all slices of it. Otherwise it is the union of their axes and of
+    the root mesh's axes in `also`, provided that this covers all processes of `in_force`. If it does not, `in_force` is
+    returned, and `check_fits` then reports the mismatch.
     """
     if in_force is None:
         return Mesh.from_device_mesh(union(device_meshes, also))
@@ -39,7 +40,7 @@ def is_part(part: Mesh, mesh: Mesh) -> bool:
 
 
 def mesh_for(device_mesh: DeviceMesh, also: Iterable[str] = ()) -> Mesh:
-    """`enclosing_mesh` one mesh, under the mesh in force."""
+    """A cached `enclosing_mesh` for a single `DeviceMesh` and the current mesh."""
     in_force = current_mesh()
     mesh = _enclosing_mesh(device_mesh, tuple(also), in_force, compat.root_mesh(device_mesh), dist.group.WORLD)
     return in_force if in_force is not None and in_force.backend is mesh.backend else mesh
@@ -47,5 +48,5 @@ def mesh_for(device_mesh: DeviceMesh, also: Iterable[str] = ()) -> Mesh:
 
 @functools.lru_cache(maxsize=1024)
 def _enclosing_mesh(device_mesh: DeviceMesh, also: tuple[str, ...], in_force: Mesh | None, *_: Any) -> Mesh:
-    """Equal DeviceMeshes may differ in their root and their process groups, so those are in the key as well."""
+    """The unused arguments add the root mesh and process group to the cache key: equal meshes may differ there."""
     return enclosing_mesh([device_mesh], also, in_force)

@@ -22,7 +22,7 @@ Placements = tuple[Any, ...]
 
 
 def placements_of(layout: Layout, axes: Sequence[str]) -> Placements:
-    """The placements of a layout without `V` or `blocks` on `axes`, which are those of a DeviceMesh in order."""
+    """DTensor's placements for a layout without `V` or `blocks`. `axes` are those of the `DeviceMesh`, in order."""
 
     def placement(axis: str) -> Any:
         if layout.kind(axis) != "S":
@@ -35,7 +35,7 @@ def placements_of(layout: Layout, axes: Sequence[str]) -> Placements:
 
 
 def _split_factor(splits: Splits, split: Split, axes: Sequence[str]) -> int:
-    """DTensor splits in mesh order, so an axis strides over the outer splits that are yet to come."""
+    """The `_StridedShard` split factor: the product of the splits that are outside `split`, but later in mesh order."""
     later = axes[axes.index(split.axis) :]
     return math.prod(outer.ways for outer in splits[: splits.index(split)] if outer.axis in later)
 
@@ -70,7 +70,7 @@ def _strides_express(n: int, splits: Splits, axes: tuple[str, ...]) -> bool:
 
 
 def exportable(layout: Layout, shape: Shape, axes: tuple[str, ...]) -> Layout:
-    """The nearest layout that a DTensor on `axes` can have, and that distributed checkpoint saves rightly."""
+    """The closest layout that a DTensor on `axes` can express, and that distributed checkpoints save correctly."""
     layout = layout.with_kind([a for a in layout.axes("RPS") if a not in axes or layout.kind(a) == "R"], "I")
     splits = []
     for n, nest in zip(shape, layout.splits):
@@ -94,7 +94,10 @@ def kind_of(placement: Any, axis: str, subject: str) -> str:
 def layout_of(
     placements: Placements, order: Any, shape: Shape, axes: tuple[str, ...], grid: MeshShape, subject: str
 ) -> Layout:
-    """The layout of a DTensor on `axes` of `grid`, which is `I` on the others. `order` is its own order of splits."""
+    """The layout on `grid` of a DTensor whose mesh has `axes`. It is `I` on the other axes.
+
+    `order` is the DTensor's shard order, if it has one.
+    """
     kinds = dict.fromkeys(grid.axes, "I")
     by_dim: list[dict[str, int]] = [{} for _ in shape]
     for axis, placement in zip(axes, placements):
@@ -128,6 +131,7 @@ def _nest(n: int, factors: dict[str, int], axes: tuple[str, ...], grid: MeshShap
             blocked = tuple(Split(a, grid.size(a), ONE_BLOCK * f) for a, f in factors.items())
             return blocked if local_sizes(n, blocked) is not None else None
         nest.insert(depths[0], Split(axis, grid.size(axis)))
-    # Two splits in reverse mesh order are FSDP2's, which cuts axis by axis even where its strides say otherwise.
-    # Both cut the same run of rows into pieces, so where they differ some rank's local shape is refused.
+    # Two splits in reverse mesh order come from FSDP2, which chunks axis by axis even where `_StridedShard` describes
+    # other rows. Both schemes give contiguous ranges, so if they differ, some rank has an unexpected local shape and
+    # raises.
     return tuple(nest) if len(nest) == 2 or _strides_express(n, tuple(nest), axes) else None

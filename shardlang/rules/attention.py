@@ -20,7 +20,7 @@ def _grouped(a: Args) -> list[Any]:
 
 @expansion_for(_attention)
 def repeat_heads(a: Args) -> Any:
-    """Where the query's split cuts through a group, each query head gets a key head of its own."""
+    """Repeats the key and value heads, if the query's split would separate the heads of one GQA group."""
     if all(keeps_groups(a.query.sharding.splits[-3], t.shape[-3]) for t in _grouped(a)):
         return NotImplemented
     key, value = (t.repeat_interleave(a.query.shape[-3] // t.shape[-3], -3) for t in (a.key, a.value))
@@ -28,7 +28,7 @@ def repeat_heads(a: Args) -> Any:
 
 
 def _with_causal_mask(a: Args) -> Any:
-    """`is_causal` would count rows from each rank's first query, so the mask is spelled out."""
+    """Replaces `is_causal` with an explicit mask, because the kernel would number each rank's queries from 0."""
     if not a.is_causal:
         return NotImplemented
     rows, columns = (torch.arange(t.shape[-2], device=t.device) for t in (a.query, a.key))

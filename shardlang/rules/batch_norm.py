@@ -14,7 +14,7 @@ from shardlang.rules.table import aten, rewrite_for, rule_for
 
 
 def _standardised(x: Any, dims: Sequence[int], eps: float) -> tuple[Any, Any, Any]:
-    """`x` with mean 0 and variance 1 over `dims`, and the mean and variance that it had."""
+    """Normalises `x` over `dims`. Returns the result, and the mean and variance of `x`."""
     x = widened(x)
     mean = x.mean(dims, True)
     centred = x - mean
@@ -28,15 +28,15 @@ def _affine(x: Any, a: Args) -> Any:
     return (x if a.bias is None else x + a.bias.reshape(shape)).to(a.input.dtype)
 
 
-def _pooled_dims(a: Args) -> list[int]:
+def _statistics_dims(a: Args) -> list[int]:
     """The dimensions that statistics are taken over: none when the running ones are used."""
     if hasattr(a, "use_input_stats"):
         return list(range(2, a.input.ndim)) if a.use_input_stats else []
     return [0, *range(2, a.input.ndim)] if getattr(a, "training", True) else []
 
 
-def _update(a: Args, mean: Any, variance: Any) -> None:
-    count = math.prod(a.input.shape[d] for d in _pooled_dims(a))
+def _update_running_stats(a: Args, mean: Any, variance: Any) -> None:
+    count = math.prod(a.input.shape[d] for d in _statistics_dims(a))
     unbiased = variance.detach() * (count / (count - 1) if count > 1 else math.nan)
     for running, new in ((a.running_mean, mean.detach()), (a.running_var, unbiased)):
         if running is not None:
@@ -45,21 +45,21 @@ def _update(a: Args, mean: Any, variance: Any) -> None:
             running.copy_(running.detach() * (1 - a.momentum) + new * a.momentum)
 
 
-def _tracks(a: Args) -> bool:
-    return bool(_pooled_dims(a)) and (a.running_mean is not None or a.running_var is not None)
+def _updates_running_stats(a: Args) -> bool:
+    return bool(_statistics_dims(a)) and (a.running_mean is not None or a.running_var is not None)
 
 
 def _without_running(op: Any, a: Args) -> Any:
     return op(**{**vars(a), "running_mean": None, "running_var": None})
 
 
-def _tracking(op: Any) -> None:
+def _register_running_stats_rewrite(op: Any) -> None:
     @rewrite_for(op)
     def with_visible_writes(a: Args) -> Any:
-        """The op's schema does not say that it writes its running statistics."""
-        if not _tracks(a):
+        """Updates the running statistics with explicit in-place ops, because the op's schema hides those writes."""
+        if not _updates_running_stats(a):
             return NotImplemented
-        dims = _pooled_dims(a)
+        dims = _statistics_dims(a)
         if not a.input.numel():
             return _without_running(op, a)
         if any(split.ways > 1 for d in dims for split in a.input.sharding.splits[d]):
@@ -68,22 +68,22 @@ def _tracking(op: Any) -> None:
         else:
             result = _without_running(op, a)
             variance, mean = torch.var_mean(widened(a.input.detach()), dims, correction=0, keepdim=True)
-        _update(a, mean, variance)
+        _update_running_stats(a, mean, variance)
         return result
 
 
-_tracking(aten.batch_norm.default)
-_tracking(aten.instance_norm.default)
+_register_running_stats_rewrite(aten.batch_norm.default)
+_register_running_stats_rewrite(aten.instance_norm.default)
 
 
 @rule_for(aten.batch_norm.default, aten.instance_norm.default)
 def channel_norm(call: Call) -> Factoring:
     def across(a: Args) -> Any:
-        return _affine(_standardised(a.input, _pooled_dims(a), a.eps)[0], a)
+        return _affine(_standardised(a.input, _statistics_dims(a), a.eps)[0], a)
 
     dims = range(call.x.ndim)
     factors = {call.x: dims, **{operand: [1] for operand in call.operands[1:]}}
-    return Factoring(factors, [dims], when_split=[(_pooled_dims(call.args), across)])
+    return Factoring(factors, [dims], when_split=[(_statistics_dims(call.args), across)])
 
 
 @rewrite_for(aten.native_batch_norm.default, aten._native_batch_norm_legit.default)
@@ -91,13 +91,13 @@ def channel_norm(call: Call) -> Factoring:
 def native_batch_norm(a: Args) -> Any:
     a = Args(**{"running_mean": None, "running_var": None, **vars(a)})
     dtype = next(t for t in (a.weight, a.running_mean, a.input) if t is not None).dtype
-    if not _pooled_dims(a):
+    if not _statistics_dims(a):
         result = torch.batch_norm(a.input, a.weight, a.bias, a.running_mean, a.running_var, False, 0.0, a.eps, False)
         if a.input.device.type == "cpu":
             return result, *(a.input.new_zeros(0, dtype=dtype) for _ in range(2))
         return result, a.running_mean.clone(), (a.running_var + a.eps).rsqrt()
-    x, mean, variance = _standardised(a.input, _pooled_dims(a), a.eps)
-    _update(a, mean, variance)
+    x, mean, variance = _standardised(a.input, _statistics_dims(a), a.eps)
+    _update_running_stats(a, mean, variance)
     saved = (t.detach().flatten() for t in (mean, (variance + a.eps).rsqrt()))
     return _affine(x, a), *(t.to(dtype) if a.input.device.type == "cpu" else t for t in saved)
 
@@ -130,7 +130,7 @@ def native_group_norm(call: Call) -> Factoring | None:
     def across(a: Args) -> Any:
         result, mean, variance = _in_groups(a, a.group)
         if result.requires_grad and not mean.requires_grad:
-            # PyTorch's statistics require a gradient if only the weight does, and give it zeros.
+            # In PyTorch, the statistics require a gradient even if only the weight does. Their gradient is zero.
             nothing = sum(t[:0].sum() for t in (a.weight, a.bias) if t is not None)
             mean, variance = mean + nothing, variance + nothing
         return result, *(t.to(call.results[1].dtype) for t in (mean, (variance + a.eps).rsqrt()))

@@ -1,4 +1,4 @@
-"""The commonest shapes of rule: an op works within some dimensions, and all the others are a batch."""
+"""Helpers for the most common kind of rule: the op works within some dimensions, and the rest are a batch."""
 
 from __future__ import annotations
 
@@ -12,14 +12,17 @@ from shardlang.rules.table import ops_named, rule_for
 
 
 def along(call: Call, dims: int | Sequence[int], **options: Any) -> Factoring:
-    """An op that works within `dims` of its first operand, and whose results keep every dimension."""
+    """The rule for an op that needs `dims` of its first operand whole, and whose results keep every dimension."""
     every = range(call.x.ndim)
     whole: Collection[int] = dims_of(dims, call.x.ndim) if dims != [] else ()
     return Factoring({call.x: every}, [every] * len(call.results), whole=whole, **options)
 
 
 def in_last(call: Call, operands: Sequence[int], results: Sequence[int], **options: Any) -> Factoring | None:
-    """An op that works within the last so many dimensions of each tensor, and broadcasts the others."""
+    """The rule for an op that needs each tensor's last few dimensions whole, and broadcasts over the others.
+
+    `operands` and `results` give the number of those dimensions for each tensor.
+    """
 
     def factors(ndim: int, own: int) -> list[Factor]:
         return [*trailing(ndim - own), *[None] * min(own, ndim)]
@@ -28,7 +31,8 @@ def in_last(call: Call, operands: Sequence[int], results: Sequence[int], **optio
         return None
     inputs = {operand: factors(operand.ndim, own) for operand, own in zip(call.operands, operands)}
     outputs = [factors(result.ndim, own) for result, own in zip(call.results, results)]
-    # A result that lacks the batch is a placeholder for one that was not asked for, and no sum.
+    # A result without the batch dimensions is a placeholder for an output that was not requested. It is not a sum over
+    # the batch.
     batch = {factor for fs in inputs.values() for factor in fs if factor is not None}
     whole = [f for f in batch if any(f not in fs and 0 not in r.shape for fs, r in zip(outputs, call.results))]
     return Factoring(inputs, outputs, whole=whole, **options)
@@ -43,10 +47,10 @@ def on_packed(op: Any, *args: Any) -> Any:
 
 
 def packed(call: Call) -> Callable[[Solution], Local]:
-    """For an op that makes demands on strides, which a shard may not meet though the whole tensor does."""
+    """A `local` call that first makes its operands contiguous. A shard may lack the strides that the op requires."""
     return lambda _: Local(on_packed, (call.op, *call.given.args))
 
 
 def batched(names: str, operands: Sequence[int], results: Sequence[int], linear: bool = False) -> None:
-    """Gives the named aten ops the rule `in_last`. With `linear`, they pass on a pending sum in the first operand."""
+    """Gives the named aten ops the rule `in_last`. Set `linear` if they are linear in their first operand."""
     rule_for(*ops_named(names))(lambda call: in_last(call, operands, results, linear=call.operands[:linear]))

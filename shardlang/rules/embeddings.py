@@ -1,4 +1,8 @@
-"""Ops that look rows up by index. In a split table each rank finds its own rows, and the result is their sum."""
+"""Ops that look up rows by index.
+
+If the table is split by rows, each rank looks up the rows that it holds and gives zeros for the others. The result is a
+pending sum.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,10 @@ rule(aten.one_hot, "... -> ... _")
 
 
 def localise(positions: torch.Tensor, index: torch.Tensor, clamp: bool = True) -> tuple[torch.Tensor, torch.Tensor]:
-    """Local indices, and where they are another rank's. An index out of range raises, as on one device."""
+    """Converts global indices to local ones, and also returns a mask of those that other ranks hold.
+
+    An index that is out of range raises, as on one device.
+    """
     local = positions.index_select(0, index.reshape(-1)).view(index.shape)
     return local.clamp_min(0) if clamp else local, local < 0
 
@@ -37,7 +44,7 @@ def embedding(call: Call) -> Factoring:
     a, dims = call.args, range(call.args.indices.ndim)
 
     def local(solution: Solution) -> Local:
-        # A sparse gradient holds the same numbers as a dense one, and no collective takes it.
+        # Collectives do not take sparse tensors, so use a dense gradient, which has the same values.
         if "row" not in solution.splits:
             return call.replace(sparse=False) if a.sparse else call.given
         rows = (a.weight.shape[0], solution.splits["row"])
@@ -77,7 +84,7 @@ def take(a: Args) -> Any:
 
 @local_op("(Tensor source, int dim, Tensor index, int rows) -> Tensor")
 def sum_into_rows(source: torch.Tensor, dim: int, index: torch.Tensor, rows: int) -> torch.Tensor:
-    """`index` numbers the rows of `source`, or each of its elements."""
+    """Adds `source` into zeros with `rows` rows. `index` gives the target of each row, or of each element."""
     zeros = source.new_zeros((*source.shape[:dim], rows, *source.shape[dim + 1 :]))
     return zeros.index_add(dim, index, source) if index.ndim == 1 else zeros.scatter_add(dim, index, source)
 
@@ -91,7 +98,7 @@ def summed_rows(call: Call) -> Factoring:
 
 @stand_in_for(F.embedding_bag)
 def embedding_bag(input: Any, weight: Any, **options: Any) -> Any:
-    """Sums and means of bags, as a lookup and a sum. The op's other results could not be split."""
+    """Traces `embedding_bag` as an embedding and a sum, because the aten op's extra results cannot be split."""
     a = Args(**options)
     split = any(any(t.sharding.splits) for t in (input, weight, a.per_sample_weights) if hasattr(t, "sharding"))
     weighted, rows = a.per_sample_weights is not None, range(-len(weight), len(weight))

@@ -1,4 +1,4 @@
-"""What a rule is given, a `Call`, and what it answers, a `Factoring`."""
+"""The interface of a sharding rule, which is a function from a `Call` to a `Factoring`."""
 
 from __future__ import annotations
 
@@ -26,12 +26,12 @@ Args = SimpleNamespace
 """An op's arguments by their names in its schema, defaults included."""
 
 Expansion = Callable[[Args], Any]
-"""Computes an op from simpler ones. Its tensors are traced, and `sharding` is their `Layout`."""
+"""A function that computes an op from simpler ops. It receives tracers, whose `sharding` is their `Layout`."""
 
 
 @attrs.frozen(cache_hash=True)
 class Operand:
-    """A tensor argument; `index` counts the tensors of the call."""
+    """A tensor argument. `index` is its position among the call's tensor arguments."""
 
     index: int
     shape: Shape
@@ -48,6 +48,8 @@ class Operand:
 
 @attrs.frozen
 class Result:
+    """One tensor that the op returns, as it would be on one device."""
+
     shape: Shape
     stride: tuple[int, ...]
     dtype: torch.dtype
@@ -57,7 +59,7 @@ class Result:
     view_of: int | None = None
     """The operand whose memory it shares on one device."""
     unchanged: bool = False
-    """Whether it is that very operand."""
+    """Whether the op returns that operand itself, as `contiguous()` may."""
 
     @property
     def ndim(self) -> int:
@@ -74,6 +76,7 @@ class Local:
 
 
 def named(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Args:
+    """A call's arguments by their names in the op's schema, with defaults filled in."""
     if not isinstance(op, compat.OpOverload):
         return Args(**{f"arg{i}": arg for i, arg in enumerate(args)}, **kwargs)
     parameters = compat.schema(op).arguments
@@ -83,6 +86,8 @@ def named(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Args:
 
 @attrs.frozen(eq=False)
 class Call:
+    """One call of an op, with an `Operand` in place of each tensor. `given` has the arguments as they were passed."""
+
     op: Any
     args: Args
     operands: tuple[Operand, ...]
@@ -126,33 +131,37 @@ class Solution:
 
 @attrs.frozen(eq=False)
 class Factoring:
-    """Names the dimensions of a call with factors.
+    """A rule's answer: a factor for each dimension of each operand and result, as in einsum.
 
-    A split factor that a result lacks makes it a pending sum. A dimension of size 1 whose factor is larger
-    is a broadcast, and stays whole. An operand that is left out stays whole too.
+    Dimensions with the same factor are split alike. If a factor is split and a result does not have it, that result is
+    a pending sum. A dimension of size 1 whose factor is larger elsewhere is broadcast, and stays whole. So do the
+    factors in `whole`, and any operand that is left out.
     """
 
     operands: Mapping[Operand, Sequence[Factor]]
     results: Sequence[Sequence[Factor]]
     whole: Collection[Factor] = ()
     linear: Collection[Operand] = ()
-    """The op is linear in these together, so it passes a pending sum on when all of them are one."""
+    """The operands in which the op is jointly linear. If all of them are `P`, the result is `P` with no reduction."""
     weight: Operand | None = None
-    """Keeps its split when the operands disagree."""
+    """The operand that keeps its split when the operands' splits conflict."""
     unread: Collection[Operand] = ()
-    """Only the shape, dtype or device of these matters."""
+    """The operands whose values are not read: only their shape, dtype or device matters."""
     combine: str = "sum"
-    """How a contracted factor's terms combine. "max" and "min" are reduced at once, and have no gradient."""
+    """How ranks' partial results are combined. "max" and "min" are reduced at once, and have no gradient."""
     identity: float = 0
-    """The term of a rank that holds nothing of a contracted factor."""
+    """The partial result of a rank whose chunk of a reduced dimension is empty."""
     arrange: Callable[[Assignment], Sequence[Sequence[Splits]] | None] | None = None
-    """For factors whose size differs between tensors: each result's splits, or None to turn these down."""
+    """For ops in which a factor's size differs between tensors, such as reshape.
+
+    It maps the proposed splits to each result's splits, or to None if the op cannot run with them.
+    """
     local: Callable[[Solution], Local] | None = None
-    """Each rank's call, where it is not the call as given."""
+    """Gives the call that each rank makes, if that differs from the original call."""
     when_split: Sequence[tuple[Collection[Factor], Expansion]] = ()
-    """The first of these whose factors the solver splits replaces the op."""
+    """(factors, expansion) pairs. The first pair with a factor that the solver splits is traced in place of the op."""
     opaque: bool = False
-    """The op's backward may be nonlinear, so it must not be handed a pending sum."""
+    """Whether the op's backward may be nonlinear, so that it must not be given a gradient that is a pending sum."""
 
 
 def dims_of(dim: int | Sequence[int] | None, ndim: int) -> list[int]:

@@ -50,7 +50,11 @@ def index_select(call: Call) -> Factoring:
 
 @attrs.frozen
 class Indexed:
-    """The dimensions of `x[indices]`: those of `x` by their numbers, and those that the indices broadcast to."""
+    """The factors of `x[indices]`.
+
+    `taken` has the indexed dimensions of `x`, `picks` the dimensions that the indices broadcast to, and `result` those
+    of the result.
+    """
 
     taken: list[int]
     picks: list[Factor]
@@ -76,19 +80,19 @@ class Indexed:
         return [Positions(n, solution.splits[d]) if d in split else None for d, n in enumerate(x.shape)]
 
 
-def _counting(x: torch.Tensor, indices: Sequence[Any], dim: int | None) -> list[Any]:
-    """`indices`, with that of `dim` counting the rows that `x` has here."""
+def _with_local_arange(x: torch.Tensor, indices: Sequence[Any], dim: int | None) -> list[Any]:
+    """`indices`, with the index for `dim` replaced by an `arange` over the local rows of `x`."""
     return [torch.arange(x.shape[d], device=i.device).view(i.shape) if d == dim else i for d, i in enumerate(indices)]
 
 
 @local_op("(Tensor self, Tensor?[] indices, int counted) -> Tensor")
 def index_row_by_row(x: torch.Tensor, indices: list[Any], counted: int) -> torch.Tensor:
-    return aten.index.Tensor(x, _counting(x, indices, counted))
+    return aten.index.Tensor(x, _with_local_arange(x, indices, counted))
 
 
 @expansion_for(aten.index.Tensor)
 def keep_rows(a: Args) -> Any:
-    """In `x[arange(n), y]` each rank reads its own rows, so a split batch stays where it is."""
+    """Recognises `x[arange(n), y]`, in which each rank reads only its own rows, so a split batch is not gathered."""
     given = [(dim, index) for dim, index in enumerate(a.indices) if index is not None]
     if not given or any(index.dtype in MASKS for _, index in given):
         return NotImplemented
@@ -106,8 +110,12 @@ def keep_rows(a: Args) -> Any:
 def index_own_rows(
     x: torch.Tensor, indices: list[Any], counted: int | None, positions: list[Any], after: int
 ) -> torch.Tensor:
-    """`positions` has an entry for each split dimension; `after` counts the dimensions that follow the picks."""
-    local, elsewhere = _counting(x, indices, counted), x.new_zeros((), dtype=torch.bool)
+    """Indexes a shard, and gives zeros for the elements that other ranks hold.
+
+    `positions` maps global to local indices for each split dimension. `after` is the number of result dimensions that
+    follow the indexed ones.
+    """
+    local, elsewhere = _with_local_arange(x, indices, counted), x.new_zeros((), dtype=torch.bool)
     for dim, held in enumerate(positions):
         if held is not None:
             found = held[indices[dim]]

@@ -38,13 +38,17 @@ def solve(call: Call) -> Factoring | None:
     matrix, right = call.operands
     if right.ndim == 1 or right.shape == matrix.shape[:-1]:
         return in_last(call, [2, 1], [1, 0])
-    # Whether the right side is a batch of vectors is read from the shapes, and a rank's could happen to fit.
+    # PyTorch decides from the shapes whether the right side is a batch of vectors, and a shard's shapes could look like
+    # that by accident.
     local = Local(_solve_for_matrices, (call.op, matrix, right), call.given.kwargs)
     return in_last(call, [2, 2], [2, 0], local=(lambda _: local) if right.ndim == matrix.ndim - 1 else None)
 
 
 def _residuals_are_known(a: Args) -> bool:
-    """Whether a tall matrix has residuals depends on its rank, except with the driver that assumes it is full."""
+    """Whether the shape of `lstsq`'s residuals is known.
+
+    For a tall matrix it depends on its rank, except with "gels".
+    """
     driver = (a.driver or ("gelsy" if a.self.device.type == "cpu" else "gels")).lower()
     if driver == "gelsy":
         what = "linalg.lstsq's driver 'gelsy' rounds differently from run to run, so replicas would differ."

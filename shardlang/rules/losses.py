@@ -1,4 +1,4 @@
-"""Losses. A mean divides the whole sum by the whole count, and over split classes no logits move."""
+"""Losses. A mean is the global sum over the global count. If classes are split, the logits are never gathered."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ NONE, MEAN, SUM = range(3)
 
 
 def _reduced(call: Call, factors: Mapping[Operand, Sequence[Factor]], batch: Sequence[Factor]) -> Factoring:
-    """A loss with one term for each index of `batch`, which `reduction` keeps, sums or averages."""
+    """The rule for a loss with one term for each index of `batch`, which `reduction` keeps, sums or averages."""
 
     def from_terms(a: Args) -> Any:
         terms = call.op(*{**vars(a), "reduction": NONE}.values())
@@ -56,7 +56,7 @@ rule_for(checked_variance)(pointwise)
 
 @stand_in_for(F.gaussian_nll_loss)
 def gaussian_nll(input: Any, target: Any, var: Any, full: bool, eps: float, reduction: str) -> Any:
-    """PyTorch's own branches on the variances to check them. Here each rank checks those that it holds."""
+    """PyTorch's version reads the variances to validate them, which cannot be traced. Here each rank checks its own."""
     if not isinstance(var, torch.Tensor):
         var = torch.full_like(input, var)
     elif var.shape == input.shape[:-1] != input.shape:
@@ -76,7 +76,7 @@ needs_values("ctc_loss")
 
 @rewrite_for(aten.ctc_loss.IntList)
 def ctc_with_tensors(a: Args) -> Any:
-    """Lengths in tensors can be split with the batch."""
+    """Converts the lists of lengths to tensors, so that they can be split with the batch."""
     lengths = {name: torch.tensor(getattr(a, name), dtype=torch.int64) for name in ("input_lengths", "target_lengths")}
     return aten.ctc_loss.Tensor(**{**vars(a), **lengths})
 
@@ -135,7 +135,7 @@ def class_loss(call: Call) -> Factoring:
 
 
 def _target_weights(a: Args) -> tuple[Any, Any]:
-    """The class indices with ignored ones set to 0, and what each counts for."""
+    """The class indices, with ignored ones set to 0, and the weight of each target in the loss."""
     ignored = a.target == a.ignore_index
     classes = a.target.long().masked_fill(ignored, 0)
     if a.weight is None:
@@ -151,7 +151,10 @@ def _count(a: Args, dim: int) -> Any:
 
 
 def _losses(a: Args, dim: int, logits: bool) -> Any:
-    """The loss of each target, from sums over the classes: -log p is `log_total - x`."""
+    """The unreduced loss, computed with reductions over the classes so that they may be split.
+
+    For logits, `-log p = log_total - x`.
+    """
     x, smoothing = widened(a.self), getattr(a, "label_smoothing", 0.0)
     log_total = 0.0
     if logits:

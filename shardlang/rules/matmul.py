@@ -1,4 +1,4 @@
-"""Matrix products and einsum. The second factor is the weight, and a bias is added once, after the sum."""
+"""Matrix products and einsum. The second matrix counts as the weight. A bias is added once, after the all-reduce."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ rule(aten.mm.default, "m k, k n -> m n", weight="mat2")
 rule(aten.bmm.default, "b m k, b k n -> b m n", weight="mat2")
 rule(aten.mv, "m k, k -> m", weight="vec")
 rule((aten.dot, aten.vdot), "k, k -> ")
-# Their meta kernels make a GPU's demands on strides and dtypes, whatever the device.
+# Their meta kernels require the strides and dtypes that a GPU needs, even for CPU tensors.
 needs_values("_scaled_mm _scaled_mm_v2 _grouped_mm", lambda a: a.self.device.type == "cpu")
 
 
@@ -54,7 +54,7 @@ def _terms(equation: str, tensors: Any) -> tuple[list[str], str]:
 
 
 def _sums_ellipsis(equation: str) -> bool:
-    """PyTorch allows this, and opt_einsum does not."""
+    """Whether the equation sums over its ellipsis, which PyTorch allows and opt_einsum does not."""
     return "..." in equation and "->" in equation and "..." not in equation.split("->")[1]
 
 
@@ -65,7 +65,7 @@ def einsum_in_pairs(a: Args) -> Any:
     terms, output = _terms(a.equation, a.tensors)
     shapes = [tuple(tensor.shape) for tensor in a.tensors]
     order, _ = opt_einsum.contract_path(f"{','.join(terms)}->{output}", *shapes, shapes=True)
-    # A product takes its first factor's place in line, so that later operands stay the weights.
+    # A product takes the position of its first operand, so that later operands still count as the weights.
     left = list(zip(range(len(terms)), terms, a.tensors))
     for step in order:
         taken = sorted((left.pop(i) for i in sorted(step, reverse=True)), key=lambda entry: entry[0])

@@ -1,4 +1,4 @@
-"""Softmax and normalisation. Over a split dimension, only their statistics move."""
+"""Softmax and normalisation. Over a split dimension, ranks exchange only statistics, such as a max and a sum."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def norm(call: Call) -> Factoring:
     return Factoring(operands, [trailing(call.out.ndim)], when_split=[(trailing(count), across)])
 
 
-# The meta kernel gives the statistics a GPU's dtype.
+# The meta kernel returns the statistics in the dtype that a GPU would use, which differs from the CPU's.
 needs_values("native_layer_norm", lambda a: a.input.device.type == "cpu" and a.input.dtype.itemsize < 4)
 
 

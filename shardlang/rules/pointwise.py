@@ -54,7 +54,10 @@ def to_other(a: Args) -> Any:
 
 
 def _overwritten(old: Any, new: Any) -> Any:
-    """`new` in the place of `old`, whose gradient is then zero rather than missing, and whose pieces stay `V`."""
+    """The result of overwriting `old` with `new`.
+
+    It still depends on `old` where that matters: `old` gets a zero gradient instead of None, and its `V` axes stay `V`.
+    """
     new = new.to(old.device, old.dtype).expand(old.shape)
     if not old.requires_grad and set(old.sharding.axes("V")) <= set(new.sharding.axes("V")):
         return new
@@ -75,5 +78,5 @@ def fill(a: Args) -> Any:
 
 @rewrite_for(aten.zero.default)
 def zero(a: Args) -> Any:
-    """Unlike `zero_`, this form has no gradient for complex numbers."""
+    """Uses `fill`, because the out-of-place `zero` has no gradient for complex numbers, although `zero_` has."""
     return torch.fill(a.self, 0)

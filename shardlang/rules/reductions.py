@@ -23,7 +23,7 @@ def reduced_dims(a: Args) -> list[int]:
 
 
 def reduction(call: Call, across: Expansion | None = None, *, whole: bool = False, **options: Any) -> Factoring:
-    """A reduction over `dim`. `across` computes it when a reduced dimension is split."""
+    """The rule for a reduction over `dim`. The expansion `across` replaces the op if a reduced dimension is split."""
     dims, gone = range(call.x.ndim), reduced_dims(call.args)
     result = [None if d in gone else d for d in dims if d not in gone or call.get("keepdim")]
     return Factoring(
@@ -51,7 +51,7 @@ def mean(call: Call) -> Factoring:
 
 
 class _WithGradientOf(torch.autograd.Function):
-    """The first argument's value, whose gradient goes to the second."""
+    """Returns its first argument in forward, and passes the gradient to its second in backward."""
 
     @staticmethod
     def forward(ctx: Any, value: torch.Tensor, surrogate: torch.Tensor) -> torch.Tensor:

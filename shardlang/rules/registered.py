@@ -1,4 +1,4 @@
-"""Rules that users write for their own kernels. Unlike the built-in ones, they refuse a call that they do not fit."""
+"""Rules that users register for their own kernels. Unlike a built-in rule, one raises if a call does not fit it."""
 
 from __future__ import annotations
 
@@ -50,7 +50,9 @@ class Pattern:
 
     def __call__(self, call: Call) -> Factoring:
         if len(call.results) != len(self.results):
-            raise self._misfit(f"it names {len(self.results)} results, and the call returns {len(call.results)}")
+            raise self._mismatch_error(
+                f"it names {len(self.results)} results, and the call returns {len(call.results)}"
+            )
         operands = {o: self._fit(term, o.shape, f"tensor {o.index + 1}") for o, term in self._terms(call)}
         results = [
             self._fit(term, result.shape, f"result {i + 1}")
@@ -66,7 +68,7 @@ class Pattern:
         return Factoring(operands, results, whole=whole, weight=weight, opaque=True)
 
     def _terms(self, call: Call) -> list[tuple[Operand, Term]]:
-        """Pairs each tensor with its term. None may stand in the place of an optional tensor."""
+        """Pairs each tensor argument with its term of the pattern. An optional tensor may have been passed as None."""
         if len(call.operands) == len(self.operands):
             return list(zip(call.operands, self.operands))
         leaves: list[Any] = []
@@ -75,7 +77,7 @@ class Pattern:
         pairs = [(place, term) for place, term in zip(places, self.operands) if place is not None]
         in_order = all(place is not None for place in places[: len(call.operands)])
         if len(pairs) != len(call.operands) or not (in_order or len(places) == len(self.operands)):
-            raise self._misfit(f"it names {len(self.operands)} tensors, and the call has {len(call.operands)}")
+            raise self._mismatch_error(f"it names {len(self.operands)} tensors, and the call has {len(call.operands)}")
         return pairs
 
     def _fit(self, term: Term, shape: Shape, subject: str) -> list[Factor]:
@@ -85,7 +87,7 @@ class Pattern:
             factors[at : at + 1] = trailing(len(shape) - len(term) + 1)
         if len(factors) != len(shape):
             advice = 'Give each dimension one name, with spaces between names. "..." stands for any number of them.'
-            raise self._misfit(f'it calls {subject} "{" ".join(term)}", but its shape is {list(shape)}', advice)
+            raise self._mismatch_error(f'it calls {subject} "{" ".join(term)}", but its shape is {list(shape)}', advice)
         return factors
 
     def _check_sizes(self, *sides: Iterable[tuple[Sequence[Factor], Shape]]) -> None:
@@ -96,9 +98,9 @@ class Pattern:
                     continue
                 if sizes.setdefault(factor, n) != n:
                     advice = 'Dimensions of different sizes need different names; "_" is one that stays whole.'
-                    raise self._misfit(f"{_name(factor)!r} is both {sizes[factor]} and {n} long", advice)
+                    raise self._mismatch_error(f"{_name(factor)!r} is both {sizes[factor]} and {n} long", advice)
 
-    def _misfit(self, why: str, advice: str = "") -> ShardTypeError:
+    def _mismatch_error(self, why: str, advice: str = "") -> ShardTypeError:
         return refuse(f'The rule "{self}" does not fit this call of {self.name}: {why}.', advice)
 
 

@@ -1,4 +1,4 @@
-"""Reshapes. One is free only if each rank's elements are exactly those of the new layout."""
+"""Reshapes. A split survives one only if some split of the new shape gives each rank exactly the same elements."""
 
 from __future__ import annotations
 
@@ -25,16 +25,17 @@ def reshape(call: Call) -> Factoring:
         {call.x: range(call.x.ndim)},
         [[None] * call.out.ndim],
         linear=[call.x],
-        arrange=lambda splits: _carry(call.x.shape, call.out.shape, splits),
+        arrange=lambda splits: _splits_after_reshape(call.x.shape, call.out.shape, splits),
         # A view that is legal on the whole tensor may need a copy on a shard.
         local=lambda solution: Local(aten.reshape.default, (call.x, solution.local_shape(call))),
     )
 
 
-def _carry(old: Shape, new: Shape, splits: Assignment) -> list[list[Splits]] | None:
-    """Finds, split by split, the new dimension and blocks that select the same flattened elements."""
+def _splits_after_reshape(old: Shape, new: Shape, splits: Assignment) -> list[list[Splits]] | None:
+    """The splits of shape `new` that give each rank the same elements as `splits` of `old`, if there are any."""
     carried: list[Splits] = [()] * len(new)
-    # The pairs of local shapes that some rank has so far. Empty ranks stay empty, and constrain only blocks.
+    # The (old, new) local shapes that occur on some rank after the splits so far. An empty shard matches any split,
+    # provided that the blocks divide its size.
     shapes = {(old, new)}
     for dim in range(len(old)):
         for split in splits.get(dim, ()):

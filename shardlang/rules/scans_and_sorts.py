@@ -25,7 +25,10 @@ def cumsum_of_chunk(x: torch.Tensor, dim: int) -> torch.Tensor:
 
 @local_op("(Tensor self, int dim, Tensor offsets, Tensor chunk) -> Tensor")
 def add_offset(x: torch.Tensor, dim: int, offsets: torch.Tensor, chunk: torch.Tensor) -> torch.Tensor:
-    """`chunk` numbers the chunk that each row is in, which is the same for all of a rank's rows."""
+    """Adds the total of all earlier chunks.
+
+    `chunk` gives each row's chunk number, which is the same for all local rows.
+    """
     return x + offsets.index_select(dim, chunk[:1])
 
 
@@ -37,7 +40,7 @@ def within_chunk(call: Call) -> Factoring:
 
 
 def _chunk_ends(n: int, splits: Splits) -> list[int]:
-    """Where each chunk that holds something ends."""
+    """The end index of each chunk that is not empty."""
     sizes = [n]
     for split in splits:
         sizes = [chunk_size(size, split, position) for size in sizes for position in range(split.ways)]
@@ -46,7 +49,7 @@ def _chunk_ends(n: int, splits: Splits) -> list[int]:
 
 @rule_for(aten.cumsum.default)
 def cumsum(call: Call) -> Factoring:
-    """Along a split dimension each rank scans its own chunk, and only the chunks' totals move."""
+    """Along a split dimension, each rank scans its own chunk, and ranks exchange only their chunks' totals."""
     dims = dims_of(call.args.dim, call.x.ndim)
     splits = call.x.layout.splits[dims[0]] if dims else ()
     if not splits or 0 in call.x.shape or any(split.blocks != ONE_BLOCK for split in splits):
@@ -112,10 +115,10 @@ def histc(call: Call) -> Factoring:
 needs_values("combinations histogram _histogramdd_bin_edges _histogramdd_from_bin_cts _histogramdd_from_bin_tensors")
 
 
-def _in_parts(op: Any) -> None:
-    """For an op that returns a list inside a tuple."""
+def _always_decompose(op: Any) -> None:
+    """Always decomposes an op, because it returns a list inside a tuple, which cannot be traced."""
     rewrite_for(op)(lambda a: compat.decompose(op, *vars(a).values()))
 
 
 for _overload in aten.histogramdd.overloads():
-    _in_parts(getattr(aten.histogramdd, _overload))
+    _always_decompose(getattr(aten.histogramdd, _overload))

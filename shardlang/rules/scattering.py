@@ -16,7 +16,7 @@ from shardlang.rules.table import aten, expansion_for, rule_for
 
 @expansion_for(aten.index_put.default)
 def fill_where(a: Args) -> Any:
-    """`x[mask] = number` needs no count of the mask."""
+    """Traces `x[mask] = number` as a `where`, which has no data-dependent shape."""
     *skipped, mask = a.indices or [None]
     if mask is None or mask.dtype != torch.bool or any(i is not None for i in skipped) or a.values.ndim or a.accumulate:
         return NotImplemented
@@ -28,7 +28,7 @@ def fill_where(a: Args) -> Any:
 
 @expansion_for(aten.masked_scatter.default)
 def masked_scatter(a: Args) -> Any:
-    """Each chosen element finds its row of the source by counting the chosen ones before it."""
+    """Traces `masked_scatter` as a `where`. A cumulative sum of the mask gives each selected element's source index."""
     if not a.source.numel() or not any(split for t in (a.self, a.mask, a.source) for split in t.sharding.splits):
         return NotImplemented
     x, mask = torch.broadcast_tensors(a.self, a.mask)
@@ -39,7 +39,7 @@ def masked_scatter(a: Args) -> Any:
 def put_own_rows(
     x: torch.Tensor, indices: list[Any], positions: list[Any], values: torch.Tensor, accumulate: bool
 ) -> torch.Tensor:
-    """Sends what is meant for other ranks to a spare row of each split dimension, which is then dropped."""
+    """`index_put` on a shard. Writes to other ranks' rows go to an extra row, which is then dropped."""
     local, shape = list(indices), x.shape
     for dim, held in enumerate(positions):
         if held is not None:
@@ -71,14 +71,14 @@ def _with_spare_row(x: torch.Tensor, dim: int) -> torch.Tensor:
 def write_own_rows(
     op: Any, x: torch.Tensor, dim: int, index: torch.Tensor, positions: torch.Tensor, *args: Any, **kwargs: Any
 ) -> torch.Tensor:
-    """Sends what is meant for other ranks to a spare row, which is then dropped."""
+    """Runs a scatter-like op on a shard. Writes to other ranks' rows go to an extra row, which is then dropped."""
     rows = x.shape[dim]
     local = positions[index] if op.overloadpacket is aten.index_fill else localise(positions, index, False)[0]
     return op(_with_spare_row(x, dim), dim, local.masked_fill(local < 0, rows), *args, **kwargs).narrow(dim, 0, rows)
 
 
 def _writing(call: Call, others: dict[Operand, Sequence[Factor]], whole: list[Factor]) -> Factoring:
-    """An op with the arguments `(self, dim, index, ...)` that writes into `self` along `dim`."""
+    """The rule for an op with the arguments `(self, dim, index, ...)` that writes into `self` along `dim`."""
     x, dims = call.x, range(call.x.ndim)
     dim = call.args.dim % max(x.ndim, 1)
 

@@ -1,4 +1,4 @@
-"""Cutting tensors along a dimension and joining them. On a split dimension, whole blocks come and go freely."""
+"""Slicing and concatenation. Along a split dimension they need no communication if they cut or join whole blocks."""
 
 from __future__ import annotations
 

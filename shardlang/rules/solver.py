@@ -1,4 +1,4 @@
-"""Chooses the layouts of an op's operands and results from its factors. Byte counts never decide."""
+"""Chooses the layouts of an op's operands and results from its rule. Tensor sizes play no part in the choice."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class _Candidate:
 
 
 def solve(call: Call, factoring: Factoring, mesh: MeshShape) -> Solution:
-    """The solution for a call whose operands, on an axis where one is `V`, are neither `S` nor `P`."""
+    """Chooses the layouts for a call. On an axis where one operand is `V`, no other may be `S` or `P`."""
     return _Solver(call, factoring, mesh).solve()
 
 
@@ -53,7 +53,8 @@ class _Solver:
     def solve(self) -> Solution:
         splits = self.choose_splits()
         modes = [self.mode(axis, splits) for axis in self.mesh.axes]
-        # An operand that an axis does not split serves each rank's different work, so it is R there.
+        # If ranks do different work along an axis, an operand that is whole there must be R, so that its gradient is
+        # summed.
         others = ["I" if mode == "I" else "R" for mode in modes]
         operands = []
         for operand in self.call.operands:
@@ -75,7 +76,9 @@ class _Solver:
         return Solution(splits, tuple(operands), results, tuple(contracted))
 
     def choose_splits(self) -> Assignment:
-        """Gives each axis its best candidate that fits with those before it, outer axes first."""
+        """Gives each axis its best candidate split that is compatible with those already chosen, outermost splits
+        first.
+        """
         queues = [queue for axis in self.mesh.axes if (queue := self.candidates(axis))]
         splits: dict[Factor, Splits] = {}
         for queue in sorted(queues, key=lambda queue: (queue[0].priority, queue[0].depth)):
@@ -119,7 +122,9 @@ class _Solver:
         return [[splits.get(factor, ()) for factor in factors] for factors in self.rule.results]
 
     def mode(self, axis: str, splits: Assignment) -> str:
-        """What the op is along an axis: split, piece by piece, term by term, or whole as `R` or `I`."""
+        """How the op runs along an axis: on shards (`S`), on pieces (`V`), on terms of a sum (`P`), or whole (`R`,
+        `I`).
+        """
         if any(split.axis == axis for nest in splits.values() for split in nest):
             return "S"
         if any(operand.layout.kind(axis) == "V" for operand in self.call.operands):

@@ -13,23 +13,26 @@ from shardlang.rules.factoring import Args, Call, Expansion, Factor, Factoring, 
 aten: Any = torch.ops.aten
 
 Rule = Callable[[Call], Factoring | None]
-"""Answers None for a call that it does not cover."""
+"""A sharding rule. It returns None for a call that it does not cover."""
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 RULES: dict[Any, Rule] = {}
-"""By overload, by packet of overloads, by `autograd.Function`, or by `torch.Tag`; the first that is there."""
+"""The rules, keyed by overload, overload packet, `torch.Tag` or `autograd.Function`. The most specific key wins."""
 
 EXPANSIONS: dict[Any, Expansion] = {}
 
 REWRITES: dict[Any, Expansion] = {}
-"""Tried before an op is looked at, for calls that cannot be traced as they are. These may write in place."""
+"""Replacements for calls that cannot be traced as they are. They run before shape inference, and may mutate."""
 
 STAND_INS: dict[Any, Callable[..., Any]] = {}
-"""For Python functions that cannot be traced as they are written. These may decline with `NotImplemented`."""
+"""Replacements for Python functions that cannot be traced as written. They may return `NotImplemented`."""
 
 NEEDS_VALUES: dict[Any, Callable[[Args], bool]] = {}
-"""Ops that cannot run on meta tensors, and for which calls their results' shapes do not depend on values."""
+"""Ops whose result shapes are found by running them on real dummy tensors, because meta tensors do not work.
+
+Each has a predicate that says for which calls the shapes do not depend on values.
+"""
 
 _library = torch.library.Library("shardlang", "DEF")
 
@@ -72,7 +75,7 @@ def needs_values(names: str, when: Callable[[Args], bool] = lambda _: True) -> N
 
 
 def local_op(signature: str) -> Callable[[Callable[..., Any]], Any]:
-    """Makes a function of local tensors an op, which an expansion can call and a rule can cover."""
+    """Registers a function of local tensors as a custom op, so that an expansion can call it and it can have a rule."""
 
     def define(function: Callable[..., Any]) -> Any:
         _library.define(function.__name__ + signature)
@@ -121,6 +124,7 @@ def rule(
 
 
 def _fit(term: list[str], ndim: int) -> list[Factor] | None:
+    """The factors of one term of a pattern for a tensor of `ndim` dimensions, or None if the term does not fit."""
     factors: list[Factor] = [None if name == "_" else name for name in term]
     if "..." in term and ndim >= len(term) - 1:
         at = term.index("...")

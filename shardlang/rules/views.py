@@ -30,7 +30,7 @@ def triangle(call: Call) -> Factoring:
 
 
 def _moved(call: Call, result: list[Any], **options: Any) -> Factoring:
-    """An op that is linear in its one operand, whose dimensions are the factors 0, 1, 2 and so on."""
+    """The rule for a linear op with one operand, whose dimensions are the factors 0, 1, 2 and so on."""
     return Factoring({call.x: range(call.x.ndim)}, [result], linear=[call.x], **options)
 
 
@@ -91,7 +91,7 @@ def roll(call: Call) -> Factoring:
 
 @rule_for(aten.repeat)
 def repeat(call: Call) -> Factoring:
-    """Each copy of a split dimension is one more block."""
+    """Repeating a split dimension needs no communication: each repetition becomes one more block."""
     dims = trailing(call.out.ndim)
 
     def arrange(splits: Assignment) -> list[list[Splits]] | None:
@@ -149,7 +149,7 @@ def view_as_complex(call: Call) -> Factoring:
 def _copy_of_view(name: str) -> None:
     @expansion_for(*ops_named(f"{name}_copy"))
     def view_then_copy(a: Args) -> Any:
-        # A copy may have any shape, even one that no view could.
+        # view_copy accepts shapes that a view could not have, so use reshape.
         op = aten.reshape if name == "view" and hasattr(a, "size") else getattr(aten, name)
         views = op(*(arg for key, arg in vars(a).items() if key != "implicit"))
         return map_args(lambda view: view.clone(memory_format=_ROW_MAJOR), views)

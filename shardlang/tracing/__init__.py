@@ -1,1 +1,1 @@
-"""Runs the user's function on stand-ins for tensors, and builds the typed graph."""
+"""Runs the user's function on tracers, which are tensors without data, and builds the typed graph."""

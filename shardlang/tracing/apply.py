@@ -1,4 +1,4 @@
-"""Traces one op that writes nothing: by an expansion, by its rule, by decomposing it, or on gathered operands."""
+"""Traces one op that mutates nothing: by an expansion, by its rule, by its decomposition, or on gathered operands."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _VIEW_OR_COPY = (aten.reshape.default, aten.contiguous.default)
 
 
 def apply(trace: Trace, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """The results of an aten op or an `autograd.Function`, as tracers that alias what one device's would."""
+    """Traces a call of an aten op or an `autograd.Function`. The results alias each other as on one device."""
     tracers: list[Tracer] = []
     operands: list[Operand] = []
     grad_enabled = torch.is_grad_enabled()
@@ -44,10 +44,10 @@ def apply(trace: Trace, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
     given = Local(target, map_args(operand, tuple(args)), {k: map_args(operand, a) for k, a in kwargs.items()})
     if op in REWRITES:
         trace.outer_name = compat.op_name(op) if trace.depth == 1 else trace.outer_name
-        if (returned := REWRITES[op](named(op, *_filled(given, tracers)))) is not NotImplemented:
+        if (returned := REWRITES[op](named(op, *_with_tracers(given, tracers)))) is not NotImplemented:
             return returned
     if getattr(getattr(op, "function", op), "namespace", "") == "prims" or op is aten._linalg_check_errors.default:
-        # A primitive has no gradient, and a check has no result that would keep it in the graph.
+        # A prims op has no gradient formula, and an error check has no result, so it would be removed as dead code.
         raise trace.error(f"{op} cannot be traced.")
     decision = decide(op, given, operands, trace.mesh)
     results = decision.call.results
@@ -57,7 +57,7 @@ def apply(trace: Trace, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
         return tracers[results[0].view_of or 0]
     if trace.depth == 1:
         trace.outer_name = decision.name
-    values = iter(enumerate(_Application(trace, decision, tracers).values()))
+    values = iter(enumerate(_OpCall(trace, decision, tracers).values()))
 
     def wrap(result: Any) -> Any:
         if not isinstance(result, Result):
@@ -65,13 +65,15 @@ def apply(trace: Trace, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
         index, value = next(values)
         if result.view_of is None:
             return Tracer.of(trace, value, result.stride)
-        take = functools.partial(_view_again, trace, decision, tracers, result.view_of, index)
+        take = functools.partial(_replay_view, trace, decision, tracers, result.view_of, index)
         return tracers[result.view_of].viewed(value, result.stride, View(take, op, tuple(args[1:]), index))
 
     return map_args(wrap, decision.inferred.returned)
 
 
-def _filled(given: Local, tracers: Sequence[Tracer]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _with_tracers(given: Local, tracers: Sequence[Tracer]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The call's `args` and `kwargs`, with each `Operand` replaced by its tracer."""
+
     def fill(args: Any) -> Any:
         return map_args(lambda arg: tracers[arg.index] if isinstance(arg, Operand) else arg, args)
 
@@ -83,15 +85,18 @@ def _tensors(returned: Any) -> list[Any]:
     return [entry for entry in flat if isinstance(entry, torch.Tensor)]
 
 
-def _view_again(
+def _replay_view(
     trace: Trace, decision: ShardingDecision, tracers: list[Tracer], at: int, index: int, base: Tracer
 ) -> Any:
-    args, kwargs = _filled(decision.call.given, [*tracers[:at], base, *tracers[at + 1 :]])
+    """Replays a view op with `base` in place of operand number `at`, and returns result number `index`."""
+    args, kwargs = _with_tracers(decision.call.given, [*tracers[:at], base, *tracers[at + 1 :]])
     return _tensors(apply(trace, decision.call.op, args, kwargs))[index]
 
 
 @attrs.frozen
-class _Application:
+class _OpCall:
+    """One call of an op. `values` chooses how to trace it, adds its nodes, and returns its results."""
+
     trace: Trace
     decision: ShardingDecision
     tracers: list[Tracer]
@@ -122,17 +127,20 @@ class _Application:
         return self.emit(choice)
 
     def on_reduced_operands(self) -> list[Value] | None:
-        """Uses a sum that has been taken already, rather than passing its terms on to be summed again."""
+        """Traces the op on already reduced versions of its `P` operands, to avoid a second all-reduce.
+
+        None if none exist.
+        """
         taken = [min(self.trace.versions(t.value), key=lambda v: v.layout.kinds.count("P")) for t in self.tracers]
         if all(value is tracer.value for value, tracer in zip(taken, self.tracers)):
             return None
         tracers = [Tracer.of(self.trace, value, t.strides) for value, t in zip(taken, self.tracers)]
-        returned = apply(self.trace, self.decision.call.op, *_filled(self.decision.call.given, tracers))
+        returned = apply(self.trace, self.decision.call.op, *_with_tracers(self.decision.call.given, tracers))
         return [tracer.value for tracer in _tensors(returned)]
 
     def expand(self, expansion: Callable[..., Any]) -> list[Value] | None:
-        args = named(self.decision.call.op, *_filled(self.decision.call.given, self.tracers))
-        return self.through(lambda: expansion(args))
+        args = named(self.decision.call.op, *_with_tracers(self.decision.call.given, self.tracers))
+        return self.trace_substitute(lambda: expansion(args))
 
     def decompose(self) -> list[Value] | None:
         op = self.decision.call.op
@@ -142,18 +150,19 @@ class _Application:
             parts = functools.partial(compat.decompose, op)
         elif self.decision.random or not (parts := compat.python_decomposition(op)):
             return None
-        args, kwargs = _filled(self.decision.call.given, self.tracers)
+        args, kwargs = _with_tracers(self.decision.call.given, self.tracers)
         try:
-            values = self.through(lambda: parts(*args, **kwargs))
+            values = self.trace_substitute(lambda: parts(*args, **kwargs))
         except (ShardTypeError, RuntimeError):
-            # Its parts read values or strides, though the op as a whole does not. What they traced is dead code.
+            # The decomposition reads values or strides, which the op itself does not. Any nodes that it has added are
+            # dead code.
             return None
         flows = all(v.requires_grad == bool(r.reaches) for v, r in zip(values or (), self.decision.call.results))
         return values if flows else None
 
     def under_autocast(self) -> list[Value]:
         call, autocast = self.decision.call, self.trace.autocast
-        args, kwargs = _filled(call.given, self.tracers)
+        args, kwargs = _with_tracers(call.given, self.tracers)
         device = call.out.device.type
 
         def run() -> Any:
@@ -165,10 +174,10 @@ class _Application:
             with torch.autocast(device, autocast[device], cache_enabled=False):
                 return compat.decompose(call.op, *args, **kwargs)
 
-        return self.through(run, same_dtypes=False) or []
+        return self.trace_substitute(run, same_dtypes=False) or []
 
-    def through(self, function: Callable[[], Any], same_dtypes: bool = True) -> list[Value] | None:
-        """Traces a function that stands for the op."""
+    def trace_substitute(self, function: Callable[[], Any], same_dtypes: bool = True) -> list[Value] | None:
+        """Traces `function` in place of the op, and checks its results' shapes. None if it returns `NotImplemented`."""
         trace = self.trace
         saved = trace.autocast, trace.outer_fix
         trace.autocast = {}
@@ -192,7 +201,7 @@ class _Application:
         return f"operand {operand.index + 1}" if name in ("self", "other") or name.startswith("arg") else name
 
     def fix(self, choice: Choice) -> str:
-        """The reshards after which the op needs no collective."""
+        """Advice for `collectives="explicit"`: the `sl.reshard` calls after which the op needs no collective."""
         return "\n".join(
             f"For {self.label(operand)} of {self.decision.name}, "
             f'pass sl.reshard(..., "{layout.type_on(operand.layout.differing(layout))}").'
@@ -201,6 +210,7 @@ class _Application:
         )
 
     def operand_values(self, choice: Choice) -> list[Value]:
+        """The operands, resharded to the layouts that `choice` needs."""
         trace, values = self.trace, []
         varying = [axis for axis in trace.mesh.axes if choice.solution.results[0].kind(axis) == "V"]
         fix = self.fix(choice) if trace.options.explicit else ""
@@ -210,7 +220,7 @@ class _Application:
                 subject = "a step of" if trace.depth > 1 else f"{self.label(operand)} of"
                 changed = value.layout.differing(layout)
                 reason = f"{subject} {trace.outer_name}: {value.layout.type_on(changed)} to {layout.type_on(changed)}"
-                # Casting first means that one gradient is reduced along V, whatever else the value goes through.
+                # Cast to R first, so that all uses of the value share one gradient reduction along the V axes.
                 if first := [axis for axis in varying if value.layout.kind(axis) == "I"]:
                     value = trace.convert(value, value.layout.with_kind(first, "R"), reason, fix)
                 value = trace.convert(value, layout, reason, fix)
@@ -227,6 +237,7 @@ class _Application:
         trace.add(Op(inputs=tuple(inputs), outputs=tuple(outputs), source=trace.source, region=trace.region, **fields))
 
     def emit(self, choice: Choice, fallback: bool = False) -> list[Value]:
+        """Adds the op's node with the layouts of `choice`. A max or min across ranks is reduced at once."""
         decision, trace = self.decision, self.trace
         results, returned = decision.call.results, decision.inferred.returned
         outputs = [

@@ -45,7 +45,7 @@ class Trace:
         self.options = Options()
         self.grad_enabled = torch.is_grad_enabled()
         self.frozen_gradients = False
-        """Whether an input has a gradient that the caller's no_grad switches off."""
+        """Whether an input requires a gradient, but the call is made under `no_grad`."""
         self.autocast: dict[str, torch.dtype] = {}
         """The dtype for each device type that has autocast on."""
         self.made_leaves = False
@@ -54,11 +54,11 @@ class Trace:
         self.inputs: list[Value] = []
         self.nodes: list[Node] = []
         self.closed_over: dict[int, tuple[Any, Any]] = {}
-        """By `id`, each tensor that the function found outside its arguments, and its tracer."""
+        """The tensors that the function uses but was not passed, as `id(tensor): (tensor, tracer)`."""
         self.arrays: list[tuple[torch.Tensor, torch.Tensor, Source]] = []
         """Each tensor that shares a NumPy array's memory, a copy of it, and where it was made."""
         self.size_guards: dict[Extent, int] = {}
-        """The sizes that tie this trace to `coords`. It serves every rank that has the same ones."""
+        """The local sizes that this trace depends on. It is valid for every rank that has the same ones."""
         self.named_axes: dict[str, set[str]] = {}
         """Each axis that a type or a collective names, and the kinds that it is given."""
         self.origins: dict[Value, Source] = {}
@@ -68,15 +68,18 @@ class Trace:
         """How many ops are being traced, one inside another. The user's own are at depth 1."""
         self.outer_name = ""
         self.outer_fix = ""
-        """Inside an expansion, how the user can ask for the collectives of the op that it stands for."""
+        """Inside an expansion, the advice for `collectives="explicit"` about the op that is being expanded."""
         self._versions: dict[Value, list[Value]] = {}
         self._parents: dict[Value, Value] = {}
         self._regions: dict[Value, int] = {}
         self._reduce_dtypes: dict[Value, torch.dtype] = {}
-        """A pending sum keeps the `reduce_dtype` of the function that began it, since its caller may take it."""
+        """The `reduce_dtype` of the function that produced each `P` value.
+
+        It holds even if a caller does the reduction.
+        """
 
     def __enter__(self) -> None:
-        """Starts on one op, and notes the user's line if the op is the user's own."""
+        """Enters one op. If the user called it directly, records the user's source line."""
         if not self.depth:
             self.source = Source.here()
         self.depth += 1
@@ -85,7 +88,7 @@ class Trace:
         self.depth -= 1
 
     def note_autocast(self) -> None:
-        """Reads autocast's state before one of the user's own ops. Within an op it seems to be off."""
+        """Records autocast's state before an op that the user calls. Inside an op's dispatch, it reads as off."""
         if not self.depth:
             on = ("cpu", "cuda") if compat.any_autocast() else ()
             self.autocast = {d: torch.get_autocast_dtype(d) for d in on if torch.is_autocast_enabled(d)}
@@ -104,22 +107,23 @@ class Trace:
         return next(filter(None, map(self._reduce_dtypes.get, values)), self.options.reduce_dtype)
 
     def size_here(self, extent: Extent) -> int:
+        """This rank's size of a split dimension. Records that the trace depends on it."""
         self.size_guards[extent] = extent.at(self.coords)
         return self.size_guards[extent]
 
     def versions(self, value: Value) -> list[Value]:
-        """The value itself, and the other layouts that it has been given so far."""
-        # Using one checkpoint's version elsewhere would keep it in memory.
+        """The value, followed by the results of earlier reshards of it that can be reused here."""
+        # Reusing a result from another checkpoint would keep it in memory.
         return [value, *(v for v in self._versions.get(value, ()) if self._regions[v] in (0, self.region))]
 
     def convert(self, value: Value, target: Layout, reason: str, fix: str = "") -> Value:
-        """`value` in another layout that is `V` on the same axes, reusing earlier reshards of it.
+        """Reshards `value` to `target`, reusing earlier reshards of it. Both layouts must be `V` on the same axes.
 
-        `fix` is empty if the user asked for this, and otherwise says how to ask.
+        `fix` is empty if the user asked for this reshard. Otherwise it is the advice on how to ask for it.
         """
         if value.layout == target:
             return value
-        # On a tie the latest version wins, so that gradients meet before they are reduced.
+        # On a tie, use the latest version, so that gradients are added together before they are reduced.
         value = min(reversed(self.versions(value)), key=lambda version: cost(version.layout, target))
         for axes, layout in path(value.layout, target):
             before, value = value, self.step(value, axes, layout, reason, fix)

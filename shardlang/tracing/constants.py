@@ -1,6 +1,6 @@
-"""Computes the values that follow from constants alone, so that the function may read them while it is traced.
+"""Constant folding, so that a function may read tensors such as `torch.arange(n)` while it is traced.
 
-Nothing is computed until it is read. The graph keeps the ops either way.
+A constant is computed only when it is read. Its ops stay in the graph either way.
 """
 
 from __future__ import annotations
@@ -31,8 +31,8 @@ def with_leaves(change: Callable[[Any], Any], args: Sequence[Any], kwargs: Mappi
 
 
 @attrs.frozen(eq=False)
-class _Recipe:
-    """A call on one device, with a `Value` for each tensor."""
+class _DeferredCall:
+    """A deferred call on whole tensors, with a `Value` in place of each tensor argument."""
 
     function: Callable[..., Any]
     args: tuple[Any, ...]
@@ -55,20 +55,23 @@ class Constants:
     """The values of one trace that depend on no input, no random op and no rank."""
 
     def __init__(self) -> None:
-        self._recipes: dict[Value, _Recipe] = {}
+        self._calls: dict[Value, _DeferredCall] = {}
 
     def __contains__(self, tensor: Any) -> bool:
-        return getattr(tensor, "value", None) in self._recipes
+        return getattr(tensor, "value", None) in self._calls
 
     def note_literal(self, value: Value, tensor: torch.Tensor) -> None:
-        self._recipes[value] = _Recipe(tensor.clone, (), {}, (), (value,))
+        self._calls[value] = _DeferredCall(tensor.clone, (), {}, (), (value,))
 
     def note_copy(self, value: Value, source: Value) -> None:
-        if source in self._recipes:
-            self._recipes[value] = _Recipe(lambda tensor: tensor, (source,), {}, (source,), (value,))
+        if source in self._calls:
+            self._calls[value] = _DeferredCall(lambda tensor: tensor, (source,), {}, (source,), (value,))
 
     def note(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], returned: Any, index: int = 0) -> None:
-        """Remembers an aten op that writes nothing, if it is on constants. `returned` starts at result `index`."""
+        """Records a non-mutating aten op, if all its operands are constants.
+
+        `returned` holds the op's results from number `index` on.
+        """
         function = op
         if op.overloadpacket in _READ_NOTHING:
             like, args = args[0], args[1:]
@@ -81,12 +84,12 @@ class Constants:
             return
         inputs, outputs = (tuple(tensor.value for tensor in group) for group in (tensors, tensors_in(returned)))
         args, kwargs = with_leaves(_value, args, kwargs)
-        recipe = _Recipe(function, tuple(args), kwargs, inputs, outputs, index)
+        deferred = _DeferredCall(function, tuple(args), kwargs, inputs, outputs, index)
         for value in outputs:
-            self._recipes.setdefault(value, recipe)
+            self._calls.setdefault(value, deferred)
 
     def compute(self, value: Value) -> torch.Tensor:
-        """The whole of a constant. The caller switches tracing off."""
+        """Computes a constant as a whole tensor. The caller must have switched tracing off."""
         known: dict[Value, torch.Tensor] = {}
 
         def fill(arg: Any) -> Any:
@@ -94,12 +97,12 @@ class Constants:
 
         todo = [value]
         while todo:
-            recipe = self._recipes[todo[-1]]
-            if missing := [needed for needed in recipe.inputs if needed not in known]:
+            deferred = self._calls[todo[-1]]
+            if missing := [needed for needed in deferred.inputs if needed not in known]:
                 todo += missing
             elif todo.pop() not in known:
-                args, kwargs = with_leaves(fill, recipe.args, recipe.kwargs)
-                results = zip(recipe.outputs, tensors_in(recipe.function(*args, **kwargs))[recipe.first :])
+                args, kwargs = with_leaves(fill, deferred.args, deferred.kwargs)
+                results = zip(deferred.outputs, tensors_in(deferred.function(*args, **kwargs))[deferred.first :])
                 # Under autocast, the traced op may have had another dtype.
                 known.update({output: tensor.to(output.dtype) for output, tensor in results})
         return known[value]

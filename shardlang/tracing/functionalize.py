@@ -21,8 +21,8 @@ from shardlang.tracing.lifting import lift
 from shardlang.tracing.tracer import Tracer, View
 
 _RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "alias", "view_as", "reshape_as"}
-_CUTS = {"narrow", "split", "split_with_sizes", "chunk", "tensor_split", "unbind"}
-_TURNS = {"t", "transpose", "swapaxes", "swapdims", "mT", "numpy_T"}
+_SLICES = {"narrow", "split", "split_with_sizes", "chunk", "tensor_split", "unbind"}
+_TRANSPOSES = {"t", "transpose", "swapaxes", "swapdims", "mT", "numpy_T"}
 
 
 @functools.cache
@@ -33,6 +33,8 @@ def written(op: compat.OpOverload) -> tuple[str, ...]:
 
 @functools.cache
 def _pure_form(op: compat.OpOverload) -> compat.OpOverload | None:
+    """The out-of-place overload that matches an in-place or `out=` op, if there is one."""
+
     def parameters(overload: compat.OpOverload) -> list[str]:
         # With `out=`, a factory takes these from that tensor.
         options = ("dtype", "layout", "device", "pin_memory") if _takes(overload, "pin_memory") else ()
@@ -47,6 +49,7 @@ def _pure_form(op: compat.OpOverload) -> compat.OpOverload | None:
 
 
 def mutate(trace: Trace, op: compat.OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Traces an in-place or `out=` op: runs its out-of-place form, and writes the result into the target."""
     name, names, pure = compat.op_name(op), written(op), _pure_form(op)
     if op is aten.fill_diagonal_.default and args[0].ndim == 2 and not named(op, args, kwargs).wrap:
         args[0].diagonal().fill_(args[1])
@@ -66,11 +69,11 @@ def mutate(trace: Trace, op: compat.OpOverload, args: Sequence[Any], kwargs: Map
         if op is aten.detach_.default or torch.Tag.inplace_view in op.tags:
             _rebind(trace, target, result, name)
         elif outs and not target.numel() and not target.views:
-            _rebind(trace, target, _fitted(trace, target, result, name).clone(), name)
+            _rebind(trace, target, _cast_for_write(trace, target, result, name).clone(), name)
         elif result.shape != target.shape:
             raise trace.error(f"{name} writes shape {list(result.shape)} into shape {list(target.shape)}.")
         elif result is not target:
-            write(trace, target, _fitted(trace, target, result, name), name)
+            write(trace, target, _cast_for_write(trace, target, result, name), name)
     if not compat.schema(op).returns:
         return None
     return targets[0] if len(targets) == 1 else tuple(targets)
@@ -80,24 +83,24 @@ def _takes(op: compat.OpOverload, option: str) -> bool:
     return any(p.name == option and p.kwarg_only for p in compat.schema(op).arguments)
 
 
-def _fitted(trace: Trace, target: Tracer, result: Any, name: str) -> Any:
+def _cast_for_write(trace: Trace, target: Tracer, result: Any, name: str) -> Any:
     if not torch.can_cast(result.dtype, target.dtype):
         raise trace.error(f"{name} writes {result.dtype} into a tensor of {target.dtype}.")
     return result.to(target.dtype)
 
 
 def _rebind(trace: Trace, target: Tracer, new: Any, name: str) -> None:
-    """Makes `target` another tensor, and leaves the views that were taken from it as they are."""
+    """Rebinds `target` to `new`, as `unsqueeze_` or `detach_` does. Existing views of `target` do not change."""
     if name == "detach_" and not target.value.requires_grad:
         return
-    # After a change of layout it is still the caller's own tensor on one device.
+    # A resharded argument is still the caller's own tensor on one device.
     if target.views[-1].op is None if target.views else target.memory.owner:
         raise trace.error(f"{name} changes {target.memory.owner or 'an argument'}.", "Use its out-of-place form.")
     target.become(new)
 
 
 def raw_data(x: Tracer) -> Any:
-    """`x.data`, which is `x.detach()` but for what writing into it does."""
+    """Traces `x.data`: a `detach()` that is marked, because autograd does not notice writes through it."""
     data: Any = x.detach()
     data.views = (*data.views[:-1], attrs.evolve(data.views[-1], unseen=True))
     return data
@@ -120,12 +123,12 @@ def write(trace: Trace, target: Tracer, new: Any, name: str) -> None:
         what = f"{name} writes a value with a gradient into a tensor that was detached, or viewed under no_grad."
         raise trace.error(what, "clone() it first: it still shares its memory.")
     chain = target.ancestry()
-    # A view whose elements share memory cannot be undone by itself, only with the views that pick from it.
+    # An overlapping view, such as `expand`, cannot be inverted alone. Invert it together with the later views.
     at = next((i for i, tracer in enumerate(chain[1:]) if _overlaps(tracer)), len(target.views))
     if target.views[at:]:
-        new = _put_by_numbers(trace, target.views[at:], chain[at], new)
+        new = _invert_by_indices(trace, target.views[at:], chain[at], new)
     for view, base in reversed(list(zip(target.views[:at], chain))):
-        new = _put_back(trace, view, base, new)
+        new = _invert_view(trace, view, base, new)
     if memory.value.requires_grad and (detached or not torch.is_grad_enabled()):
         # Autograd does not see this write, so the gradient goes where it went before.
         with torch.enable_grad():
@@ -135,12 +138,13 @@ def write(trace: Trace, target: Tracer, new: Any, name: str) -> None:
 
 
 def _may_be_saved(trace: Trace, value: Value) -> bool:
-    """Whether it has a gradient, or anything with one has been computed since it was."""
+    """Whether autograd may have saved `value`: it requires a gradient, or some later value does."""
     since = itertools.takewhile(lambda node: value not in node.outputs, reversed(trace.nodes))
     return value.requires_grad or any(output.requires_grad for node in since for output in node.outputs)
 
 
 def _overlaps(x: Tracer) -> bool:
+    """Whether several elements of `x` may share one memory location, as after `expand` or `unfold`."""
     extent = 1
     for stride, n in sorted((stride, n) for stride, n in zip(x.strides, x.shape) if n > 1):
         if stride < extent:
@@ -153,30 +157,30 @@ def _name(view: View) -> str:
     return compat.op_name(view.op) if isinstance(view.op, compat.OpOverload) else ""
 
 
-def _put_back(trace: Trace, view: View, base: Any, new: Any) -> Any:
-    """`base` with `new` in the place of its view."""
+def _invert_view(trace: Trace, view: View, base: Any, new: Any) -> Any:
+    """Inverts one view: returns `base` with the viewed elements replaced by `new`."""
     name = _name(view)
     if view.op is None or name == "detach":
         return new
     if view.put is not None:
         return view.put(base, new)
     if new.dtype != base.dtype:
-        return _put_by_numbers(trace, [view], base, new)
+        return _invert_by_indices(trace, [view], base, new)
     if name in _RESHAPES:
         return new.reshape(base.shape)
     if name in ("slice", "select", "diagonal"):
         return getattr(aten, f"{name}_scatter").default(base, new, *view.args)
-    if name in _TURNS:
+    if name in _TRANSPOSES:
         return view.take(new)
     if name == "permute":
         return new.permute(sorted(range(new.ndim), key=lambda dim: view.args[0][dim] % new.ndim))
-    if name in _CUTS and base.numel() and not tensors_in(view.args):
-        return _put_cut(view, base, new)
-    return _put_by_numbers(trace, [view], base, new)
+    if name in _SLICES and base.numel() and not tensors_in(view.args):
+        return _invert_slice(view, base, new)
+    return _invert_by_indices(trace, [view], base, new)
 
 
-def _put_by_numbers(trace: Trace, views: Sequence[View], base: Any, new: Any) -> Any:
-    """Undoes views that only pick elements, by taking the same views of the elements' numbers."""
+def _invert_by_indices(trace: Trace, views: Sequence[View], base: Any, new: Any) -> Any:
+    """Inverts any views that only select elements, by applying them to an `arange` and scattering to those indices."""
     numbers = torch.arange(base.numel(), device=base.device).reshape(base.shape)
     for view in (view for view in views if view.op is not None):
         conjugates = base.is_complex() and _name(view) in ("conj", "_conj", "mH", "matrix_H", "adjoint")
@@ -186,8 +190,11 @@ def _put_by_numbers(trace: Trace, views: Sequence[View], base: Any, new: Any) ->
     return base.reshape(-1).index_put((numbers.reshape(-1),), new.reshape(-1)).reshape(base.shape)
 
 
-def _put_cut(view: View, base: Any, new: Any) -> Any:
-    """The same for a view that is a range of one dimension, which keeps the splits of the others."""
+def _invert_slice(view: View, base: Any, new: Any) -> Any:
+    """Inverts a view that is a range of one dimension.
+
+    Unlike a general scatter, it keeps the other dimensions split.
+    """
     dim = named(view.op, (base, *view.args), {}).dim % base.ndim
     with compat.plain_eager():
         whole = torch.empty(base.shape, device="meta")

@@ -15,7 +15,7 @@ from shardlang.tracing.tracer import Tracer, escaped
 
 
 def new_input(trace: Trace, tensor: torch.Tensor, shape: Shape, layout: Layout, owner: str) -> Tracer:
-    """One more input of the graph, with the dtype, device and gradient flag of a local tensor."""
+    """Adds an input to the graph, with the dtype, device and `requires_grad` of the local `tensor`."""
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         raise refuse(f"{owner} is a sparse, nested or quantised tensor, which cannot be sharded.")
     device = trace.device if tensor.is_meta else tensor.device
@@ -29,7 +29,7 @@ def new_input(trace: Trace, tensor: torch.Tensor, shape: Shape, layout: Layout, 
 
 
 def lift(trace: Trace, tensor: Any) -> Tracer:
-    """A tracer as it is; any other tensor or sharded value as an input that is held by reference."""
+    """The tracer for a tensor. A real tensor or `Sharded` becomes an extra graph input, held by reference."""
     if isinstance(tensor, Tracer):
         if tensor.builder is not trace:
             raise escaped()
@@ -60,12 +60,15 @@ def literal(trace: Trace, tensor: torch.Tensor) -> Tracer:
 
 
 def _array_now(tensor: torch.Tensor) -> torch.Tensor:
-    """Passes cannot see into this, so they do not take the array's contents for a constant."""
+    """Copies a NumPy array's current contents. Passes treat this call as opaque, so they never hoist it."""
     return tensor.clone()
 
 
 def check_arrays(trace: Trace) -> None:
-    """A NumPy array is held by reference, so each call reads it as the function left it."""
+    """Refuses a function that changes a NumPy array after making a tensor of it.
+
+    The array is held by reference, so the generated code would see only its final contents.
+    """
     for tensor, before, source in trace.arrays:
         if not torch.allclose(tensor, before, 0, 0, equal_nan=True):
             raise refuse("This NumPy array is changed after it became a tensor.", "Pass a copy() of it.", source)

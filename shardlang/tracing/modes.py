@@ -44,8 +44,8 @@ _SETS_FLAG = {_Tensor.requires_grad_, _Tensor.requires_grad.__set__}
 _USES_STRIDES = {aten.as_strided, aten.as_strided_, aten.as_strided_copy, aten.as_strided_scatter}
 
 
-class _Functions(TorchFunctionMode):
-    """Sees Python-level calls, while autocast's state can still be read."""
+class _FunctionMode(TorchFunctionMode):
+    """The torch function mode. It intercepts Python-level calls, where autocast's state can still be read."""
 
     def __init__(self, trace: Trace) -> None:
         super().__init__()
@@ -86,14 +86,17 @@ class _Functions(TorchFunctionMode):
 
 
 def _read_only(data: Any) -> Any:
-    """A NumPy array would share the tensor's memory on one device, and here is a copy."""
+    """Makes a NumPy array read-only.
+
+    It is a copy here, so a write would not reach the tensor as it does on one device.
+    """
     if hasattr(data, "setflags"):
         data.setflags(write=False)
     return data
 
 
-class _Ops(compat.DispatchMode):
-    """Sees each aten op whole, after autocast and before autograd would decompose it."""
+class _DispatchMode(compat.DispatchMode):
+    """The dispatch mode. It intercepts each aten op after autocast, and before autograd would decompose it."""
 
     supports_higher_order_operators = True
 
@@ -156,14 +159,14 @@ def _trace_op(trace: Trace, op: Any, args: Sequence[Any], kwargs: Mapping[str, A
 
 @contextlib.contextmanager
 def running(trace: Trace) -> Iterator[None]:
-    """Within this, the thread's tensor ops build `trace` instead of computing."""
+    """In this context, the thread's tensor ops are recorded in `trace`, and are not run."""
     # Autocast's cache would hand a tracer to code that runs after the trace, or the reverse.
     cached = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     torch.clear_autocast_cache()
     active.trace = trace
     try:
-        with patched(), compat.below_autograd(), _Functions(trace), _Ops(trace):
+        with patched(), compat.below_autograd(), _FunctionMode(trace), _DispatchMode(trace):
             yield
         check_arrays(trace)
     finally:

@@ -1,4 +1,4 @@
-"""The named collectives on `V` values. Each relabels the pieces, reshards them, and relabels the result."""
+"""Traces the named collectives. Each retypes the `V` pieces as `S` or `P`, reshards them, and retypes the result."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from shardlang.tracing.tracer import Tracer
 
 
 def present(trace: Trace, names: Sequence[str]) -> list[str]:
-    """Those of the named axes that the mesh has, in the order given."""
+    """Records `names` as used by a collective, and returns those that the mesh has, in the order given."""
     for name in names:
         trace.named_axes.setdefault(trace.mesh.find(name) or name, set()).add("collective")
     return [axis for name in names if (axis := trace.mesh.find(name))]
@@ -38,12 +38,14 @@ def _splits(trace: Trace, axes: Sequence[str]) -> list[Split]:
 
 
 def _joined(trace: Trace, value: Value, axes: Sequence[str], dim: int, reason: str) -> Value:
+    """Retypes equal `V` pieces as the chunks of one tensor that is split on `dim`."""
     for split in reversed(_splits(trace, axes)):
         value = to_split(trace, value, dim, split, value.shape[dim] * split.ways, reason)
     return value
 
 
 def _scattered(trace: Trace, value: Value, axes: Sequence[str], dim: int, reason: str) -> Tracer:
+    """Reshards `value` so that `axes` split `dim`, and retypes each rank's chunk as a `V` piece."""
     layout = value.layout
     for split in reversed(_splits(trace, axes)):
         layout = layout.with_split(dim, split, outermost=True)

@@ -1,6 +1,6 @@
 """Random ops under `rng="whole"`, where every rank draws the whole tensor's numbers.
 
-Kernels draw in memory order, so each one is given tensors that lie in memory as they would on one device.
+Kernels draw numbers in memory order, so each is given tensors with the strides that they would have on one device.
 """
 
 from __future__ import annotations
@@ -30,7 +30,10 @@ _MASKS = [aten.dropout, aten.feature_dropout]
 
 @attrs.frozen
 class _OnOnes:
-    """An op whose draws depend only on how its operand lies in memory. So nothing has to be gathered for it."""
+    """Runs a random op on a tensor of ones with the operand's shape and strides.
+
+    The numbers that the op draws do not depend on its operand's values, so the operand need not be gathered.
+    """
 
     op: Any
     shape: Shape
@@ -45,7 +48,7 @@ class _OnOnes:
 
 
 def draw_whole(trace: Trace, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """The result of a random aten op; `NotImplemented` for a call that needs no special care."""
+    """Traces a random aten op. Returns `NotImplemented` if the call can be traced in the ordinary way."""
     if op.namespace != "aten" or torch.Tag.nondeterministic_seeded not in op.tags:
         return NotImplemented
     given, packet = named(op, args, kwargs), op.overloadpacket
@@ -81,7 +84,7 @@ def _drawn(trace: Trace, op: Any, x: Tracer, args: Sequence[Any], kwargs: Mappin
 
 
 def as_on_one_device(trace: Trace, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """A random op's arguments, gathered, and with their dimensions in one device's order in memory."""
+    """Gathers a random op's arguments, and gives them the memory order that they would have on one device."""
 
     def whole(arg: Any) -> Any:
         if not isinstance(arg, torch.Tensor) or arg.ndim < 2:

@@ -20,7 +20,11 @@ def note_axes(trace: Trace, wanted: Type) -> None:
 
 
 def enforce(trace: Trace, x: Tracer, wanted: Type, subject: str, mismatch: str, parameter: bool = False) -> Tracer:
-    """`x` with the type `wanted`. `mismatch` has a place for the two types, if they differ in `V`."""
+    """Reshards `x` to the type `wanted`.
+
+    If that would convert to or from `V`, it raises `mismatch`, a format string that takes the two types. For a
+    `parameter`, a split may become `V`.
+    """
     note_axes(trace, wanted)
     value = x.value
     varying = [axis for name, p in wanted.entries if p.kind == "V" and (axis := trace.mesh.find(name))]
@@ -48,14 +52,14 @@ def convert(trace: Trace, value: Value, layout: Layout, subject: str, fix: str =
 
 
 def _chunks_as_pieces(trace: Trace, value: Value, axes: Iterable[str], subject: str) -> Value:
-    """Relabels as `V` each of `axes` that is, or thereby becomes, the outermost split of a dimension."""
+    """Retypes as `V` each of `axes` that is the outermost split of a dimension, repeating until none is."""
     while outermost := [s[0].axis for s in value.layout.splits if s and s[0].axis in axes]:
         value = to_varying(trace, value, outermost[0], subject)
     return value
 
 
 def to_varying(trace: Trace, value: Value, axis: str, reason: str) -> Value:
-    """Each rank's chunk or copy as a piece of its own."""
+    """Retypes an `S`, `R` or `I` axis as `V`, so that each rank's chunk or copy becomes its piece."""
     kind, shape = value.layout.kind(axis), value.shape
     if kind == "I":
         value = convert(trace, value, value.layout.with_kind([axis], "R"), reason)
@@ -72,7 +76,7 @@ def _not_outermost(axis: str, layout: Layout) -> tuple[str, str]:
 
 
 def to_split(trace: Trace, value: Value, dim: int, split: Split, size: int, reason: str) -> Value:
-    """The pieces along an axis as the chunks of one dimension of global `size`."""
+    """Retypes the `V` pieces along an axis as the chunks of dimension `dim`, whose global size is `size`."""
     expected = trace.size_here(Extent(size, (split,))) if local_sizes(size, (split,)) else None
     if expected != value.shape[dim]:
         raise trace.error(
@@ -88,7 +92,7 @@ def to_split(trace: Trace, value: Value, dim: int, split: Split, size: int, reas
 
 
 def to_pending(trace: Trace, value: Value, axes: Sequence[str], reason: str) -> Value:
-    """The pieces along `axes` as the terms of a sum."""
+    """Retypes the `V` pieces along `axes` as the terms of a `P` sum."""
     return trace.step(value, axes, value.layout.with_kind(axes, "P"), reason)
 
 

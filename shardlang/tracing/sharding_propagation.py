@@ -1,4 +1,4 @@
-"""Everything about a call that follows from its arguments' types alone, worked out once and remembered."""
+"""Sharding propagation: the layouts of one op's operands and results, cached by its arguments' shapes and types."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from shardlang.tracing.shape_inference import Inferred, infer, inner_ops, name_o
 
 @attrs.frozen
 class Choice:
-    """A call's layouts, and what each rank then runs."""
+    """One way to run an op: its rule, the layouts that the solver chose, and the call that each rank makes."""
 
     rule: Factoring
     solution: Solution
@@ -29,6 +29,8 @@ class Choice:
 
 
 class ShardingDecision:
+    """What is known about a call from its arguments' shapes and types: its results, and the ways to run it."""
+
     def __init__(self, op: Any, given: Local, operands: Sequence[Operand], mesh: MeshShape) -> None:
         self.mesh, self.name = mesh, name_of(op)
         self.inferred: Inferred = infer(op, given, operands)
@@ -44,7 +46,7 @@ class ShardingDecision:
 
     @functools.cached_property
     def gathered(self) -> Choice:
-        """The call on whole operands, which is right for any op."""
+        """The fallback: the call on whole operands, which is right for any op."""
         results = [[None] * result.ndim for result in self.call.results]
         return self._choose(Factoring({}, results, opaque=not self.is_aten or self.call.op.namespace != "aten"))
 
@@ -64,7 +66,7 @@ class ShardingDecision:
 
     @functools.cached_property
     def hides_autocast(self) -> bool:
-        """Whether autocast would act only inside this op, where the trace does not look."""
+        """Whether autocast applies only to ops inside this composite op, which the trace would not otherwise see."""
         op, device = self.call.op, self.call.out.device.type
         if not self.is_aten or not compat.is_composite(op) or compat.has_autocast_rule(op, device):
             return False
@@ -93,19 +95,19 @@ class ShardingDecision:
                 )
 
 
-_REMEMBERED: dict[Any, ShardingDecision] = {}
-_MOST_REMEMBERED = 20_000
+_CACHE: dict[Any, ShardingDecision] = {}
+_CACHE_SIZE = 20_000
 
 
 def forget() -> None:
-    """Drops every decision, for when the table of rules changes."""
-    _REMEMBERED.clear()
+    """Clears the cache. Call it when the table of rules changes."""
+    _CACHE.clear()
 
 
-def _frozen(arg: Any) -> Any:
+def _hashable(arg: Any) -> Any:
     kind = type(arg)
     if kind is list or kind is tuple:
-        return tuple([_frozen(item) for item in arg])
+        return tuple([_hashable(item) for item in arg])
     # 1, 1.0 and True are equal, and so are 0.0 and -0.0, but ops tell them apart.
     return arg if kind is Operand else (kind, repr(arg) if kind is float or kind is complex else arg)
 
@@ -113,10 +115,10 @@ def _frozen(arg: Any) -> Any:
 def decide(op: Any, given: Local, operands: Sequence[Operand], mesh: MeshShape) -> ShardingDecision:
     if not isinstance(op, compat.OpOverload):
         return ShardingDecision(op, given, operands, mesh)
-    key = (op, mesh, torch.get_default_dtype(), _frozen(given.args), _frozen(tuple(given.kwargs.items())))
-    decision = _REMEMBERED.get(key)
+    key = (op, mesh, torch.get_default_dtype(), _hashable(given.args), _hashable(tuple(given.kwargs.items())))
+    decision = _CACHE.get(key)
     if decision is None:
-        if len(_REMEMBERED) >= _MOST_REMEMBERED:
+        if len(_CACHE) >= _CACHE_SIZE:
             forget()
-        decision = _REMEMBERED[key] = ShardingDecision(op, given, operands, mesh)
+        decision = _CACHE[key] = ShardingDecision(op, given, operands, mesh)
     return decision

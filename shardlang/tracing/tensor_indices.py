@@ -1,4 +1,7 @@
-"""Calls for which PyTorch reads a tensor's values, though their shapes are known: each is traced another way."""
+"""Traces calls in which PyTorch would read a tensor's values, although the result's shape does not depend on them.
+
+Examples are indexing with a scalar tensor, and `torch.tensor` of a list of tensors.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,7 @@ from shardlang.tracing.tracer import Tracer, View
 
 
 def from_tensors(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """`torch.tensor` and its kin. They would read the tensors inside a list behind the trace's back."""
+    """Traces `torch.tensor`, `as_tensor` and the like. A list that contains tensors becomes a `torch.stack`."""
     at = int(function is torch.Tensor.new_tensor)
     data = args[at] if len(args) > at else kwargs.get("data", kwargs.get("obj"))
     if not isinstance(data, list | tuple) or not (tensors := tensors_in(data)):
@@ -72,7 +75,7 @@ def _selected(x: Tracer, dim: int, position: torch.Tensor) -> Tracer:
 
 
 def with_constant_masks(trace: Trace, op: Any, args: Sequence[Any]) -> Sequence[Any]:
-    """The arguments of an indexing op, with the positions that it selects in place of each constant mask."""
+    """The arguments of an indexing op, with each constant boolean mask replaced by the indices that it selects."""
     if op is not aten.index.Tensor and op is not aten.index_put.default:
         return args
     indices: list[Any] = []

@@ -18,18 +18,18 @@ from shardlang.tracing.builder import Trace, active
 
 @attrs.define(eq=False)
 class Memory:
-    """What a tensor and its views share on one device. Writing in place replaces `value`."""
+    """Models the storage that a tensor and its views would share on one device. An in-place write replaces `value`."""
 
     value: Value
     stride: tuple[int, ...]
     owner: str = ""
-    """Set where the memory is the caller's and must not be written: whose it is."""
+    """If the memory is the caller's, and so read-only, a description of its owner for error messages."""
     writes: int = 0
 
 
 @attrs.frozen
 class View:
-    """How a view comes from its base."""
+    """One step from a base tensor to a view of it. `take` replays the step on another base."""
 
     take: Callable[[Any], Any]
     op: Any = None
@@ -38,11 +38,11 @@ class View:
     index: int = 0
     """Which of the op's results the view is."""
     put: Callable[[Any, Any], Any] | None = None
-    """Gives the base with a new value in the view's place, where `op` and `args` do not say how."""
+    """The inverse, `put(base, new_view) -> new_base`, for views whose inverse does not follow from `op` and `args`."""
     unseen: bool = False
     """Whether it is `.data`, through which autograd would not notice a write."""
     grad_enabled: bool = attrs.field(factory=torch.is_grad_enabled)
-    """Whether gradients were on when it was taken, which decides, whenever it is next read."""
+    """The grad mode in which the view was taken. A replay of the view uses the same mode."""
 
 
 def needs_data(what: str) -> ShardTypeError:
@@ -73,7 +73,7 @@ class Tracer(torch.Tensor):
     views: tuple[View, ...]
     strides: tuple[int, ...]
     marked: bool = False
-    """Whether it says that it requires a gradient, though none that flows to it could be read by the caller."""
+    """Whether `requires_grad` reads as True although the graph tracks no gradient, as for a leaf made in the body."""
     _value: Value
     _writes: int
 
@@ -103,7 +103,7 @@ class Tracer(torch.Tensor):
         return self._value
 
     def ancestry(self) -> list[Tracer]:
-        """The present contents of the base, and of each view on the way from it to this tensor."""
+        """Replays this tensor's views on the current base. Returns the base and each view, ending with this one."""
         chain = [Tracer.of(self.builder, self.memory.value, self.memory.stride)]
         for view in self.views:
             with torch.set_grad_enabled(view.grad_enabled), self.builder:
@@ -113,7 +113,7 @@ class Tracer(torch.Tensor):
         return chain
 
     def become(self, other: Tracer) -> None:
-        """Takes another tracer's shape, memory and value, as `unsqueeze_` and its kin make a tensor do."""
+        """Takes on another tracer's shape, memory and value in place, as `unsqueeze_` and similar ops require."""
         with compat.plain_eager():
             torch.Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
         vars(self).update(vars(other), marked=False)
@@ -156,7 +156,10 @@ class Tracer(torch.Tensor):
         return True
 
     def read(self, how: Callable[[torch.Tensor], Any], what: str) -> Any:
-        """What `how` makes of the real tensor, if that follows from constants alone."""
+        """Returns `how(tensor)` for the real tensor if it is a constant.
+
+        Otherwise raises an error that names `what`.
+        """
         if active.trace is not self.builder:
             raise escaped()
         if self not in self.builder.constants:
@@ -206,7 +209,7 @@ class Tracer(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:  # type: ignore[override]
-        # Within its trace, the trace's mode takes every op first.
+        # While its trace runs, the dispatch mode handles every op first. So this tracer has outlived its trace.
         raise escaped()
 
 

@@ -1,4 +1,4 @@
-"""A call of a `shard_fn` that has DTensors among its arguments, and so among its results."""
+"""The cache entry of a call that has DTensor arguments, and so returns DTensors."""
 
 from __future__ import annotations
 
@@ -30,25 +30,25 @@ from shardlang.tracing.tracer import Tracer
 
 class _Beyond(threading.local):
     axes: frozenset[str] = frozenset()
-    """While a call is traced, the axes of its DTensors' root mesh that its own mesh lacks."""
+    """During a trace, the axes that the DTensors' root mesh has and the call's mesh does not."""
 
 
 _beyond = _Beyond()
 
 
 class _Reached(BaseException):
-    """Abandons a trace whose mesh needs more axes. It is no `Exception`, which the user's code might catch."""
+    """Aborts a trace whose mesh needs more axes. It is not an `Exception`, so the user's code will not catch it."""
 
 
 def reach(names: Iterable[str]) -> None:
-    """Says that the function under trace combines the pieces along these axes, so its mesh must not drop them."""
+    """Declares that the traced function uses these axes. If the call's mesh omits one, the trace restarts with it."""
     if reached := _beyond.axes.intersection(name.casefold() for name in names):
         raise _Reached(*reached)
 
 
 @attrs.frozen(eq=False)
 class _Exporting(Body):
-    """A body that ends by giving its results layouts that DTensor has, so that the plan lists what that takes."""
+    """A body that finally reshards its results to layouts that DTensor can express, so that the plan lists that too."""
 
     device_meshes: Sequence[DeviceMesh] = attrs.field(kw_only=True)
 
@@ -66,7 +66,7 @@ class _Exporting(Body):
 
 
 class DTensorEntry(CacheEntry):
-    """Runs on the mesh in force, or on the axes that the arguments' meshes have between them.
+    """Runs on the current mesh, or on the union of the axes of the arguments' meshes.
 
     An axis that only the signature names is dropped: under FSDP2, which reduces gradients over its own axis, summing
     them here too would count them twice.
@@ -98,7 +98,7 @@ class DTensorEntry(CacheEntry):
             for transfer, placement in entry.reductions
             for reason in [f"argument {argument.path} of {self.name}(): {placement} to Replicate"]
         ]
-        """The all-reduces with which `Partial` arguments other than sums come in."""
+        """The all-reduces that import arguments whose `Partial` placement is neither a sum nor an average."""
 
     def _trace(self, body: Body, args: Any, kwargs: Any, arguments: list[Argument], parts: list[DeviceMesh]) -> None:
         made = {
@@ -114,13 +114,16 @@ class DTensorEntry(CacheEntry):
         self.build = lambda values: build([export(value) for export, value in zip(exporters, values)])
 
     def enter(self, mesh: Mesh | None, tensors: list[Any]) -> tuple[Mesh, list[Any]]:
-        """The mesh of the call, and its tensors as values on it. An equal `mesh` brings its own seed and checks."""
+        """Returns the call's mesh, and its tensors converted to values on that mesh.
+
+        If `mesh` equals the entry's own, it is used instead, so that its seed and its `check_ranks` apply.
+        """
         mesh = mesh if mesh is not None and mesh.backend is self.backend else self._mesh
         return mesh, [entry(tensor, mesh) if entry else tensor for entry, tensor in zip(self._entries, tensors)]
 
 
 def _device_meshes(arguments: list[Argument], subjects: list[str]) -> list[DeviceMesh]:
-    """Those of the DTensors first, since results go back on them."""
+    """The arguments' `DeviceMesh`es. Those of DTensors come first, because results are returned on them."""
     for argument, subject in zip(arguments, subjects):
         if isinstance(argument.value, DTensor):
             grid_of(argument.value.device_mesh, f"The DeviceMesh of t{subject[1:]}")
@@ -130,7 +133,7 @@ def _device_meshes(arguments: list[Argument], subjects: list[str]) -> list[Devic
 
 
 def _entry(argument: Argument, mesh: Mesh, subject: str) -> Importer | Widener | None:
-    """What makes an argument a value on `mesh`, if it is not one already."""
+    """The converter from an argument to a `Sharded` on `mesh`, or None if it needs no conversion."""
     value = argument.value
     if isinstance(value, Sharded):
         return None if value.mesh == mesh else Widener(value, mesh, subject)

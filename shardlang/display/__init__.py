@@ -1,1 +1,1 @@
-"""Text and HTML, made from plain descriptions."""
+"""Renders plans, meshes and sharded values as text and HTML."""

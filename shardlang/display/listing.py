@@ -1,4 +1,4 @@
-"""A plan arranged by the user's source: functions, their lines, and what each line gives and sends."""
+"""A plan organised by the user's source: its functions, their lines, and each line's results and collectives."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ from shardlang.language.mesh_shape import MeshShape
 from shardlang.language.types import Type
 
 MOST_SHOWN = 3
-"""How many of a line's results, or of a collective's reasons, stand in full."""
+"""How many of a line's results, or of a collective's reasons, are shown before the rest are summarised."""
 _SHORT = 16
-"""A plan of more lines than this folds away the functions in which nothing happens."""
+"""A plan with more lines than this hides the functions that have no collective and no fallback."""
 
 
 @attrs.frozen
@@ -37,7 +37,7 @@ class Traffic:
 
 @attrs.frozen
 class Line:
-    """A statement, or the head of a block around one."""
+    """A statement, or the `for`, `while` or `with` line of a block that contains one."""
 
     source: Source
     text: str
@@ -101,7 +101,7 @@ class Listing:
 
 
 def listing(name: str, graph: Graph, records: Sequence[Collective], dropped: Sequence[str], peak_bytes: int) -> Listing:
-    """`graph` is as traced, so that its values are those that the user wrote."""
+    """Builds the listing. `graph` is the one from before the passes, so its values are those that the user wrote."""
     functions = sorted(_functions(graph, records), key=lambda function: function.name not in ("", name))
     long = sum(len(function.lines) for function in functions) > _SHORT
     folds = long and any(function.eventful for function in functions)
@@ -134,10 +134,10 @@ def _functions(graph: Graph, records: Sequence[Collective]) -> Iterator[Function
 
 
 def _results(graph: Graph, nodes: Mapping[Statement, Sequence[Node]]) -> dict[Statement, list[Value]]:
-    """What each statement gives to others, as opposed to what it hands to the functions that it calls."""
+    """The values to show as each statement's results. Arguments that it passes to other functions do not count."""
     place = {node: at for at, own in nodes.items() for node in own}
     made = {value: at for node, at in place.items() for value in node.outputs}
-    leaving = {value for node, at in place.items() for value in node.inputs if made.get(value) is not at}
+    read_elsewhere = {value for node, at in place.items() for value in node.inputs if made.get(value) is not at}
     last_run = {at: {*run} for at, run in itertools.groupby(graph.nodes, place.__getitem__)}
     returned, results = {*graph.outputs}, {}
     for at, all_nodes in nodes.items():
@@ -146,7 +146,9 @@ def _results(graph: Graph, nodes: Mapping[Statement, Sequence[Node]]) -> dict[St
         final = {
             node for node in own if _name(node) == _name(own[-1]) or (node in last_run[at] and isinstance(node, Op))
         }
-        results[at] = [v for node in own for v in node.outputs if v in returned or (node in final and v in leaving)]
+        results[at] = [
+            v for node in own for v in node.outputs if v in returned or (node in final and v in read_elsewhere)
+        ]
     return results
 
 
@@ -161,7 +163,7 @@ def _line(at: Statement, nodes: Sequence[Node], values: Sequence[Value], records
 def _traffic(records: Sequence[Collective]) -> tuple[Traffic, ...]:
     forward = [record for record in records if record.phase == "forward"]
     order = {f"gradient: {record.reason}": index for index, record in reversed(list(enumerate(forward)))}
-    # Each gradient's collective stands beside the forward one that it mirrors, and any others come last.
+    # List each backward collective in the position of the forward one that it mirrors, and any others last.
     backward = [record for record in reversed(records) if record.phase != "forward"]
     backward.sort(key=lambda record: order.get(record.reason, len(forward)))
     return tuple(

@@ -17,7 +17,7 @@ MONO = "font-family:ui-monospace,'JetBrains Mono',Menlo,Consolas,monospace;"
 FAINT = "opacity:.68;"
 RULE = "1px solid rgba(128,128,128,.25)"
 INK = "#1b2230"
-"""The text on a rank's colour, which is light in both themes."""
+"""The colour of text on a rank's tile. Tiles are light in both themes."""
 
 BLUE, GREEN, ORANGE, VIOLET, GREY, RED = "#2f81f7", "#12a37f", "#e8790c", "#a35cf0", "#808894", "#e5484d"
 KIND_COLOURS = {"I": GREY, "R": GREEN, "P": ORANGE, "S": BLUE, "V": VIOLET}
@@ -78,7 +78,7 @@ def side_by_side(*content: Content, gap: int = 14) -> Html:
 
 
 def card(*content: Content) -> str:
-    """A whole picture. The class keeps MathJax away from dollar signs in the user's code."""
+    """The outer frame of a picture. Its CSS class stops MathJax from typesetting dollar signs in the user's code."""
     font = "font-family:Inter,system-ui,sans-serif;font-size:13px;line-height:1.5;font-variant-ligatures:none;"
     frame = f"display:inline-block;vertical-align:top;max-width:100%;box-sizing:border-box;border:{RULE};"
     style = font + frame + "border-radius:12px;padding:14px 18px;margin:4px;overflow-x:auto;text-align:left"

@@ -1,4 +1,4 @@
-"""Where a line stands in the user's file: its statement, the blocks around that, and its function."""
+"""Finds the statement, the enclosing blocks and the function to which a line of the user's file belongs."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class Definition:
 def statement_at(source: Source) -> Statement:
     """The statement that a line is part of."""
     lines = linecache.getlines(source.file)
-    around = list(_around(_parsed("".join(lines)), source.line))
+    around = list(_enclosing_statements(_parsed("".join(lines)), source.line))
     function, blocks, owner = None, list[Source](), ""
     for node in around:
         start = Source(source.file, node.lineno)
@@ -67,15 +67,15 @@ def _end(node: ast.stmt) -> int:
     return node.end_lineno or node.lineno
 
 
-def _around(tree: ast.AST, line: int) -> Iterator[ast.stmt]:
+def _enclosing_statements(tree: ast.AST, line: int) -> Iterator[ast.stmt]:
     """The statements that span a line, outermost first."""
     for child in ast.iter_child_nodes(tree):
         if isinstance(child, ast.stmt) and _start(child) <= line <= _end(child):
             yield child
-            yield from _around(child, line)
+            yield from _enclosing_statements(child, line)
             return
         if isinstance(child, ast.excepthandler | ast.match_case):
-            yield from _around(child, line)
+            yield from _enclosing_statements(child, line)
 
 
 @functools.lru_cache(maxsize=32)
@@ -88,7 +88,7 @@ def _parsed(text: str) -> ast.Module:
 
 
 def _header(name: str, function: ast.FunctionDef) -> str:
-    """A long one keeps only the annotations that are types."""
+    """The function's `def` on one line. If that is long, only its sharding annotations are kept."""
     parameters, result = function.args, function.returns
     if len(ast.unparse(parameters)) > _LONGEST_HEADER:
         named = (*parameters.posonlyargs, *parameters.args, *parameters.kwonlyargs)

@@ -137,7 +137,7 @@ def _traffic(plan: Listing, traffic: Traffic) -> Html:
 
 
 def _reason(reason: Reason, axes: tuple[str, ...]) -> Html:
-    """The pill above it names the axis, so a change on that axis alone shows only its placements."""
+    """Renders one reason. The label above it names the axis, so a change on that axis alone omits the axis's name."""
     ends = [str(type[axes[0]] if len(axes) == 1 and tuple(type) == axes else type) for type in reason.change or ()]
     change = [": ", tag("span", MONO + "display:inline-block", " \u2192 ".join(ends))] if ends else []
     return tag("div", "", reason.words("\N{NABLA} "), change)

@@ -1,4 +1,4 @@
-"""Says why a line's collectives run in as few words as it can, however many layers repeat them."""
+"""Summarises why a line's collectives run, and merges the reasons that repeat from layer to layer."""
 
 from __future__ import annotations
 
@@ -26,16 +26,16 @@ _MOST_NAMES = 5
 @attrs.frozen
 class Reason:
     subject: str
-    """What moves, such as "argument q, k, v of attention()"."""
+    """The value that is communicated, such as "argument q, k, v of attention()"."""
     change: tuple[Type, Type] | None = None
     """Its types before and after; in backward, those of the gradient."""
     occasion: str = ""
-    """Why it runs in backward."""
+    """Why it runs in backward: "gradient", "gathered again" or "checkpoint repeats". Empty in forward."""
     companions: int = 0
     """How many other values share its bucket."""
 
     def words(self, gradient_of: str) -> str:
-        """All but the change of type."""
+        """The reason as text, without the change of type. `gradient_of` is the prefix that marks a gradient."""
         occasion = gradient_of if self.occasion == "gradient" else self.occasion and f"{self.occasion}: "
         return occasion + self.subject + f" + {self.companions:,} more in a bucket" * bool(self.companions)
 
@@ -44,9 +44,9 @@ class Reason:
 
 
 def reasons_of(records: Iterable[Collective]) -> tuple[Reason, ...]:
-    """Reasons without repeats. Those that differ in a layer's index, or in one name, become one."""
+    """The distinct reasons of some collectives. Those that differ only in a layer's index or in one name are merged."""
     distinct = dict.fromkeys((record.reason, record.axes) for record in records)
-    alike = grouped((_read(*key) for key in distinct), lambda reason: attrs.evolve(reason, subject=""))
+    alike = grouped((_parse_reason(*key) for key in distinct), lambda reason: attrs.evolve(reason, subject=""))
     return tuple(
         attrs.evolve(kind, subject=subject)
         for kind, reasons in alike.items()
@@ -54,7 +54,7 @@ def reasons_of(records: Iterable[Collective]) -> tuple[Reason, ...]:
     )
 
 
-def _read(text: str, axes: Sequence[str]) -> Reason:
+def _parse_reason(text: str, axes: Sequence[str]) -> Reason:
     found = _REASON.fullmatch(text)
     assert found is not None
     change = None
@@ -80,11 +80,11 @@ def merged(subjects: Iterable[str]) -> list[str]:
         subject = pattern if len(alike) > 1 else alike[0]
         before, name, after = found.groups() if (found := _NAME.fullmatch(subject)) else (subject, "", "")
         names.setdefault((before, after), []).append(name)
-    return [f"{before}{_few(own)}{after}" for (before, after), own in names.items()]
+    return [f"{before}{_abbreviate(own)}{after}" for (before, after), own in names.items()]
 
 
-def _few(names: Sequence[str]) -> str:
-    """Names in a list. Dotted ones give what they share once, as in "mlp.{up, down}.weight"."""
+def _abbreviate(names: Sequence[str]) -> str:
+    """Joins names into a short list. Dotted names share their common parts, as in "mlp.{up, down}.weight"."""
     paths = [name.split(".") for name in names]
     head = _shared([path[:-1] for path in paths])
     tail = _shared([path[: len(head) : -1] for path in paths])[::-1]

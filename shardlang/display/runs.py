@@ -1,4 +1,4 @@
-"""The stretches of one dimension that a picture shows, found at a cost that does not grow with the mesh."""
+"""Finds the index ranges of a split dimension that a picture shows, at a cost that does not grow with the mesh."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ from shardlang.language.mesh_shape import Coords
 
 @attrs.frozen
 class Run:
-    """Consecutive indices that the ranks at `coords` hold, from `offset` in their local tensor."""
+    """A range of global indices that the ranks at `coords` hold. It begins at `offset` in their local tensor."""
 
     start: int
     stop: int
     coords: Coords
     offset: int = 0
     block: int | None = None
-    """Which block it lies in, of the outermost split that has any."""
+    """The number of the block that contains it, in the outermost split that has `blocks`."""
 
     @property
     def size(self) -> int:
@@ -48,7 +48,7 @@ def run_at(n: int, splits: Splits, index: int) -> Run:
 
 
 def shown_runs(n: int, splits: Splits, most: int) -> list[Run | None]:
-    """The runs in order, and then the empty chunks. None stands for those that do not fit."""
+    """About `most` runs in order, followed by the empty chunks. None marks where some are left out."""
     runs: list[Run | None] = []
     stop = 0
     while stop < n and len(runs) < most:
@@ -77,6 +77,6 @@ def _empty(n: int, splits: Splits) -> Iterator[Coords]:
 
 
 def _stretches(n: int, split: Split) -> list[tuple[int, int, int]]:
-    """Ranges of positions along the axis whose chunks have one size, and that size."""
+    """(start, stop, size) for each range of positions along the axis whose chunks all have the same size."""
     edges = [*sorted(telling_positions(n, split)), split.ways]
     return [(start, stop, chunk_size(n, split, start)) for start, stop in itertools.pairwise(edges)]

@@ -89,7 +89,7 @@ def _panel(tiling: Tiling, panel: Panel) -> Html:
 
 
 def _labels(runs: Sequence[Run | None]) -> Iterator[Html]:
-    """Each run's indices, and the block that it opens."""
+    """A label for each run: its index range, and its block's number if it is the first run of a block."""
     block = None
     for run in runs:
         opens = run is not None and run.block is not None and run.block != block
@@ -102,7 +102,7 @@ def _tile(tiling: Tiling, panel: Panel, row: Run | None, column: Run | None) -> 
     if row is None or column is None:
         return tag("td", centred + FAINT, "\u22ef" if row else "\u22ee" if column else "\u22f1")
     ranks = tiling.holders(panel, row, column)
-    # A long list of copies goes under its noun, to keep a row of tiles narrow.
+    # Put a long list of ranks on a line of its own, to keep the row of tiles narrow.
     gap = "\n" if len(ranks) > 2 and len(panel.columns) > 2 else " "
     name = f"rank{'s' * (len(ranks) > 1)}{gap}{rank_list(ranks)}"
     style = f"{centred}border-radius:7px;padding:3px 8px;font-size:11px;white-space:pre;"
@@ -127,5 +127,5 @@ def _tile(tiling: Tiling, panel: Panel, row: Run | None, column: Run | None) -> 
 
 
 def _length(tiling: Tiling, run: Run, dim: int | None, whole: float) -> int:
-    """A run's share of the picture, but no less than its label needs."""
+    """A tile's length in pixels: proportional to the run's size, but large enough for its label."""
     return 30 if dim is None else max(26, round(whole * run.size / max(shape[dim] for shape in tiling.shapes.values())))

@@ -1,4 +1,4 @@
-"""What a picture of a sharded value shows: panels of tiles, each tile a chunk and the ranks that hold it."""
+"""Lays out the picture of a sharded value as panels of tiles. A tile is one chunk, with the ranks that hold it."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ _MOST_IN_A_PIECE = 16
 
 @attrs.frozen(eq=False)
 class Panel:
-    """One term of a sum, one `V` piece, or one chunk of the split dimensions beyond the two that are drawn."""
+    """One grid of tiles, which shows two dimensions of the value.
+
+    There is a panel for each `V` piece, each term of a `P` sum, and each chunk of any other split dimension.
+    """
 
     coords: Coords
     shape: Shape
@@ -60,12 +63,12 @@ class Tiling:
         return dims[-2], dims[-1]
 
     def panels(self) -> list[list[Panel | None] | None]:
-        """For each `V` piece, its terms and further chunks. None stands for those that do not fit."""
+        """For each `V` piece, the list of its panels. None marks where pieces or panels are left out."""
         pieces = self._positions(self.axes("V"), _MOST_PANELS)
         return [None if piece is None else self._panels_of(piece) for piece in pieces]
 
     def _panels_of(self, piece: Coords) -> list[Panel | None]:
-        # Only its own piece's shape is known to a process, so that one stands for all.
+        # A process knows only its own piece's shape, so it draws other ranks' pieces with that shape.
         shape = self.shapes.get(self.ranks(piece)[0] or 0, next(iter(self.shapes.values())))
         splits = self.layout.splits
         further = [d for d in range(len(shape)) if d not in self.drawn and any(s.ways > 1 for s in splits[d])]

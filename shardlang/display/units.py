@@ -1,4 +1,4 @@
-"""Numbers, shapes and lists as people read them."""
+"""Formats sizes, durations, shapes and tables for display."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def tensor_name(dtype: torch.dtype, shape: Sequence[int]) -> str:
 
 
 def some(n: int, most: int) -> list[int | None]:
-    """The positions below `n`, or else the first few, None for those left out, and the last."""
+    """`range(n)` as a list, if `n <= most`. Otherwise the first few positions, None for a gap, and the last."""
     return list(range(n)) if n <= most else [*range(min(most - 2, 4)), None, n - 1]
 
 
@@ -47,7 +47,7 @@ def grouped(items: Iterable[_T], key: Callable[[_T], _K]) -> dict[_K, list[_T]]:
 
 
 def aligned(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> list[str]:
-    """Rows as lines, in columns. Those in `right` hold numbers."""
+    """Formats rows as lines with aligned columns. The columns in `right` are aligned to the right."""
     widths = [max(map(len, column)) for column in zip(*rows)]
     pads = [str.rjust if column in right else str.ljust for column in range(len(widths))]
     return ["  ".join(pad(cell, n) for pad, cell, n in zip(pads, row, widths) if n).rstrip() for row in rows]

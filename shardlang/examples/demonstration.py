@@ -1,4 +1,4 @@
-"""Runs an example on a mesh of one axis, prints its plan, and holds it to plain PyTorch on one device."""
+"""Runs an example on a mesh of one axis, prints its plan, and compares it with plain PyTorch on one device."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +10,7 @@ from shardlang.examples import launch, options
 
 
 def command_line_mesh(name: str, axis: str, description: str | None) -> sl.Mesh:
-    """Every process under torchrun, else simulated ranks."""
+    """Parses the command line, and returns a mesh of all processes under torchrun, or else of simulated ranks."""
     parser = options.command(name, description)
     parser.add_argument("--ranks", type=options.count, default=4, help="simulated ranks, without torchrun (default: 4)")
     ranks = parser.parse_args().ranks
@@ -21,7 +21,7 @@ def command_line_mesh(name: str, axis: str, description: str | None) -> sl.Mesh:
 
 
 def random_tensors(mesh: sl.Mesh, *shapes: tuple[int, ...]) -> list[torch.Tensor]:
-    """Leaves that are the same in every process."""
+    """Random tensors that require a gradient, and are the same in every process."""
     generator = torch.Generator().manual_seed(0)
     drawn = [torch.randn(shape, generator=generator, dtype=torch.float64) / shape[-1] ** 0.5 for shape in shapes]
     return [tensor.to(mesh.device).requires_grad_() for tensor in drawn]

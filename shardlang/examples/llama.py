@@ -19,7 +19,7 @@ Params = dict[str, Any]
 BATCH = "<dp: S(0), tp: I>"
 SEQUENCE = "<dp: S(0), tp: S(1)>"
 
-# How each kind of weight is used. However it is stored, it is brought to this type where it is needed.
+# The type in which each kind of weight is used. Whatever type it is stored in, it is resharded to this.
 COMPUTE = {"column": "<dp: R, tp: S(0)>", "row": "<dp: R, tp: S(1)>", "gain": "<dp: R, tp: I>"}
 STORAGE = {"column": "<dp: I, tp: S(0)>", "row": "<dp: I, tp: S(1)>", "gain": "<dp: I, tp: I>"}
 FSDP_STORAGE = {"column": "<tp: S(0), dp: S(0)>", "row": "<tp: S(1), dp: S(0)>", "gain": "<tp: I, dp: S(0)>"}
@@ -166,7 +166,7 @@ def decoder(layers: list[Params], x: Tensor, config: Config) -> Tensor:
     x = sl.reshard(x, config.residual)
     cos, sin = rotary_table(config, x.shape[1], x.dtype, x.device)
     for w in layers:
-        # Each block ends in a sum that is pending over `tp`. Adding it to `x` takes it in x's layout.
+        # Each block returns a pending sum over `tp`. Adding it to `x` reduces it into the layout of `x`.
         x = x + attention(norm(x, w["attention_norm"]), w["q"], w["k"], w["v"], w["out"], cos, sin)
         x = x + mlp(norm(x, w["mlp_norm"]), w["gate"], w["up"], w["down"])
     return x

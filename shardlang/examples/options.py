@@ -1,4 +1,4 @@
-"""What the examples' command lines share: their form, counts, and the mesh."""
+"""The command-line parsing that the examples share."""
 
 import argparse
 import math
@@ -30,7 +30,7 @@ def count(text: str) -> int:
 
 
 def parse_mesh(text: str) -> dict[str, int]:
-    """Read "dp=2,tp=2", in any spacing or letter case, with colons for the signs or written as a dict."""
+    """Parse a mesh such as "dp=2,tp=2". Any spacing or letter case works, as do colons for "=" and dict syntax."""
     tidy = re.sub(r"\s*[=:]\s*", "=", re.sub(r"""[{}<>()'"]""", " ", text.lower()))
     shape: dict[str, int] = {}
     for item in re.findall(r"[^\s,;]+", tidy) or [""]:

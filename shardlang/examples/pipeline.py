@@ -31,7 +31,7 @@ def pipeline(microbatches: Whole, up: Layers, down: Layers) -> Whole:
     if len(up) % stages:
         raise ValueError(f"{len(up)} layers do not make {stages} uniform stages")
     up, down = (sl.reinterpret(weights, "<pp: V>") for weights in (up, down))
-    # Marking all microbatches at once makes their gradients one all-reduce.
+    # Converting all microbatches to V at once lets their gradients share one all-reduce.
     microbatches = sl.reinterpret(microbatches, "<pp: V>")
     received = torch.zeros_like(microbatches[0])
     finished: list[Tensor] = []

@@ -57,7 +57,7 @@ def check(
         fn, args, kwargs = fn.func, (*fn.args, *args), {**fn.keywords, **(kwargs or {})}
     if not isinstance(fn, ShardFn):
         raise refuse(f"sl.testing.check takes a shard_fn, but got {fn!r}.", "Wrap it in sl.shard_fn(...).")
-    # A copy has a cache of its own, and does not warn of the many shapes that a property test goes through.
+    # Use a copy, which has its own cache, and does not warn about the many shapes that a property test tries.
     body, fn = fn._body, ShardFn(fn._body, warns=False)
     mesh = copy.copy(_mesh_of(mesh, list(trees.leaves((args, kwargs)))))
     inputs: list[Pair] = []
@@ -116,7 +116,7 @@ def _tolerance(body: Body, mesh: Mesh, dtypes: list[torch.dtype]) -> float:
 
 
 def _argument(mesh: Mesh, inputs: list[Pair], leaf: Any, wanted: Type | None, path: str) -> Any:
-    """A new leaf on the mesh in place of a tensor, noted in `inputs` with its twin for the reference."""
+    """Returns a new `Sharded` leaf for a tensor argument, and appends it to `inputs` with a copy for the reference."""
     if not is_tensor(leaf):
         return leaf
     if isinstance(leaf, DTensor):
@@ -129,13 +129,15 @@ def _argument(mesh: Mesh, inputs: list[Pair], leaf: Any, wanted: Type | None, pa
     else:
         pieces = {(): leaf.detach()}
         sharded = scatter(pieces, _layout(leaf, wanted or Type(), mesh, path), mesh, leaf.requires_grad)
-    twins = {at: piece.to(mesh.device, copy=True).requires_grad_(leaf.requires_grad) for at, piece in pieces.items()}
-    inputs.append(Pair(path, sharded, twins))
+    reference_copies = {
+        at: piece.to(mesh.device, copy=True).requires_grad_(leaf.requires_grad) for at, piece in pieces.items()
+    }
+    inputs.append(Pair(path, sharded, reference_copies))
     return sharded
 
 
 def _layout(whole: torch.Tensor, wanted: Type, mesh: Mesh, path: str) -> Layout:
-    """As `wanted`, but with each `V` axis an outermost split of dimension 0, which a `V` parameter accepts."""
+    """The layout in which to shard a whole argument: `wanted`, with each `V` axis as a split of dimension 0."""
     grid, subject = mesh.backend.shape, f"The argument {path}"
     layout = resolve(wanted, Layout.whole(grid, whole.ndim), whole.shape, subject)
     for axis in reversed([grid.find(name) for name, placement in wanted.entries if placement.kind == "V"]):

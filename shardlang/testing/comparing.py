@@ -1,4 +1,4 @@
-"""Holds every rank's shard to the reference, and says where they part."""
+"""Compares every rank's shard with the reference, and reports the first difference."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from shardlang.testing.pieces import Everywhere, Pieces, chunk, indices, place
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 """Ranks add in another order than one device, so the last few bits differ."""
 _SMALLEST_SCALE = 0.1
-"""A result that cancels to zero still has the rounding errors of its terms."""
+"""A lower bound on the scale for `atol`. A result that cancels to zero still has its terms' rounding errors."""
 
 
 @attrs.frozen
 class Comparison:
-    """`atol` of None stands for `rtol` times the largest element of the reference."""
+    """Compares values within tolerances. If `atol` is None, it is `rtol` times the reference's largest element."""
 
     title: str
     rtol: float

@@ -1,4 +1,4 @@
-"""Runs backward on the mesh and in the reference from the same random cotangents, and compares the gradients."""
+"""Runs backward on the mesh and in the reference, with the same random output gradients, and compares the results."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ Roots = Sequence[tuple[torch.Tensor, torch.Tensor]]
 """The tensors that backward starts from, each with its cotangent."""
 
 _RESULTS_ALONE = 3
-"""How many results get a backward of their own, before the one from all of them."""
+"""How many results get a backward pass of their own, before the pass from all results together."""
 
 
 def _leaves(roots: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """The tensors in which backward from `roots` leaves a gradient."""
+    """The leaf tensors whose `.grad` a backward from `roots` would fill."""
     todo = [root.grad_fn for root in roots]
     found, seen = [root for root in roots if root.is_leaf], set()
     while todo:
@@ -50,7 +50,10 @@ def _gradients(roots: Roots, leaves: Sequence[torch.Tensor]) -> dict[int, torch.
 def check_gradients(
     comparison: Comparison, mesh: Mesh, inputs: Sequence[Pair], outputs: Sequence[Pair], seed: int
 ) -> None:
-    """Backward from one result skips part of the graph, so it can go wrong where backward from all does not."""
+    """Compares the gradients from each of the first few results alone, and then from all results together.
+
+    A backward from one result skips part of the graph, so it can be wrong even if the backward from all is right.
+    """
     generator, roots = torch.Generator().manual_seed(seed), dict[str, tuple[Roots, Roots]]()
     for output in outputs:
         value, layout = output.sharded, output.sharded.spec.layout
@@ -72,14 +75,21 @@ def check_gradients(
 def _check_backward(
     comparison: Comparison, inputs: Sequence[Pair], mesh: Mesh, origin: str, ours: Roots, theirs: Roots, complete: bool
 ) -> None:
-    """Unless backward starts from the `complete` results, a collective may hand zeros to what it does not reach."""
+    """Runs one backward on both sides, and compares the gradients.
+
+    `complete` says that it starts from all results. Otherwise a gradient may be zeros where one device's is None,
+    because a collective's backward can give zeros to a tensor that the results do not depend on.
+    """
     own = {id(tensor): tensor for pair in inputs for tensor in (*pair.sharded.shards, *pair.pieces.values())}
     outside = {id(t): t for t in _leaves([root for root, _ in (*theirs, *ours)]) if id(t) not in own}
     leaves = [*own.values(), *outside.values()]
     expected, got = _gradients(theirs, leaves), _gradients(ours, leaves)
 
-    def hold(name: str, value: Sharded, pieces: Pieces, twins: Sequence[torch.Tensor]) -> None:
-        have, want = [got[id(twin)] for twin in twins], {at: expected[id(piece)] for at, piece in pieces.items()}
+    def hold(name: str, value: Sharded, pieces: Pieces, tensors_on_mesh: Sequence[torch.Tensor]) -> None:
+        have, want = (
+            [got[id(tensor_on_mesh)] for tensor_on_mesh in tensors_on_mesh],
+            {at: expected[id(piece)] for at, piece in pieces.items()},
+        )
         subject, gradient = (
             f"the gradient of {name} {origin}",
             value.cotangent(list(map(_or_zeros, have, value.shards))),

@@ -1,4 +1,4 @@
-"""Runs one function for each `V` piece, a thread each but one at a time, and lets them swap tensors."""
+"""Runs a function once for each `V` piece, in threads that take turns and can exchange tensors."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ class _Abandoned(Exception):
 
 
 class Turns:
-    """Each thread finds `generator` in the state `start`, and then as it left it, as a process would find its own."""
+    """Runs threads one at a time, and switches between them only in `swap`.
+
+    Each thread sees `generator` as its own: it begins in the state `start`, and is restored after each switch.
+    """
 
     def __init__(self, generator: torch.Generator, start: torch.Tensor) -> None:
         self._generator, self._start = generator, start
@@ -28,7 +31,7 @@ class Turns:
         self._error: BaseException | None = None
 
     def run(self, function: Callable[[int], Any], ranks: Sequence[int]) -> list[Any]:
-        """What `function` returns for each of `ranks`, or the first error."""
+        """Calls `function(rank)` for each of `ranks`, and returns the results, or raises the first error."""
 
         def turn(rank: int) -> Any:
             with self._turn:
@@ -52,7 +55,7 @@ class Turns:
         return results
 
     def swap(self, rank: int, group: tuple[int, ...], value: Any) -> list[Any]:
-        """What each rank of `group` brings to its matching call."""
+        """An all-gather between threads: waits until all of `group` make this call, and returns their values."""
         self._counts[rank, group] += 1
         posted = self._posted[group, self._counts[rank, group]]
         posted[rank], state = value, self._generator.get_state()

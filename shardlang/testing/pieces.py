@@ -1,4 +1,4 @@
-"""Goes between whole tensors and every rank's shard by plain indexing, without the collectives under test."""
+"""Converts between whole tensors and all ranks' shards by plain indexing, without the collectives under test."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ def _term(whole: torch.Tensor, ways: int, position: int, seed: int) -> torch.Ten
 
 
 def scatter(pieces: Pieces, layout: Layout, mesh: Mesh, requires_grad: bool = False) -> Sharded:
-    """A new leaf with these pieces. The terms of a `P` value differ, and some are negative."""
+    """Shards `pieces` into a new `Sharded` leaf. The terms of a `P` value differ, and some are negative."""
     grid, pending = layout.mesh, layout.axes("P")
     wholes = [pieces[place(layout, coords)].detach() for coords in mesh.backend.coords]
     shards = []
@@ -72,7 +72,7 @@ def scatter(pieces: Pieces, layout: Layout, mesh: Mesh, requires_grad: bool = Fa
 
 @attrs.frozen(eq=False)
 class Everywhere:
-    """A sharded value as every rank of the mesh has it, on the CPU."""
+    """The shards of a value from all ranks of the mesh, gathered on the CPU."""
 
     layout: Layout
     shapes: Sequence[Shape]
@@ -93,7 +93,7 @@ class Everywhere:
         return functools.reduce(torch.add, [self.shards[term] for term in self.terms(rank)])
 
     def pieces(self) -> Pieces:
-        """The value, taken from the first of any replicas."""
+        """Reassembles the whole tensor of each `V` piece. Of several replicas, it uses the first."""
         layout, pieces = self.layout, dict[Place, torch.Tensor]()
         for coords in layout.mesh.members(dict.fromkeys(layout.mesh.axes, 0), layout.axes("SV")):
             rank = layout.mesh.rank(coords)

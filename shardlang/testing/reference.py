@@ -41,7 +41,7 @@ def _handled_by(handler: Callable[..., Any] | None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _one_device(handler: Callable[..., Any]) -> Iterator[None]:
-    """No mesh is in force, and `handler` takes the calls that would need one."""
+    """A context with no current mesh, in which `handler` receives the calls that would need one."""
     mesh = current_mesh()
     set_mesh(None)
     try:
@@ -61,7 +61,7 @@ def _dispatch(body_of: Callable[[Body, Any, Any], Any], others: Callable[..., An
 
 
 class Reference:
-    """One call of a `shard_fn`. `values` has the pieces of each `Sharded` among the arguments, by its `id`."""
+    """The single-device run of one call. `values` maps the `id` of each `Sharded` argument to its pieces."""
 
     def __init__(self, body: Body, mesh: Mesh, args: Any, kwargs: Any, values: Mapping[int, Pieces]) -> None:
         self.body, self.mesh, self.args, self.kwargs, self.values = body, mesh, args, kwargs, values
@@ -74,9 +74,9 @@ class Reference:
 
     @functools.cached_property
     def _layouts(self) -> list[Layout]:
-        """In order, the layout of each value that the function reads as pieces or asks the type of.
+        """The layout of each value that the function converts to `V`, reinterprets or passes to `typeof`, in order.
 
-        Only a trace knows which dimension a chunk is a chunk of, so the function is traced once more.
+        Plain tensors do not record how they would be split, so the function is traced once more to find out.
         """
         seen: dict[Any, list[Layout]] = {}
 
@@ -100,7 +100,10 @@ class Reference:
         return next(iter(seen.values()))
 
     def run(self, varying: set[str], seed: int) -> Callable[[Coords], Any]:
-        """Runs the function, and gives its results by position. `varying` are the axes known to be `V` somewhere."""
+        """Runs the function once for each piece, and returns a function from a rank's coordinates to its results.
+
+        `varying` has the axes that are known to be `V`. If the run finds more, it starts again with those too.
+        """
         layouts: list[Layout] | None = None
         generator = default_generator(self.mesh.device)
         start = generator.manual_seed(seed).get_state()

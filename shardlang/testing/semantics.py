@@ -1,4 +1,4 @@
-"""What the named collectives and `reinterpret` mean, in plain PyTorch on one piece."""
+"""Reference implementations of the named collectives and `reinterpret`, in plain PyTorch."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ Axis = str | Sequence[str]
 
 
 class Varies(Exception):
-    """Values differ along more axes than the reference is running pieces for."""
+    """Raised when the function uses `V` axes along which the reference is not yet running separate pieces."""
 
     def __init__(self, axes: Iterable[str]) -> None:
         self.axes = set(axes)
@@ -29,7 +29,7 @@ class Varies(Exception):
 
 @attrs.frozen(eq=False)
 class Piece:
-    """The position of one run of the function. Its methods are named after the functions that they stand for."""
+    """One piece's run of the function. Each public method implements the shardlang function of the same name."""
 
     grid: MeshShape
     varying: frozenset[str]
@@ -51,7 +51,7 @@ class Piece:
 
     def _pieces(self, x: torch.Tensor, axis: Axis) -> list[torch.Tensor]:
         group = tuple(map(self.grid.rank, self._members(axis)))
-        # Its owner may go on to write into it before the others have read it.
+        # Send a copy, because this thread may write into x before the others have read it.
         return self.turns.swap(self.grid.rank(self.coords), group, x.clone())
 
     def _chunk(self, x: torch.Tensor, axis: Axis, dim: int) -> torch.Tensor:

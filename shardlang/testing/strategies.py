@@ -52,7 +52,7 @@ def meshes(
     def mesh(draw: Any) -> Mesh:
         shape, room = {}, max_ranks
         for axis in draw(st.permutations(names))[: draw(st.integers(1, len(names)))]:
-            # Hypothesis favours the first choice, and one rank shows little.
+            # Hypothesis favours the first choice, so put size 1, which tests little, last.
             shape[axis] = draw(st.sampled_from([*range(2, min(max_size, room) + 1), 1]))
             room //= shape[axis]
         return Mesh.simulated(shape, device)
@@ -80,7 +80,7 @@ def types(mesh: Mesh, ndim: int | Sequence[int], *, kinds: str = "IRPS") -> Sear
 
 
 def chosen_type(choose: Callable[[list[Any]], Any], mesh: Mesh, sizes: Sequence[int | None], kinds: str) -> Type:
-    """One value of `types`. A dimension whose size is None gets no `blocks`."""
+    """Draws one type for the `types` strategy, using `choose`. A dimension whose size is None gets no `blocks`."""
     entries, nests, axes = [], dict[int, tuple[Split, ...]](), list(mesh.shape)
     while axes:
         axes.remove(axis := choose(axes.copy()))
@@ -120,7 +120,7 @@ def sharded(
 def random_value(
     mesh: Mesh, shape: Shape, dtype: torch.dtype, requires_grad: bool | None, wanted: Type, seed: int
 ) -> Sharded:
-    """One value of `sharded`. A seed gives the same one in every process, and on a simulated mesh."""
+    """Makes one value for the `sharded` strategy. A seed gives the same value on real ranks and in the simulator."""
     grid, inexact = mesh.backend.shape, dtype.is_floating_point or dtype.is_complex
     layout = resolve(wanted, Layout.whole(grid, len(shape)), shape, "The value")
     options: dict[str, Any] = {"generator": torch.Generator().manual_seed(seed), "dtype": dtype, "device": "cpu"}

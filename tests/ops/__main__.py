@@ -1,4 +1,4 @@
-"""Sweeps PyTorch's `op_db`. Without arguments it runs every entry, and writes the results into docs/ops.md."""
+"""Sweeps PyTorch's `op_db`. Without arguments it runs every entry, and writes the results into the manual."""
 
 import argparse
 import fnmatch

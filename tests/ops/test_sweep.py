@@ -18,8 +18,8 @@ from tests.ops.sweep import CRASHED, FALLBACK, NO_SAMPLE, NOTHING_TO_SPLIT, REFU
 
 aten = torch.ops.aten
 SLICE = [name for name in ENTRIES if random.Random(name).random() < 0.25]
-RESULTS = report.PAGE.read_text().partition(report.MARK)[2]
-RULED = set(re.findall(r"`([^`]+)`", RESULTS.partition("### Right by a rule")[2]))
+OVERVIEW, RESULTS = ((report.DOCS / page).read_text() for page in (report.OVERVIEW, report.RESULTS))
+RULED = set(re.findall(r"`([^`]+)`", RESULTS.split("## Right, with some splits gathered")[1]))
 
 
 @pytest.mark.parametrize("name", SLICE)
@@ -30,8 +30,8 @@ def test_an_entry_is_right_or_refused_for_a_known_reason(name):
 
 
 def test_the_published_results_meet_the_targets():
-    shares = {label: float(share) for label, share in re.findall(r"\| (.+?) \| \d+ \| ([\d.]+)% \|", RESULTS)}
-    assert shares["**right**"] >= 95 and shares["right by a rule"] >= 80
+    shares = {label: float(share) for label, share in re.findall(r"\| (.+?) \| \d+ \| ([\d.]+)% \|", OVERVIEW)}
+    assert shares["**right, in all**"] >= 95 and shares["right, and some splits gather nothing"] >= 80
     assert "Crashed or wrong" not in RESULTS and "Unexplained" not in RESULTS
 
 
@@ -71,20 +71,22 @@ def test_an_entry_that_cannot_be_split_is_not_counted_as_right(name, verdict):
     assert sweep(name, count=2).verdict == verdict
 
 
-def test_the_report_counts_usable_entries_and_keeps_the_prose(tmp_path):
-    page = tmp_path / "ops.md"
-    page.write_text(f"prose\n{report.MARK}stale")
+def test_the_report_leads_with_the_splits_that_gather_nothing_and_keeps_the_prose(tmp_path):
+    (tmp_path / report.OVERVIEW).write_text(f"prose\n{report.START}stale\n{report.END}more prose")
     verdicts = {"add": RULE, "put": FALLBACK, "nonzero": REFUSED, "sin": WRONG, "eye": NOTHING_TO_SPLIT}
-    report.write([Outcome(name, verdict, "", 3, 2, 1) for name, verdict in verdicts.items()], page)
-    text = page.read_text()
-    assert text.startswith("prose") and "stale" not in text and all(f"`{name}`" in text for name in verdicts)
-    assert "| **right** | 2 | 50.0% |" in text and "| silently wrong | 1 | 25.0% |" in text
+    report.write([Outcome(name, verdict, "", 5, 4, 1) for name, verdict in verdicts.items()], tmp_path)
+    overview, results = ((tmp_path / page).read_text() for page in (report.OVERVIEW, report.RESULTS))
+    assert overview.startswith(
+        f"prose\n{report.START}\n**25.0% of the splits tried gather nothing.** The share is of the 20"
+    )
+    assert overview.endswith(f"{report.END}more prose") and "stale" not in overview
+    assert "| **right, in all** | 2 | 50.0% |" in overview and "| silently wrong | 1 | 25.0% |" in overview
+    assert all(f"`{name}`" in results and f"`{name}`" not in overview for name in verdicts)
 
 
-def test_the_command_reports_on_the_named_entries_without_touching_the_page(capsys):
-    before = report.PAGE.read_text()
+def test_the_command_reports_on_the_named_entries_without_touching_the_pages(capsys):
     assert main(["cumm*", "--samples", "1"]) == 0
-    assert "| right by a rule | 2 | 100.0% |" in capsys.readouterr().out
-    assert report.PAGE.read_text() == before
+    assert "| right, and some splits gather nothing | 2 | 100.0% |" in capsys.readouterr().out
+    assert [(report.DOCS / page).read_text() for page in (report.OVERVIEW, report.RESULTS)] == [OVERVIEW, RESULTS]
     with pytest.raises(SystemExit):
         main(["no_such_op"])

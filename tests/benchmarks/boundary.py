@@ -33,12 +33,14 @@ def with_backward(trip, dt, gradient):
 
 
 def main(argv=None):
-    args = harness.parse(harness.parser(__doc__), argv)
+    options = harness.parser(__doc__)
+    options.set_defaults(seconds=2)
+    args = harness.parse(options, argv)
     trips = {
         "DTensor": by_dtensor,
-        "DTensor, without shape=": by_dtensor_without_shape,
+        "DTensor, without `shape=`": by_dtensor_without_shape,
         "shardlang": by_shardlang,
-        "a whole shard_fn": identity,
+        "a whole `shard_fn` call": identity,
     }
     with harness.fake_ranks(4):
         device_mesh = init_device_mesh(args.device, (2, 2), mesh_dim_names=("dp", "tp"))
@@ -50,11 +52,14 @@ def main(argv=None):
             "forward": lambda trip: trip(trained),
             "forward and backward": lambda trip: with_backward(trip, trained, frozen),
         }
+        rows, others = [], list(trips)[1:]
         for title, case in cases.items():
             steps = {name: functools.partial(case, trip) for name, trip in trips.items()}
             for step in steps.values():
                 assert step().placements == frozen.placements and step().to_local().equal(frozen.to_local())
-            print(harness.table(f"one tensor in and out, {title}, on {args.device}", harness.interleave(steps, args)))
+            got = harness.Figures(harness.interleave(steps, args))
+            rows.append([title, got.duration("DTensor"), *(got.time(name, "DTensor") for name in others)])
+    print(harness.table(["", *trips], rows))
 
 
 if __name__ == "__main__":

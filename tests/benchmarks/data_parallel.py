@@ -1,35 +1,36 @@
-"""Steps on 2 real ranks: data parallel beside DistributedDataParallel, and fully sharded beside FSDP2."""
-
-from torch.distributed.device_mesh import init_device_mesh
+"""Steps on 2 real ranks: data parallel beside DistributedDataParallel, or fully sharded beside FSDP2."""
 
 import shardlang as sl
 from tests.benchmarks import harness, peers
-from tests.benchmarks.work import LENGTHS, check, make_work, with_shardlang
-from tests.memory import peak_memory
+from tests.benchmarks.work import make_work, with_shardlang
 
 
-def check_then_measure(args, width, fsdp):
-    work = make_work(width, args.device, batch=4)
+def contenders(device, width, fsdp):
+    work, mesh = make_work(width, device, batch=4), sl.Mesh.distributed({"dp": -1}, device=device)
     if fsdp:
-        entries = {"FSDP2": peers.with_fsdp2(work, init_device_mesh(args.device, (2,)))}
+        entries = {
+            "FSDP2": peers.with_fsdp2(work, mesh.device_mesh),
+            # FSDP2 overlaps through streams, which do nothing on a CPU. There, this is the like-for-like contender.
+            "shardlang, `overlap=False`": with_shardlang(work, mesh, fsdp, overlap=False),
+        }
     else:
-        entries = {"DistributedDataParallel": peers.with_ddp(work)}
-    entries["shardlang"] = with_shardlang(work, sl.Mesh.distributed({"dp": 2}), fsdp)
-    check(entries, peers.one_device(work))
-    steps = {name: entry.step for name, entry in entries.items()}
-    times = harness.interleave(steps, args)
-    peaks = {name: peak_memory(step) for name, step in steps.items()}
-    return harness.table(f"{'fully sharded' if fsdp else 'data parallel'}, 2 real ranks, {work}", times, peaks)
+        entries = {"`DistributedDataParallel`": peers.with_ddp(work, mesh.device_mesh)}
+    return entries | {"shardlang": with_shardlang(work, mesh, fsdp)}, peers.one_device(work)
 
 
 def main(argv=None):
-    options = harness.parser(__doc__)
-    options.add_argument("--widths", type=int, nargs="+", choices=list(LENGTHS), default=[64, 256, 1024])
+    options = harness.parser(__doc__, widths=[64, 256, 1024])
+    options.add_argument("--fsdp", action="store_true", help="shard the weights too")
     args = harness.parse(options, argv)
-    for fsdp in (False, True):
-        for width in args.widths:
-            if report := harness.on_two_ranks(check_then_measure, args, width, fsdp):
-                print(report)
+    found = harness.compare(contenders, args, [("real", width, args.fsdp) for width in args.widths], ranks=2)
+    rows = []
+    for (_, width, _), got in found.items():
+        base, *others = got.times
+        header = ["width", base, *(title for name in others for title in (name, "its memory"))]
+        cells = [cell for name in others for cell in (got.time(name, base), got.memory(name, base))]
+        rows.append([width, got.duration(base), *cells])
+    if rows:
+        print(harness.table(header, rows))
 
 
 if __name__ == "__main__":

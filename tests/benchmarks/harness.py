@@ -1,33 +1,40 @@
-"""Measurement: interleaved timing, and ratios with their spread."""
+"""What the benchmarks share: checking contenders, timing them in turns, and printing the ratios as Markdown."""
 
 import argparse
 import contextlib
 import gc
 import math
 import statistics
+import sys
 import time
 
+import attrs
 import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from tests.benchmarks.work import LENGTHS, check
+from tests.memory import peak_memory
 from tests.ranks import Ranks
 
 CLOCKS = {"wall": time.perf_counter, "cpu": time.process_time}
 
 
-def parser(description):
-    """The options that every benchmark takes."""
+def parser(description, widths=None):
+    """The options that every benchmark takes, and `--widths` if it has default `widths`."""
     options = argparse.ArgumentParser(description=description)
     options.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    options.add_argument("--rounds", type=int, default=15, help="turns that each contender takes")
-    options.add_argument("--turn", type=float, default=0.05, help="least seconds in the first one's turn")
+    options.add_argument("--rounds", type=int, default=7, help="least turns that each contender takes")
+    options.add_argument("--seconds", type=float, default=3, help="quick steps take more turns, to fill this time")
+    options.add_argument("--turn", type=float, default=0.02, help="least seconds in the first contender's turn")
     options.add_argument(
         "--clock",
         choices=list(CLOCKS),
-        default="wall",
+        default="cpu",
         help="'cpu' leaves out other programs' time; real ranks and GPUs always use 'wall'",
     )
+    if widths:
+        options.add_argument("--widths", type=int, nargs="+", choices=list(LENGTHS), default=widths)
     return options
 
 
@@ -51,15 +58,6 @@ def fake_ranks(size):
         dist.destroy_process_group()
 
 
-def on_two_ranks(fn, args, *rest):
-    """Rank 0's result of `fn(args, *rest)` on two real ranks, or None where there is just one GPU."""
-    if args.device == "cuda" and torch.cuda.device_count() < 2:
-        print("Not run on real ranks: that takes two GPUs.")
-        return None
-    with Ranks(2, "nccl" if args.device == "cuda" else "gloo") as pool:
-        return pool.run(fn, args, *rest, timeout=3600)[0]
-
-
 def interleave(steps, args):
     """Seconds a call for each of `steps` in each round. They take turns, so drift hits all alike."""
     real = dist.is_initialized() and dist.get_backend() != "fake"
@@ -79,19 +77,21 @@ def interleave(steps, args):
         return (now() - start) / calls
 
     for step in steps.values():
-        turn(step, 2)
-    names = list(steps)
-    calls = torch.tensor(math.ceil(args.turn / max(turn(steps[names[0]], 1), 1e-6)), device=args.device)
+        turn(step, 1)
+    names, once = list(steps), [max(turn(step, 1), 1e-6) for step in steps.values()]
+    calls = max(1, math.ceil(args.turn / once[0]))
+    counts = torch.tensor([calls, max(args.rounds, int(args.seconds / (calls * sum(once))))], device=args.device)
     if real:
-        dist.broadcast(calls, 0)
+        dist.broadcast(counts, 0)
+    calls, rounds = counts.tolist()
     times = {name: [] for name in names}
     # A full collection of everything that PyTorch imported would land in one contender's turn.
     gc.collect()
     gc.freeze()
-    for index in range(args.rounds):
+    for index in range(rounds):
         first = index % len(names)
         for name in names[first:] + names[:first]:
-            times[name].append(turn(steps[name], max(1, int(calls))))
+            times[name].append(turn(steps[name], calls))
     gc.unfreeze()
     return times
 
@@ -101,15 +101,60 @@ def ratio(times, baseline):
     return statistics.quantiles([a / b for a, b in zip(times, baseline)], n=4, method="inclusive")
 
 
-def table(title, times, peaks=None):
-    """Each contender's time, and peak memory if given, as a ratio to the first one's."""
-    baseline = next(iter(times))
-    lines = [title]
-    for name, seconds in times.items():
-        low, middle, high = ratio(seconds, times[baseline])
-        line = f"  {name:<24}{statistics.median(seconds) * 1e3:10.4f} ms  {middle:6.2f}x"
-        line += f"  (quartiles {low:.2f} to {high:.2f})"
-        if peaks:
-            line += f"  peak {peaks[name] / 2**20:8.2f} MiB  {peaks[name] / peaks[baseline]:.2f}x"
-        lines.append(line)
-    return "\n".join(lines)
+@attrs.frozen
+class Figures:
+    """Each contender's seconds in each round, and its peak bytes. The methods give cells of a table."""
+
+    times: dict[str, list[float]]
+    peaks: dict[str, int] = attrs.Factory(dict)
+
+    def duration(self, name):
+        seconds = statistics.median(self.times[name])
+        unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("µs", 1e6)
+        return f"{seconds * scale:.{int(seconds * scale < 10)}f} {unit}"
+
+    def time(self, name, to):
+        low, middle, high = ratio(self.times[name], self.times[to])
+        return f"{middle:.2f} ({low:.2f}\N{EN DASH}{high:.2f})"
+
+    def memory(self, name, to):
+        return f"{self.peaks[name] / self.peaks[to]:.2f}"
+
+
+def compare(build, args, cases, ranks, memory=True):
+    """Checks, times and measures the peak memory of the contenders of each case, on `ranks` ranks.
+
+    A case is `(group, *settings)`, where `group` is "real" or "fake". `build(device, *settings)` returns the contenders
+    by name, and the single-device contender that they must equal. Returns the `Figures` of each case that could run.
+    """
+    found = {}
+    if args.device == "cuda" and torch.cuda.device_count() < ranks:
+        print(f"Not run or checked on real ranks: that takes {ranks} GPUs.", file=sys.stderr)
+    else:
+        with Ranks(ranks, "nccl" if args.device == "cuda" else "gloo") as pool:
+            # A fake group moves no data, so every case is checked on real ranks, wherever it is timed.
+            for settings in dict.fromkeys(case[1:] for case in cases):
+                real = ("real", *settings)
+                found[real] = pool.run(_on_real_rank, build, args, settings, real in cases, memory, timeout=3600)[0]
+    with fake_ranks(ranks):
+        for case in cases:
+            if case[0] == "fake":
+                found[case] = _measure(build(args.device, *case[1:])[0], args, memory)
+    return {case: found[case] for case in cases if case in found}
+
+
+def _on_real_rank(build, args, settings, timed, memory):
+    contenders, reference = build(args.device, *settings)
+    check(contenders, reference)
+    return _measure(contenders, args, memory) if timed else None
+
+
+def _measure(contenders, args, memory):
+    steps = {name: contender.step for name, contender in contenders.items()}
+    return Figures(interleave(steps, args), {name: peak_memory(step) for name, step in steps.items() if memory})
+
+
+def table(header, rows):
+    """A Markdown table, as docs/performance.md holds it."""
+    lines = ["| " + " | ".join(f"{c:,}" if isinstance(c, int) else c for c in row) + " |" for row in (header, *rows)]
+    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])

@@ -1,6 +1,5 @@
 """How far a rank's resident memory rises while a Llama is loaded on 4 ranks, beside loading it whole. Needs Linux."""
 
-import argparse
 import pathlib
 import re
 import tempfile
@@ -9,10 +8,11 @@ import torch
 import transformers
 
 import shardlang as sl
-from tests.benchmarks.hugging_face import SHAPE, make_llama
+from tests.benchmarks import harness
+from tests.benchmarks.hugging_face import SHAPE, make_llama, tensor_parallel_types
 from tests.ranks import Ranks
 
-WAYS = ("meta, load_safetensors", "meta, load_checkpoint", "from_pretrained")
+WAYS = ("load_safetensors", "load_checkpoint", "from_pretrained")
 
 
 def resident(field):
@@ -25,10 +25,9 @@ def load(folder, way, mesh):
     else:
         with torch.device("meta"):
             model = transformers.LlamaForCausalLM(transformers.LlamaConfig.from_pretrained(folder))
-    types = {"*.embed_tokens.weight": "<tp: S(0)>", **sl.types_from_tp_plan(model)}
-    sharded = sl.shard_module(model, types, fsdp="dp", mesh=mesh)
+    sharded = sl.shard_module(model, tensor_parallel_types(model), fsdp="dp", mesh=mesh)
     if way != "from_pretrained":
-        getattr(sharded, way.removeprefix("meta, "))(folder)
+        getattr(sharded, way)(folder)
     return sharded
 
 
@@ -51,18 +50,19 @@ def write(folder, model):
 
 
 def main(argv=None):
-    options = argparse.ArgumentParser(description=__doc__)
+    options = harness.parser(__doc__)
     options.add_argument("--layers", type=int, default=16)
     args = options.parse_args(argv)
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as small, tempfile.TemporaryDirectory() as large:
         write(small, make_llama(64))
         size = write(large, make_llama(1024, args.layers, vocab=8192))
-        print(f"Loading a Llama of {size / 2**20:.0f} MiB at dp=2, tp=2: the largest rise on any rank")
+        rows = []
         for way in WAYS:
             with Ranks(4) as pool:
                 peak, share = max(pool.run(rise, small, large, way, timeout=600))
-            print(f"  {way:<24}{peak / 2**20:8.0f} MiB  {peak / share:.2f}x its share")
+            rows.append([f"`{way}`", f"{peak / 2**20:.0f} MiB", f"{peak / share:.2f}"])
+    print(harness.table([f"loading {size / 2**20:.0f} MiB with", "largest rise", "ratio to the rank's share"], rows))
 
 
 if __name__ == "__main__":

@@ -1,124 +1,160 @@
-"""What each pass gains: a step that it applies to, with every pass and without that one."""
+"""What each pass gains: a training step of the example Llama with every pass, beside the same step without that one."""
 
-import contextlib
+import functools
+import math
 from unittest import mock
 
+import attrs
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
+from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import checkpoint
 
 import shardlang as sl
 from shardlang.examples import llama
 from shardlang.passes import pipeline
 from tests.benchmarks import harness
-from tests.benchmarks.work import make_work, sharded_loss, training_step
-from tests.memory import peak_memory
+from tests.benchmarks.work import LENGTHS, Contender, make_config, training_step
+
+BATCH = 4
 
 
-def decoder(axis, width, fsdp=False):
-    return lambda device: sharded_loss(make_work(width, device, batch=4), sl.Mesh.distributed({axis: 2}), fsdp)
+def plain(params, tokens, targets, config):
+    return llama.loss(params, tokens, targets, config)
 
 
-def layer_by_layer(run, width, fsdp, in_signature=False):
-    def make(device):
-        work = make_work(width, device, batch=4)
-        _, args = sharded_loss(work, sl.Mesh.distributed({"dp": 2}), fsdp)
-
-        @sl.shard_fn(in_types=(llama.compute_types(work.config)["layers"] if in_signature else None, None))
-        def loss(layers, x) -> "<dp: P>":
-            for weights in layers:
-                x = run(llama.decoder, [weights], x, work.config)
-            return x.square().mean()
-
-        return loss, args
-
-    return make
+def mixed_precision(params, tokens, targets, config):
+    with torch.autocast(tokens.device.type, torch.bfloat16):
+        return llama.loss(params, tokens, targets, config)
 
 
-def on_a_weight(function, size=1024, rows=None):
-    """`function` of a batch and a weight that are both split by rows."""
+def two_batches(params: "<dp: V>", tokens, targets, config, gather=lambda weight: sl.all_gather(weight, "dp")):
+    """The model runs twice in one loss, as in preference tuning, and gathers its weights by hand each time.
 
-    def make(device):
-        whole = torch.ones(8, size, device=device), torch.ones(rows or size, size, device=device, requires_grad=True)
-        return sl.shard_fn(function), sl.shard(whole, "<dp: S(0)>", sl.Mesh.distributed({"dp": 2}))[::-1]
-
-    return make
-
-
-def fussy(w, x):
-    for _ in range(20):
-        w = w.view(w.shape).expand(w.shape)[:, : w.shape[1]].sin()
-    return w.sum()
+    The tracer never repeats a reshard that it inserts itself, so only explicit collectives leave any to merge.
+    """
+    first = llama.loss(tree_map(gather, params), tokens, targets, config)
+    return first + llama.loss(tree_map(gather, params), targets, tokens, config)
 
 
-def gathered_twice(w: "<dp: V>", x: "<dp: V>"):
-    return F.linear(x, sl.all_gather(w, "dp")).sum() + F.linear(x.cos(), sl.all_gather(w, "dp")).sum()
+def checkpointed(params, tokens, targets, config):
+    x = llama.embed(tokens, params["embedding"])
+    for weights in params["layers"]:
+        x = checkpoint(llama.decoder, [weights], x, config, use_reentrant=False)
+    logits = llama.unembed(llama.norm(x, params["norm"]), params["head"])
+    return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
-def there_and_back(w, x):
-    return sl.reshard(sl.reshard(w, "<dp: I>"), "<dp: S(1)>").square().sum()
+def typed_on_entry(params, tokens, targets, config):
+    """Asks for every weight at once, as a signature for the whole model does."""
+    return sl.shard_fn(plain, in_types=(llama.compute_types(config), None, None, None))(params, tokens, targets, config)
 
 
-def covariance(w, x):
-    with torch.no_grad():
-        scale = (w.T @ w).amax()
-    return (w / scale).sum()
-
-
-def in_bfloat16(w: "<dp: R>", x):
-    return F.linear(x.bfloat16(), w.bfloat16()).sum()
-
-
-# For each pass: whether it saves local work, which a fake process group shows best, and what it is tried on.
-CASES = {
-    "drop_no_ops": (True, on_a_weight(fussy, 8)),
-    "fold_rows": (True, decoder("tp", 64)),
-    "hoist_constants": (True, decoder("tp", 64)),
-    "reduce_in_place": (True, on_a_weight(covariance, rows=8)),
-    "merge_repeats": (False, on_a_weight(gathered_twice)),
-    "shorten_chains": (False, on_a_weight(there_and_back)),
-    "cast_before_gathers": (False, on_a_weight(in_bfloat16)),
-    "lift_out_of_checkpoints": (False, layer_by_layer(lambda *a: checkpoint(*a, use_reentrant=False), 64, False)),
-    "sink_weights": (False, layer_by_layer(lambda f, *a: f(*a), 256, fsdp=True, in_signature=True)),
-    "fill_buckets": (False, decoder("dp", 64)),
-    "overlap": (False, decoder("dp", 256, fsdp=True)),
-    "regather": (False, decoder("dp", 256, fsdp=True)),
+VARIANTS = {
+    mixed_precision: "autocast to bfloat16",
+    two_batches: "two batches that each call `sl.all_gather`",
+    checkpointed: "checkpointed layers",
+    typed_on_entry: "all weights typed in one signature",
 }
 
 
-def compare(args, name):
-    steps, plans = {}, {}
-    without = mock.patch.object(pipeline, "PASSES", [run for run in pipeline.PASSES if run.__name__ != name])
-    for label, context in (("without", without), ("with", contextlib.nullcontext())):
-        loss, inputs = CASES[name][1](args.device)
-        with context:
-            plans[label] = loss.plan(*inputs)
-        steps[label] = training_step(lambda loss=loss, inputs=inputs: loss(*inputs), sl.local_tensors(inputs[0]))
-    times = harness.interleave(steps, args)
-    peaks = {label: peak_memory(step) for label, step in steps.items()}
-    where = "fake process group" if dist.get_backend() == "fake" else "2 real ranks"
-    return harness.table(f"{name}, {where}: {' to '.join(map(_sent, plans.values()))}", times, peaks)
+@attrs.frozen
+class Case:
+    """A common way to train the model, which a pass changes. A fake process group shows a saving of local work best."""
+
+    does: str
+    group: str
+    mesh: dict[str, int]
+    width: int = 64
+    fsdp: bool = False
+    sequence_parallel: bool = False
+    loss: object = plain
+
+    def __str__(self):
+        parts = ["`" + ", ".join(f"{axis}={size}" for axis, size in self.mesh.items()) + "`", f"width {self.width}"]
+        parts += ["FSDP"] * self.fsdp + ["sequence parallel"] * self.sequence_parallel
+        return ", ".join(filter(None, [*parts, VARIANTS.get(self.loss), f"{self.group} group"]))
 
 
-def _sent(plan):
-    return f"{len(plan.collectives)} calls of {sum(c.bytes for c in plan.collectives) / 2**20:.2f} MiB"
+TP, DP = {"tp": 2}, {"dp": 2}
+CASES = {
+    "drop_no_ops": Case("drops views and casts that change nothing", "fake", TP),
+    "flatten_batch_dims": Case("keeps activations as matrices between linear layers", "fake", TP),
+    "hoist_constants": Case("computes tables and masks once, not in every step", "fake", TP),
+    "reduce_in_place": Case("all-reduces a matrix product in its own buffer, without a copy", "fake", TP, 256),
+    "merge_repeated_reshards": Case(
+        "reshards a value once, however often that is asked for", "real", DP, fsdp=True, loss=two_batches
+    ),
+    "fuse_reshards": Case(
+        "merges sums over several axes, turns an all-reduce and a slice into a reduce-scatter, and drops round trips",
+        "real",
+        DP | TP,
+        fsdp=True,
+        sequence_parallel=True,
+    ),
+    "cast_before_gathers": Case(
+        "gathers a weight in the lower precision in which it is used", "real", DP, 256, fsdp=True, loss=mixed_precision
+    ),
+    "lift_out_of_checkpoints": Case(
+        "lets the weights of checkpointed layers share buckets", "real", DP, loss=checkpointed
+    ),
+    "sink_weights": Case("gathers a weight just before its first use", "real", DP, 256, fsdp=True, loss=typed_on_entry),
+    "fill_buckets": Case("sends several weights or gradients in one collective (`bucket_mb`)", "real", DP),
+    "overlap": Case("computes while collectives run (`overlap`)", "real", DP, 256, fsdp=True),
+    "regather": Case("frees a gathered weight until backward (`regather_weights`)", "real", DP, 256, fsdp=True),
+}
 
 
-def on_real_ranks(args, names):
-    return "\n".join(compare(args, name) for name in names)
+def whole_inputs(case, device):
+    config = make_config(case.width, case.sequence_parallel)
+    text = torch.randint(config.vocab, (BATCH, LENGTHS[case.width] + 1), generator=torch.Generator().manual_seed(1))
+    return llama.init(config, device=device), [text[:, :-1].to(device), text[:, 1:].to(device)], config
+
+
+def planned(case, mesh, without=None):
+    """The case's loss as a `shard_fn` that was planned without the pass of that name, and its arguments."""
+    params, batch, config = whole_inputs(case, mesh.device)
+    params = sl.shard(params, llama.storage_types(config, case.fsdp), mesh=mesh)
+    loss, inputs = sl.shard_fn(case.loss), (params, *sl.shard(batch, llama.BATCH, mesh=mesh), config)
+    with mock.patch.object(pipeline, "PASSES", [run for run in pipeline.PASSES if run.__name__ != without]):
+        loss.plan(*inputs)
+    return loss, inputs
+
+
+def with_shardlang(loss, inputs):
+    step = training_step(lambda: loss(*inputs), sl.local_tensors(inputs[0]))
+    return Contender(step, lambda: [step().full(), *(w.grad.full() for w in llama.named(inputs[0]).values())])
+
+
+def on_one_device(case, device):
+    params, batch, config = whole_inputs(case, device)
+    weights = llama.named(params).values()
+    loss = functools.partial(two_batches, gather=lambda weight: weight) if case.loss is two_batches else case.loss
+    step = training_step(lambda: loss(params, *batch, config), weights)
+    return Contender(step, lambda: [step(), *(w.grad for w in weights)], autocast=case.loss is mixed_precision)
+
+
+def contenders(device, name):
+    case = CASES[name]
+    mesh = sl.Mesh.distributed(case.mesh, device=device)
+    entries = {"without": with_shardlang(*planned(case, mesh, name)), "with": with_shardlang(*planned(case, mesh))}
+    return entries, on_one_device(case, device)
 
 
 def main(argv=None):
     options = harness.parser(__doc__)
     options.add_argument("--passes", nargs="+", choices=list(CASES), default=list(CASES))
     args = harness.parse(options, argv)
-    with harness.fake_ranks(2):
-        for name in args.passes:
-            if CASES[name][0]:
-                print(compare(args, name))
-    if report := harness.on_two_ranks(on_real_ranks, args, [name for name in args.passes if not CASES[name][0]]):
-        print(report)
+    found = {}
+    for ranks in (2, 4):
+        if cases := [(CASES[n].group, n) for n in args.passes if math.prod(CASES[n].mesh.values()) == ranks]:
+            found |= {name: got for (_, name), got in harness.compare(contenders, args, cases, ranks).items()}
+    rows = [
+        [f"`{name}`", case.does, str(case), found[name].time("with", "without"), found[name].memory("with", "without")]
+        for name, case in CASES.items()
+        if name in found
+    ]
+    print(harness.table(["pass", "what it does", "measured with", "time", "memory"], rows))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """The same decoder without shardlang: on one device, by hand, with DTensor, with DDP and with FSDP2.
 
-Each runs the ops of `shardlang.examples.llama`, and computes its rotary table ahead of time.
+Each runs the ops of `shardlang.examples.llama`, and computes its rotary table ahead of time. Those that communicate
+take the `DeviceMesh` of shardlang's mesh, so that all contenders use one process group. Each Gloo group has threads of
+its own, and those of two groups are not scheduled alike.
 """
 
 import torch
@@ -64,9 +66,13 @@ def conjugate(forward, backward):
     return Conjugate.apply
 
 
-def by_hand(work):
-    """Tensor parallelism over all ranks as in Megatron-LM: local weights and conjugate autograd functions."""
-    rank, size, group = dist.get_rank(), dist.get_world_size(), dist.group.WORLD
+def by_hand(work, mesh, matrices=False):
+    """Tensor parallelism as in Megatron-LM: local weights and conjugate autograd functions.
+
+    With `matrices`, activations are [tokens, width] and not [batch, sequence, width]. That saves two reshapes around
+    each linear layer, and sequence parallelism can split the rows as they lie, without a copy.
+    """
+    rank, size, group = mesh.get_local_rank(), mesh.size(), mesh.get_group()
     batch, length, width = work.x.shape
     table = rotary_table(work)
     layers = copy_layers(work, lambda name, w: w.chunk(size, SPLIT[name])[rank] if name in SPLIT else w)
@@ -88,24 +94,42 @@ def by_hand(work):
         reduce_scatter(piece, pieces, group=group)
         return piece
 
+    def gather_rows(x):
+        rows = x.new_empty(batch * length, width)
+        all_gather(rows, x.contiguous(), group=group)
+        return rows
+
+    def scatter_rows(x):
+        rows = x.new_empty(batch * length // size, width)
+        reduce_scatter(rows, x.contiguous(), group=group)
+        return rows
+
+    def attend_rows(q, k, v, cos, sin):
+        q, k, v = (x.view(batch, length, -1, cos.shape[-1]).transpose(1, 2) for x in (q, k, v))
+        q, k = llama.rotate(q, cos, sin), llama.rotate(k, cos, sin)
+        heads = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        return heads.transpose(1, 2).reshape(batch * length, -1)
+
     def reduce_gains():
         for gain, grad in zip(gains, reduce(torch.stack([gain.grad for gain in gains]))):
             gain.grad = grad
 
     total = conjugate(reduce, same)
+    x, attend = (work.x.flatten(0, 1), attend_rows) if matrices else (work.x, llama.attend)
     if work.config.sequence_parallel:
-        x = work.x.chunk(size, 1)[rank].contiguous()
-        rest = (table, conjugate(gather, scatter), conjugate(scatter, gather))
+        x = x.chunk(size, -2)[rank].contiguous()
+        join, split = (gather_rows, scatter_rows) if matrices else (gather, scatter)
+        rest = (table, conjugate(join, split), conjugate(split, join), attend)
         step = training_step(lambda: total(mean_square(layers, x, *rest) / size), leaves(layers), reduce_gains)
     else:
-        rest = (table, conjugate(same, reduce), total)
-        step = training_step(lambda: mean_square(layers, work.x, *rest), leaves(layers))
+        rest = (table, conjugate(same, reduce), total, attend)
+        step = training_step(lambda: mean_square(layers, x, *rest), leaves(layers))
 
     def whole(name, grad):
         if name not in SPLIT:
             return grad
         pieces = [torch.empty_like(grad) for _ in range(size)]
-        dist.all_gather(pieces, grad)
+        dist.all_gather(pieces, grad, group=group)
         return torch.cat(pieces, SPLIT[name])
 
     return Contender(step, lambda: [step(), *(whole(n, w.grad) for ws in layers for n, w in ws.items())])
@@ -169,9 +193,9 @@ def data_parallel(work, wrap, whole):
     return Contender(step, results)
 
 
-def with_ddp(work):
+def with_ddp(work, mesh):
     def wrap(model):
-        return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+        return nn.parallel.DistributedDataParallel(model, process_group=mesh.get_group(), gradient_as_bucket_view=True)
 
     return data_parallel(work, wrap, same)
 

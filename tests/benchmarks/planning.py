@@ -41,13 +41,13 @@ def main(argv=None):
     options.add_argument("--layers", type=int, default=80, help="the greatest depth")
     options.set_defaults(rounds=3)
     args = harness.parse(options, argv)
-    cases = [(args.layers, 2048), (args.layers, 8), (max(1, args.layers // 2), 2048), (4, 2048)]
-    steps = {f"{layers} layers, {dp * 8} ranks": planner(layers, dp) for layers, dp in cases}
-    times = harness.interleave(steps, args)
-    print(harness.table("tracing and planning", times))
-    for name, plan in steps.items():
-        ops = len(plan().graph.nodes)
-        print(f"  {name:<24}{statistics.median(times[name]) * 1e3 / ops:10.4f} ms an op, over {ops} ops")
+    cases = [(args.layers, 2048), (args.layers, 8), (max(1, args.layers // 2), 2048)]
+    steps = {case: planner(*case) for case in cases}
+    got, rows = harness.Figures(harness.interleave(steps, args)), []
+    for case, plan in steps.items():
+        per_op = statistics.median(got.times[case]) / len(plan().graph.nodes)
+        rows.append([case[0], case[1] * TP, got.duration(case), f"{per_op * 1e3:.2f} ms", got.time(case, cases[0])])
+    print(harness.table(["layers", "ranks", "time", "time for each op", "ratio to the first row"], rows))
 
 
 if __name__ == "__main__":

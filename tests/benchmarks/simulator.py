@@ -2,25 +2,27 @@
 
 import shardlang as sl
 from tests.benchmarks import harness, peers
-from tests.benchmarks.work import LENGTHS, check, make_work, with_shardlang
+from tests.benchmarks.work import check, make_work, with_shardlang
 
 MESHES = {"tp=8": {"tp": 8}, "dp=2, tp=4": {"dp": 2, "tp": 4}}
 
 
+def contenders(device, width):
+    work = make_work(width, device)
+    entries = {name: with_shardlang(work, sl.Mesh.simulated(shape, device=device)) for name, shape in MESHES.items()}
+    return entries, peers.one_device(work)
+
+
 def main(argv=None):
-    options = harness.parser(__doc__)
-    options.add_argument("--widths", type=int, nargs="+", choices=list(LENGTHS), default=[1024])
-    args = harness.parse(options, argv)
+    args = harness.parse(harness.parser(__doc__, widths=[1024]), argv)
+    rows = []
     for width in args.widths:
-        work = make_work(width, args.device)
-        reference = peers.one_device(work)
-        entries = {
-            f"simulated {name}": with_shardlang(work, sl.Mesh.simulated(shape, device=args.device))
-            for name, shape in MESHES.items()
-        }
+        entries, reference = contenders(args.device, width)
         check(entries, reference)
         steps = {"one device": reference.step} | {name: entry.step for name, entry in entries.items()}
-        print(harness.table(f"simulator, {work}", harness.interleave(steps, args)))
+        got = harness.Figures(harness.interleave(steps, args))
+        rows.append([width, got.duration("one device"), *(got.time(name, "one device") for name in MESHES)])
+    print(harness.table(["width", "one device", *(f"simulated `{name}`" for name in MESHES)], rows))
 
 
 if __name__ == "__main__":

@@ -2,21 +2,22 @@
 
 import argparse
 
+import attrs
 import pytest
 import torch
-from torch.distributed.device_mesh import init_device_mesh
 
 import shardlang as sl
 from shardlang.passes.pipeline import PASSES
-from tests.benchmarks import harness, passes, peers
-from tests.benchmarks.work import Contender, check, make_work, with_shardlang
+from tests.benchmarks import data_parallel, harness, passes, peers, simulator, step
+from tests.benchmarks.__main__ import PAGE, RUNS, caption, with_table
+from tests.benchmarks.work import Contender, check, make_work
 from tests.memory import peak_memory
 
 
 def test_contenders_take_turns_and_the_order_rotates():
     order = []
     steps = {name: lambda name=name: order.append(name) for name in "abc"}
-    times = harness.interleave(steps, argparse.Namespace(device="cpu", clock="cpu", rounds=3, turn=0))
+    times = harness.interleave(steps, argparse.Namespace(device="cpu", clock="cpu", rounds=3, turn=0, seconds=0))
     assert "".join(order[-9:]) == "abcbcacab"
     assert [len(seconds) for seconds in times.values()] == [3, 3, 3]
 
@@ -28,12 +29,12 @@ def test_ratios_are_taken_within_each_round():
 def test_peak_memory_counts_what_lives_at_once_and_a_view_as_nothing():
     kept = torch.zeros(100, dtype=torch.uint8)
 
-    def step():
+    def allocate():
         for _ in range(3):
             torch.zeros(1000, dtype=torch.uint8).view(10, 100)
         kept.add_(1)
 
-    assert peak_memory(step) == 1100
+    assert peak_memory(allocate) == 1100
 
 
 def test_the_check_names_a_contender_with_a_wrong_gradient():
@@ -43,34 +44,70 @@ def test_the_check_names_a_contender_with_a_wrong_gradient():
         check({"skewed": Contender(None, lambda: [*right, last * 1.01])}, reference)
 
 
+def test_a_table_holds_ratios_with_their_quartiles():
+    got = harness.Figures({"a": [0.001, 0.01, 0.1], "b": [0.002, 0.03, 0.4]}, {"a": 4, "b": 3})
+    table = harness.table(
+        ["width", "a", "b", "memory"], [[1024, got.duration("a"), got.time("b", "a"), got.memory("b", "a")]]
+    )
+    assert (
+        table == "| width | a | b | memory |\n|---|---|---|---|\n| 1,024 | 10 ms | 3.00 (2.50\N{EN DASH}3.50) | 0.75 |"
+    )
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_a_new_table_replaces_only_its_own_on_the_page(run):
+    page = PAGE.read_text("utf-8")
+    before, _, rest = page.partition(caption(run))
+    after = rest.partition("\n\n")[2]
+    assert with_table(page, run, "| new |\n") == f"{before}{caption(run)}| new |\n\n{after}"
+
+
 def test_every_pass_has_a_benchmark():
     assert {run.__name__ for run in PASSES} == passes.CASES.keys()
 
 
-def check_tensor_parallel(sequence_parallel):
-    work = make_work(64, "cpu", sequence_parallel=sequence_parallel)
-    entries = {
-        "hand-written": peers.by_hand(work),
-        "DTensor": peers.with_dtensor(work, init_device_mesh("cpu", (4,))),
-        "shardlang": with_shardlang(work, sl.Mesh.distributed({"tp": 4})),
-    }
-    check(entries, peers.one_device(work))
+def narrow(name):
+    return attrs.evolve(passes.CASES[name], width=64)
 
 
-def check_data_parallel():
-    work = make_work(64, "cpu", batch=4)
-    entries = {
-        "DDP": peers.with_ddp(work),
-        "FSDP2": peers.with_fsdp2(work, init_device_mesh("cpu", (4,))),
-        "shardlang": with_shardlang(work, sl.Mesh.distributed({"dp": 4}), fsdp=True),
-    }
-    check(entries, peers.one_device(work))
+@pytest.mark.parametrize("name", passes.CASES)
+def test_a_pass_changes_the_step_that_it_is_measured_on(name):
+    def graph(without):
+        loss, inputs = passes.planned(narrow(name), sl.Mesh.simulated(narrow(name).mesh), without)
+        return repr(loss.plan(*inputs).graph.nodes)
+
+    unchanged, changed = graph(None) == graph("no such pass"), graph(None) != graph(name)
+    assert unchanged and changed
+
+
+@pytest.mark.parametrize("name", passes.CASES)
+def test_a_step_equals_one_device_with_and_without_a_pass(name):
+    case = narrow(name)
+    mesh = sl.Mesh.simulated(case.mesh)
+    entries = {f"without {left}": passes.with_shardlang(*passes.planned(case, mesh, left)) for left in (name, None)}
+    check(entries, passes.on_one_device(case, "cpu"))
+
+
+def test_the_simulated_contenders_equal_one_device():
+    check(*simulator.contenders("cpu", 64))
+
+
+def check_contenders(build, shape, *settings):
+    """Each must equal one device, and send through the process groups of the one mesh."""
+    entries, reference = build("cpu", 64, *settings)
+    check(entries, reference)
+    groups = sl.Mesh.distributed(shape).device_mesh.get_all_groups()
+    for name, entry in entries.items():
+        before = [group._get_sequence_number_for_group() for group in groups]
+        entry.step()
+        assert all(group._get_sequence_number_for_group() > calls for group, calls in zip(groups, before)), name
 
 
 @pytest.mark.parametrize("sequence_parallel", [False, True])
-def test_the_tensor_parallel_contenders_equal_one_device(ranks, sequence_parallel):
-    ranks.run(check_tensor_parallel, sequence_parallel)
+def test_the_tensor_parallel_contenders_equal_one_device_and_share_a_group(ranks, sequence_parallel):
+    ranks.run(check_contenders, step.contenders, {"tp": 4}, sequence_parallel)
 
 
-def test_the_data_parallel_contenders_equal_one_device(ranks):
-    ranks.run(check_data_parallel)
+@pytest.mark.parametrize("fsdp", [False, True])
+def test_the_data_parallel_contenders_equal_one_device_and_share_a_group(ranks, fsdp):
+    ranks.run(check_contenders, data_parallel.contenders, {"dp": 4}, fsdp)

@@ -21,10 +21,6 @@ class Work:
     layers: list[dict[str, Tensor]]
     x: Tensor
 
-    def __str__(self):
-        batch, length, width = self.x.shape
-        return f"width {width}, batch {batch}, sequence {length}, {self.x.dtype} on {self.x.device.type}"
-
 
 @attrs.frozen
 class Contender:
@@ -32,11 +28,13 @@ class Contender:
 
     step: Callable
     results: Callable
+    autocast: bool = False
+    """Whether it computes in bfloat16 although its loss is float32."""
 
 
-def make_work(width, device, batch=2, sequence_parallel=False):
+def make_config(width, sequence_parallel=False):
     heads = max(8, width // 64)
-    config = llama.Config(
+    return llama.Config(
         width=width,
         hidden=width * 11 // 4,
         layers=4,
@@ -44,6 +42,10 @@ def make_work(width, device, batch=2, sequence_parallel=False):
         kv_heads=heads // 2,
         sequence_parallel=sequence_parallel,
     )
+
+
+def make_work(width, device, batch=2, sequence_parallel=False):
+    config = make_config(width, sequence_parallel)
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
     x = torch.randn(batch, LENGTHS[width], width, generator=torch.Generator().manual_seed(1))
     return Work(config, llama.init(config, dtype=dtype, device=device)["layers"], x.to(device, dtype))
@@ -98,7 +100,7 @@ def with_shardlang(work, mesh, fsdp=False, **options):
 def check(contenders, reference):
     """Raise unless every contender gives the loss and the gradients that `reference` does."""
     expected = reference.results()
-    tolerance = 5e-2 if expected[0].dtype == torch.bfloat16 else 1e-4
+    tolerance = 5e-2 if reference.autocast or expected[0].dtype == torch.bfloat16 else 1e-4
     for name, contender in contenders.items():
         for index, (ours, theirs) in enumerate(zip(contender.results(), expected, strict=True)):
             error = (ours - theirs).norm() / theirs.norm()

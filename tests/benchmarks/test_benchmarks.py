@@ -8,10 +8,11 @@ import torch
 
 import shardlang as sl
 from shardlang.passes.pipeline import PASSES
-from tests.benchmarks import data_parallel, harness, passes, peers, simulator, step
+from tests.benchmarks import boundary, call, compiled, data_parallel, harness, passes, peers, simulator, step
 from tests.benchmarks.__main__ import PAGE, RUNS, caption, with_table
 from tests.benchmarks.work import Contender, check, make_work
 from tests.memory import peak_memory
+from tests.ranks import Ranks
 
 
 def test_contenders_take_turns_and_the_order_rotates():
@@ -111,3 +112,21 @@ def test_the_tensor_parallel_contenders_equal_one_device_and_share_a_group(ranks
 @pytest.mark.parametrize("fsdp", [False, True])
 def test_the_data_parallel_contenders_equal_one_device_and_share_a_group(ranks, fsdp):
     ranks.run(check_contenders, data_parallel.contenders, {"dp": 4}, fsdp)
+
+
+def check_compiled():
+    """Inductor would take minutes. The benchmark checks its kernels in each run."""
+    with torch.compiler.set_stance(force_backend="aot_eager"):
+        check(*compiled.contenders("cpu", 64))
+
+
+def test_the_compiled_contenders_equal_one_device():
+    with Ranks(2) as pool:
+        pool.run(check_compiled)
+
+
+@pytest.mark.parametrize("benchmark", [call, boundary])
+def test_a_benchmark_of_one_tensor_passes_its_own_check_and_prints_the_columns_of_the_page(benchmark, capsys):
+    benchmark.main(["--rounds", "2", "--seconds", "0", "--turn", "0", "--clock", "wall"])
+    header = capsys.readouterr().out.splitlines()[0]
+    assert caption(benchmark.__name__.rpartition(".")[2]) + header + "\n" in PAGE.read_text("utf-8")

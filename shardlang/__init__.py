@@ -24,10 +24,11 @@ from shardlang.api.reshard import reinterpret, reshard, typeof
 from shardlang.api.shard_fn import shard_fn
 from shardlang.api.values import shard
 from shardlang.errors import ShardTypeError
+from shardlang.hf.tp_plan import types_from_tp_plan
 from shardlang.language.types import Type
+from shardlang.modules.parallelize import parallelize, plan
 from shardlang.modules.shard_module import shard_module
 from shardlang.modules.sharded_module import ShardedModule
-from shardlang.modules.tp_plan import types_from_tp_plan
 from shardlang.runtime.mesh import Mesh, current_mesh, set_mesh
 from shardlang.runtime.sharded import Sharded
 
@@ -49,6 +50,8 @@ __all__ = [
     "from_dtensor",
     "from_local",
     "local_tensors",
+    "parallelize",
+    "plan",
     "ppermute",
     "reduce_scatter",
     "register_rule",

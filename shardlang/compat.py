@@ -84,6 +84,11 @@ def same_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
 # What a module keeps in its `__dict__`
 
 PARAMETERS, BUFFERS, SUBMODULES = "_parameters", "_buffers", "_modules"
+CALL = "_call_impl"
+"""The method that `module(...)` runs, which calls the hooks and `forward`."""
+CONVERT = "_apply"
+"""The method behind a module's `to`, `float`, `cuda` and their kin."""
+UNSAVED_BUFFERS = "_non_persistent_buffers_set"
 MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 

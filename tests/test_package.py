@@ -38,7 +38,8 @@ builds_on("cache", "signatures", "passes", "dtensor")
 builds_on("api", "cache")
 builds_on("modules", "api", "checkpoint")
 builds_on("testing", "api")
-builds_on("examples", "modules", "testing")
+builds_on("hf", "modules")
+builds_on("examples", "hf", "testing")
 
 
 def imported(path):

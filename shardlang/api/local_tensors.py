@@ -19,6 +19,8 @@ _checked: weakref.WeakKeyDictionary[torch.optim.Optimizer, int] = weakref.WeakKe
 """How many parameter groups each optimiser had when it was found to be sound."""
 _originals: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 """By `id`, the parameters that a sharded module has copied."""
+_REPLACED = "_replaced_by_parallelize"
+"""The attribute that holds the name of a tensor which `parallelize` has taken out of its module."""
 
 
 def is_split(x: Sharded) -> bool:
@@ -67,6 +69,17 @@ def note_originals(parameters: Iterable[torch.Tensor]) -> None:
     _originals.update((id(parameter), parameter) for parameter in parameters)
 
 
+def note_replaced(tensor: torch.Tensor, name: str) -> None:
+    """Records that a `Sharded` has taken this tensor's place in its module, so that using it by mistake is refused."""
+    _watch_optimizers()
+    vars(tensor)[_REPLACED] = name
+
+
+def replaced_name(tensor: Any) -> str | None:
+    """The name that a tensor had in its module before `parallelize` replaced it, or None."""
+    return getattr(tensor, "__dict__", {}).get(_REPLACED)
+
+
 @functools.cache
 def _watch_optimizers() -> None:
     register_optimizer_step_pre_hook(_check)
@@ -80,7 +93,10 @@ def _check(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     _check_elementwise(optimizer, values)
     _check_every_shard(tensors, values)
     has_closure = any(map(callable, (*args[1:], *kwargs.values())))
-    if not has_closure and all(t.grad is None for t in tensors) and any(id(t) in _originals for t in tensors):
+    if name := next((name for t in tensors if (name := replaced_name(t)) and t.grad is None and t.requires_grad), None):
+        what = f"This optimiser holds the {name} that sl.parallelize has replaced, which gets no gradients."
+        raise refuse(what, "Make the optimiser after sl.parallelize.")
+    if not has_closure and any(id(t) in _originals for t in tensors) and all(t.grad is None for t in tensors):
         message = (
             "This optimiser holds the original module's parameters, which the sharded one gives no gradients. "
             "Make it from the sharded module's parameters()."

@@ -114,14 +114,14 @@ class CacheEntry:
         if self.closed_over:
             held = {id(t): t.shards if type(t) is Sharded else _shards_of(t, mesh) for t in self.closed_over}
             # Backward may need what a buffer held before this call overwrites it.
-            held |= {id(buffer): [shard.clone() for shard in buffer.shards] for buffer in self.written}
+            held |= {id(buffer): [shard.clone() for shard in held[id(buffer)]] for buffer in self.written}
             inputs = [
                 (*inputs[i], *(held[id(t)][i] for t in traced.closed_over)) for i, traced in enumerate(self.traces)
             ]
         outputs = zip(*self.program.run(inputs, mesh.random))
         values = [Sharded(mesh, spec, shards) for spec, shards in zip(self.specs, outputs)]
         for buffer in reversed(self.written):
-            for shard, new in zip(buffer.shards, values.pop().shards):
+            for shard, new in zip(buffer.shards if type(buffer) is Sharded else [buffer], values.pop().shards):
                 shard.copy_(new)
         return self.build(values)
 
@@ -141,6 +141,8 @@ def _shapes(tensors: Sequence[Any], index: int) -> tuple[Any, ...]:
 
 def _builder(tree: Any) -> Callable[[list[Any]], Any]:
     """A function that fills a tree's slots, without looking at the tree again."""
+    if isinstance(tree, Slot) and tree.plain:
+        return lambda values: values[tree.index].spec.backend.fan_in(values[tree.index].shards)
     if isinstance(tree, Slot):
         return lambda values: values[tree.index]
     level = trees.branch(tree)

@@ -35,6 +35,8 @@ class Slot:
     """The place of a tensor among a call's arguments, or among its results."""
 
     index: int
+    plain: bool = False
+    """Whether this result is returned as a plain tensor rather than a `Sharded`."""
 
 
 @attrs.frozen(eq=False)
@@ -57,7 +59,7 @@ class RankTrace:
     """The tensors that follow the arguments among the graph's inputs."""
     size_guards: Mapping[Extent, int]
     named_axes: Mapping[str, set[str]]
-    written: tuple[Sharded, ...] = ()
+    written: tuple[Any, ...] = ()
     """The module buffers among `closed_over` that the function updates. Their new values are the last outputs."""
 
 
@@ -123,11 +125,15 @@ def trace_rank(
         kept = [backend.shape.find(axis) for axis, placement in (wanted or Type()).entries if placement.kind == "P"]
         pending = [axis for axis in value.layout.axes("P") if axis not in kept]
         layout, trace.source = value.layout.with_kind(pending, "I"), trace.origins[value]
+        apart = layout.mesh.real(layout.axes("SP" if backend.kind == "distributed" else "SPV"))
+        if plain := body.plain_results and not apart:
+            # A plain tensor's gradient is whole on every rank, as that of an I value is.
+            layout = layout.with_kind(layout.axes("R"), "I")
         fix = (
             f'Declare the result "{layout.type_on(pending)}", or "{value.layout.type_on(pending)}" to leave it pending.'
         )
         outputs.append(convert(trace, value, layout, f"{path} of {name}()", fix))
-        return Slot(len(outputs) - 1)
+        return Slot(len(outputs) - 1, plain)
 
     tracers = []
     for argument in arguments:
@@ -159,7 +165,7 @@ def _without_call_site(graph: Graph, signature: Source) -> Graph:
     return attrs.evolve(graph, nodes=tuple(nodes))
 
 
-def _as_stored(trace: Trace, buffer: Sharded, tracer: Tracer) -> Value:
+def _as_stored(trace: Trace, buffer: Any, tracer: Tracer) -> Value:
     """The last contents of a buffer, in the layout that it is kept in."""
     trace.source = trace.origins[tracer.value]
     if varying := tracer.sharding.axes("V"):
@@ -170,7 +176,7 @@ def _as_stored(trace: Trace, buffer: Sharded, tracer: Tracer) -> Value:
     if tracer.requires_grad:
         advice = "A gradient cannot flow from one call into another. Use detach() or torch.no_grad() for the update."
         raise trace.error("This updates a buffer with a value that has a gradient.", advice)
-    return convert(trace, tracer.value, buffer.spec.layout, "the update of a buffer")
+    return convert(trace, tracer.value, trace.describe(buffer)[2], "the update of a buffer")
 
 
 def _check_static(leaf: Any, subject: str) -> None:

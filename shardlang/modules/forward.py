@@ -13,13 +13,14 @@ import torch
 from torch import nn
 
 from shardlang import compat, trees
+from shardlang.api.local_tensors import replaced_name
 from shardlang.errors import Source, refuse
 from shardlang.language.types import Type
 from shardlang.modules.patterns import Boundary
 from shardlang.modules.weights import named_tensors
 from shardlang.runtime.weight import Weight
 from shardlang.signatures.body import verbatim
-from shardlang.tracing.builder import Trace
+from shardlang.tracing.builder import Trace, active
 from shardlang.tracing.functionalize import write
 from shardlang.tracing.lifting import lift
 from shardlang.tracing.retyping import enforce
@@ -28,18 +29,59 @@ from shardlang.tracing.tracer import Tracer
 _swapping = threading.RLock()
 
 
+class Conversion(BaseException):
+    """Ends a trace in which `forward` converts a submodule's weights, as `self.head.to(dtype)` does.
+
+    It is no `Exception`, so that nothing on the way catches it. The caller converts the real weights, and retraces.
+    """
+
+    def __init__(self, submodule: nn.Module, convert: Callable[[Any], Any]) -> None:
+        self.submodule, self.convert, self.source = submodule, convert, Source.here()
+
+
 class _Slots(dict[str, Any]):
     """A submodule's parameters or buffers. One is gathered when it is read, so no sooner than it is needed."""
 
     def __init__(self, stored: Mapping[str, Any], read: Callable[[Any], Any]) -> None:
         super().__init__(stored)
-        self.read = read
+        self._read = read
+        self._handed_out: list[tuple[str, Any, Any]] = []
 
     def __getitem__(self, name: str) -> Any:
-        return self.read(super().__getitem__(name))
+        stored = super().__getitem__(name)
+        self._handed_out.append((name, used := self._read(stored), stored))
+        return used
+
+    def __setitem__(self, name: str, new: Any) -> None:
+        # `functional_call` puts back what it read.
+        known = (stored for key, used, stored in self._handed_out if key == name and used is new)
+        super().__setitem__(name, next(known, new))
 
 
-def _typed(trace: Trace, x: Any, wanted: Type, subject: str, parameter: bool = False) -> Tracer:
+def is_being_traced(module: nn.Module) -> bool:
+    """Whether a `Forward` has put tracers in the place of this module's weights."""
+    return type(vars(module)[compat.PARAMETERS]) is _Slots
+
+
+@contextlib.contextmanager
+def _conversions_caught(trace: Trace) -> Iterator[None]:
+    real = getattr(nn.Module, compat.CONVERT)
+
+    def convert(module: nn.Module, function: Callable[[Any], Any], recurse: bool = True) -> nn.Module:
+        if active.trace is not trace or not is_being_traced(module):
+            return real(module, function, recurse)
+        if any(function(x) is not x for x in (*module.parameters(recurse), *module.buffers(recurse))):
+            raise Conversion(module, function)
+        return module
+
+    setattr(nn.Module, compat.CONVERT, convert)
+    try:
+        yield
+    finally:
+        setattr(nn.Module, compat.CONVERT, real)
+
+
+def typed(trace: Trace, x: Any, wanted: Type, subject: str, parameter: bool = False) -> Tracer:
     trace.source = Source.here()
     mismatch = f"{verbatim(subject[0].upper() + subject[1:])} is {{}}, but its type says {{}}."
     return enforce(trace, lift(trace, x), wanted, subject, mismatch, parameter)
@@ -50,8 +92,8 @@ def _type_first_tensor(trace: Trace, tree: Any, wanted: Type, subject: str, para
     if first is None:
         raise refuse(f"There is no tensor in {subject}, which has the type {wanted}.")
     # Every use of the tensor is replaced, because attention modules test `query is key`.
-    typed = _typed(trace, first, wanted, subject, parameter)
-    return trees.map_leaves(lambda leaf: typed if leaf is first else leaf, tree)
+    new = typed(trace, first, wanted, subject, parameter)
+    return trees.map_leaves(lambda leaf: new if leaf is first else leaf, tree)
 
 
 @attrs.frozen(eq=False)
@@ -62,17 +104,35 @@ class Forward:
     weights: Sequence[Weight]
     boundaries: Mapping[str, Boundary]
 
-    def run(self, trace: Trace, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        with _swapping, self._weights_swapped(trace), self._boundaries_hooked(trace):
-            return self.module(*args, **kwargs)
+    def run(self, trace: Trace, call: Callable[..., Any], args: Any, kwargs: Any, seen: dict[int, Any]) -> Any:
+        """Runs `call`, which is the module or its `forward`.
+
+        `seen` gains an entry for each tracer that stands for a weight: its `id`, and the tracer with that weight.
+        """
+        own, name = self.boundaries.get(""), type(self.module).__name__
+        with _swapping, self._weights_swapped(trace, seen), self._boundaries_hooked(trace), _conversions_caught(trace):
+            if own is None or call is self.module:
+                return call(*args, **kwargs)
+            # `forward` by itself runs no hooks.
+            if own.entering:
+                args, kwargs = _type_first_tensor(trace, (args, kwargs), own.entering, f"the input of {name}", True)
+            result = call(*args, **kwargs)
+            return (
+                _type_first_tensor(trace, result, own.leaving, f"the output of {name}", False)
+                if own.leaving
+                else result
+            )
 
     @contextlib.contextmanager
-    def _weights_swapped(self, trace: Trace) -> Iterator[None]:
+    def _weights_swapped(self, trace: Trace, seen: dict[int, Any]) -> Iterator[None]:
+        known = set(trace.closed_over).union(id(weight.value) for weight in self.weights)
         tracers = {name: lift(trace, weight.value) for weight in self.weights for name in weight.names}
         originals = named_tensors(self.module)
-        if odd := tracers.keys() ^ originals.keys():
+        if odd := [name for name in originals if name not in tracers] + [
+            weight.names[0] for weight in self.weights if weight.names[0] not in originals
+        ]:
             what = f"{min(odd)} has been added to the module, or taken from it, since it was sharded."
-            raise refuse(what, "Call sl.shard_module again.")
+            raise refuse(what, "Call sl.shard_module again, or use sl.parallelize, which follows such changes.")
         by_tracer = {id(tracers[weight.names[0]]): weight for weight in self.weights}
         for weight in self.weights:
             tracers[weight.names[0]].memory.owner = "" if weight.is_buffer else f"the parameter {weight.names[0]}"
@@ -80,7 +140,8 @@ class Forward:
         def read(x: Any) -> Any:
             if weight := by_tracer.get(id(x)):
                 for wanted in weight.uses:
-                    x = _typed(trace, x, wanted, f"the weight {weight.names[0]}")
+                    x = typed(trace, x, wanted, f"the weight {weight.names[0]}")
+                seen[id(x)] = x, weight.value
             return x
 
         swaps = []
@@ -97,9 +158,11 @@ class Forward:
         finally:
             for holder, table, own, _, _ in swaps:
                 holder[table] = own
-        if stale := [name for name, tensor in originals.items() if id(tensor) in trace.closed_over]:
-            advice = "That is the original's tensor, not the sharded one. Read it as an attribute of its module."
-            raise refuse(f"forward reaches {stale[0]} through a reference of its own, such as a list.", advice)
+        stale = {id(t): name for name, t in originals.items()}
+        for key, (tensor, _) in trace.closed_over.items():
+            if key not in known and (name := stale.get(key) or replaced_name(tensor)):
+                advice = "That is the original's tensor, not the sharded one. Read it as an attribute of its module."
+                raise refuse(f"forward reaches {name} through a reference of its own, such as a list.", advice)
         # An assignment may read what another one replaces, so all are read before any is written.
         assigned = [
             (prefix + name, _assignable(prefix + name, tracers.get(prefix + name), new))

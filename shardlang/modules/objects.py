@@ -25,13 +25,17 @@ class Packed:
     deleted: tuple[str, ...] = ()
 
 
+def is_ours(kind: type) -> bool:
+    """Whether a class is shardlang's own. The examples' classes count as the user's."""
+    return kind.__module__.startswith("shardlang.") and not kind.__module__.startswith("shardlang.examples")
+
+
 @functools.lru_cache(maxsize=1024)
 def _is_plain(kind: Any) -> bool:
     """Whether an instance is data, all of which is in its `__dict__`."""
     slotted = any(vars(base).get("__slots__") for base in kind.__mro__)
     behaves = any("__call__" in vars(base) for base in kind.__mro__)
-    ours = kind.__module__.startswith("shardlang.") and not kind.__module__.startswith("shardlang.examples")
-    return kind.__new__ is object.__new__ and bool(kind.__dictoffset__) and not (slotted or behaves or ours)
+    return kind.__new__ is object.__new__ and bool(kind.__dictoffset__) and not (slotted or behaves or is_ours(kind))
 
 
 class Objects:

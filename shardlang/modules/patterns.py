@@ -1,4 +1,4 @@
-"""Matches the globs of `shard_module`'s `types` and `inputs` against a module's names."""
+"""Matches the globs of `types` and `inputs` against a module's names."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import difflib
 import fnmatch
 import inspect
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import attrs
@@ -67,6 +67,12 @@ def match_types(
     return placed, boundaries
 
 
+def type_for(name: str, types: Mapping[str, Any]) -> Type | None:
+    """The type that the last matching pattern gives to one parameter or buffer. `match_types` has checked them."""
+    texts = [text for pattern, text in types.items() if _matching(pattern, [name])]
+    return next((Type.of(text) for text in reversed(texts) if not _ARROW.search(str(text))), None)
+
+
 def _matching(pattern: str, names: Collection[str]) -> list[str]:
     return [name for name in names if fnmatch.fnmatchcase(name, pattern.strip()) and (name or not pattern.strip())]
 
@@ -77,9 +83,9 @@ def _outermost(paths: Collection[str]) -> list[str]:
     return [path for path in paths if not any(path[:at] in every for at, c in enumerate(path) if c == ".")]
 
 
-def positional_names(module: nn.Module) -> tuple[str, ...]:
+def positional_names(forward: Callable[..., Any]) -> tuple[str, ...]:
     """The names of the arguments that `forward` takes by position."""
-    parameters = inspect.signature(module.forward).parameters.values()
+    parameters = inspect.signature(forward).parameters.values()
     return tuple(p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)
 
 

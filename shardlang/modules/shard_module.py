@@ -1,25 +1,36 @@
-"""`shard_module`: checks what the user asks for, and puts a module's weights on a mesh."""
+"""`shard_module`: puts a copy of a module's weights on a mesh, and leaves the module as it is."""
 
 from __future__ import annotations
 
 import copy
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import attrs
 import torch
 from torch import nn
 
-from shardlang import trees
 from shardlang.api.local_tensors import note_originals
-from shardlang.api.values import outside_a_trace
-from shardlang.checkpoint import state_dicts
 from shardlang.errors import refuse
+from shardlang.language.types import Type
 from shardlang.modules.forward import Forward
-from shardlang.modules.patterns import match_inputs, match_types
+from shardlang.modules.parallel import is_parallel
+from shardlang.modules.patterns import match_types
+from shardlang.modules.settings import Settings
 from shardlang.modules.sharded_module import ShardedModule
-from shardlang.modules.weights import named_tensors, place_weights
-from shardlang.runtime.mesh import Mesh, required_mesh
+from shardlang.modules.weights import (
+    attributes,
+    computed_buffers,
+    named_tensors,
+    one_type,
+    place,
+    saved_names,
+    stored_layout,
+    tied,
+    uses_of,
+)
+from shardlang.runtime.mesh import Mesh
+from shardlang.runtime.weight import Weight, is_blank
 
 
 def shard_module(
@@ -32,48 +43,41 @@ def shard_module(
 ) -> ShardedModule:
     """Puts a copy of a module's weights on a mesh, and runs its `forward` as a `shard_fn`.
 
-    Args:
-        module: Equal in every process, or on the meta device. A `ShardedModule` brings its present weights.
-        types: Maps globs of parameter and buffer names to types, and globs of submodule names to
-            "<in> -> <out>" for their first tensor in and out. The last match wins, and the rest stays whole.
-        inputs: Maps the names of `forward`'s arguments to types.
-        fsdp: The axis or axes over which parameters are also stored split, to be gathered where they are used.
-        options: Those of `shard_fn`, such as `reduce_dtype` and `rng`.
+    The arguments are those of `parallelize`, which shards the module itself and so suits most programs better.
+    A `ShardedModule` given as `module` brings its present weights.
     """
-    outside_a_trace("shard_module")
     source = module if isinstance(module, ShardedModule) else None
     module = _with_own_settings(module.module) if isinstance(module, ShardedModule) else module
-    if not isinstance(module, nn.Module):
-        raise refuse(f"sl.shard_module takes an nn.Module, but got a {type(module).__name__}.", "Use sl.shard_fn.")
-    if any(kind.__name__ == "FSDPModule" for part in module.modules() for kind in type(part).__mro__):
-        advice = "Shard a module that has not been through fully_shard, and give it this one's state_dict()."
-        raise refuse("sl.shard_module cannot take a module that FSDP2 runs.", advice)
-    if odd := {"in_types", "out_types"} & options.keys():
-        raise refuse(f"sl.shard_module has no {min(odd)}.", 'Use inputs=, or {"": "<in> -> <out>"} in types.')
-    tensors = named_tensors(module) if source is None else state_dicts.on_meta(source._forward.weights)
-    placed, boundaries = match_types(module, tensors, {} if types is None else types)
-    typed = match_inputs(module, {} if inputs is None else inputs)
-    entries = [entry for wanted in trees.leaves(typed) if wanted for entry in wanted.entries]
-    batch_axes = {axis.casefold(): p.kind for axis, p in entries if p.kind in "SV"}
-    mesh = required_mesh(mesh)
-    with torch.inference_mode(False):
-        weights = place_weights(module, tensors, placed, _axes(fsdp), batch_axes, mesh)
-    note_originals(module.parameters())
+    settings = Settings.of("shard_module", module, types, inputs, fsdp, mesh, options)
+    if is_parallel(module):
+        advice = "To give it other types or another mesh, call sl.parallelize on it again."
+        raise refuse("sl.shard_module cannot take a module that sl.parallelize has sharded.", advice)
+    found = list(attributes(module))
+    sources = computed_buffers(module)
     if source is not None:
-        state_dicts.load(
-            weights, {w.names[0]: w.value for w in source._forward.weights if not w.is_blank}, strict=False
-        )
-    return ShardedModule(Forward(module, weights, boundaries), typed, mesh, options)
+        sources = {name: weight.value for weight in source._forward.weights for name in weight.names}
+        found = [attrs.evolve(a, tensor=sources.get(a.name, a.tensor)) for a in found]
+    placed, boundaries = match_types(module, [a.name for a in found], settings.types)
+    saved = saved_names(module)
+    originals = named_tensors(module)
+    if odd := saved.keys() - set(map(id, originals.values())):
+        advice = "Keep state in parameters and buffers, or use sl.parallelize."
+        raise refuse(f"The module's state dict has {saved[min(odd)][0]!r}, which is no parameter or buffer.", advice)
+    weights = []
+    for group in tied(found):
+        first, names = group[0], [a.name for a in group]
+        wanted = one_type(names, placed) or Type()
+        layout = stored_layout(first, wanted, settings.fsdp, settings.mesh, evenly=False)
+        value = place(sources.get(first.name, first.tensor), layout, settings.mesh)
+        uses = uses_of(layout, wanted, {} if first.is_buffer else settings.batch_axes)
+        saved_as = dict.fromkeys(key for name in names for key in saved.get(id(originals[name]), ()))
+        every_name = tuple(dict.fromkeys([*names, *saved_as]))
+        weights.append(Weight(every_name, value, uses, first.is_buffer, tuple(saved_as), is_blank(value)))
+    note_originals(module.parameters())
+    return ShardedModule(Forward(module, weights, boundaries), settings)
 
 
 def _with_own_settings(module: nn.Module) -> nn.Module:
     """A copy that shares the module's tensors, so that `eval()` on a generator leaves its trainer training."""
     attributes = [value for part in module.modules() for value in vars(part).values() if torch.is_tensor(value)]
     return copy.deepcopy(module, {id(t): t for t in (*attributes, *module.parameters(), *module.buffers())})
-
-
-def _axes(fsdp: str | Sequence[str] | None) -> list[str]:
-    names = re.findall(r"[^\s,]+", fsdp) if isinstance(fsdp, str) else () if fsdp is None else fsdp
-    if not isinstance(names, tuple | list) or not all(isinstance(n, str) and n.strip().isidentifier() for n in names):
-        raise refuse(f"fsdp names mesh axes, but is {fsdp!r}.", 'It reads like fsdp="dp" or fsdp=("dp", "cp").')
-    return list(dict.fromkeys(name.strip().casefold() for name in names))

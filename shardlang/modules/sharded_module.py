@@ -3,61 +3,29 @@
 from __future__ import annotations
 
 import copy
-import inspect
 import operator
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import attrs
 import torch
-from torch import nn
 
-from shardlang import trees
 from shardlang.api.local_tensors import is_split, local_tensors
 from shardlang.api.plan import Plan
-from shardlang.api.shard_fn import ShardFn, shard_fn
 from shardlang.checkpoint import distributed_checkpoint, optimizer_state, state_dicts, training_state
 from shardlang.checkpoint.safetensors_files import load_safetensors
-from shardlang.errors import Source, refuse
+from shardlang.errors import refuse
 from shardlang.language.types import Type
 from shardlang.modules.forward import Forward
-from shardlang.modules.objects import Objects, differs
-from shardlang.modules.patterns import positional_names
-from shardlang.runtime.mesh import Mesh
+from shardlang.modules.settings import Settings
+from shardlang.modules.traced_call import TracedCall
 from shardlang.runtime.sharded import Sharded
-from shardlang.tracing.builder import active
-from shardlang.tracing.tracer import Tracer
 
 Path = str | os.PathLike[str]
 _TORCH_CLIPPING = "torch.nn.utils.clip_grad", "clip_grad_norm_"
-
-
-def _writable(leaf: Any) -> Any:
-    return Tracer.of(leaf.builder, leaf.value) if isinstance(leaf, Tracer) else leaf
-
-
-def _as_shard_fn(forward: Forward, types: Mapping[str, Any], options: Mapping[str, Any]) -> ShardFn:
-    def call(inputs: dict[str, Any], by_position: Any, by_name: Any, module: nn.Module) -> Any:
-        # `module` is an argument so that the guards watch it.
-        assert active.trace is not None
-        objects = Objects()
-        inputs = objects.unpack(inputs, _writable)
-        before, contents = objects.snapshot(), {name: list(trees.leaves(value)) for name, value in inputs.items()}
-        result = forward.run(active.trace, [inputs[n] for n in by_position], {n: inputs[n] for n in by_name})
-        for name, value in inputs.items():
-            if value is not result and differs(value, contents[name]):
-                advice = "It works on a copy. Return the new value, or keep it in an attribute of an object."
-                raise refuse(f"forward changes the {type(value).__name__} that it is given as {name}.", advice)
-        return objects.changes(before), objects.pack(result), bool(objects.by_number)
-
-    call.__name__ = call.__qualname__ = type(forward.module).__name__
-    code = getattr(inspect.unwrap(forward.module.forward), "__code__", None)
-    body = shard_fn(call, in_types={"inputs": dict(types)}, **options)._body
-    source = Source(code.co_filename, code.co_firstlineno) if code else body.signature.source
-    return ShardFn(attrs.evolve(body, signature=attrs.evolve(body.signature, source=source)))
 
 
 class ShardedModule:
@@ -67,27 +35,19 @@ class ShardedModule:
     `params` maps names to `Sharded` parameters, and `sharded_buffers` does the same for buffers.
     """
 
-    def __init__(self, forward: Forward, inputs: Mapping[str, Any], mesh: Mesh, options: Mapping[str, Any]) -> None:
+    def __init__(self, forward: Forward, settings: Settings) -> None:
         # The guards of a shard_fn that calls this one find the module through `__wrapped__`.
         self.module = self.__wrapped__ = forward.module
-        self.mesh = mesh
+        self.mesh = settings.mesh
         self.params: dict[str, Sharded] = {w.names[0]: w.value for w in forward.weights if not w.is_buffer}
         self.sharded_buffers: dict[str, Sharded] = {w.names[0]: w.value for w in forward.weights if w.is_buffer}
-        self._forward, self._function = forward, _as_shard_fn(forward, inputs, options)
-        self._typed, self._positions = dict.fromkeys(inputs), positional_names(forward.module)
-        self._inputs, self._options = inputs, options
+        self._forward, self._settings = forward, settings
+        self._call = TracedCall(forward.module, forward.module, lambda: forward, settings)
         self._maybe_blank = [weight for weight in forward.weights if weight.is_blank]
         self._values = self._listed()
 
     def _listed(self) -> list[Sharded]:
         return [*self.params.values(), *self.sharded_buffers.values()]
-
-    def _arguments(self, objects: Objects, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
-        names = self._positions[: len(args)] + tuple(f"args[{i}]" for i in range(len(self._positions), len(args)))
-        if twice := kwargs.keys() & names:
-            raise TypeError(f"{type(self.module).__name__}.forward() got multiple values for argument {min(twice)!r}")
-        inputs = objects.pack({**self._typed, **dict(zip(names, args)), **kwargs})
-        return inputs, names, tuple(kwargs), self.module
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not all(map(operator.is_, self._listed(), self._values)):
@@ -96,20 +56,13 @@ class ShardedModule:
         if self._maybe_blank:
             state_dicts.require_loaded(self._maybe_blank)
             self._maybe_blank = []
-        objects = Objects()
-        with self.mesh:
-            changes, result, has_objects = self._function(*self._arguments(objects, args, kwargs))
-        if changes and active.trace is not None:
-            what = f"The module changes a {changes[0].kind.__name__}, which it cannot do inside another shard_fn."
-            raise refuse(what, "Call the sharded module directly, and pass its result to the shard_fn.")
-        return objects.unpack((changes, result))[1] if has_objects else result
+        return self._call(args, kwargs)
 
     forward = __call__
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """The `Plan` of this call, without running or communicating anything."""
-        with self.mesh:
-            return self._function.plan(*self._arguments(Objects(), args, kwargs))
+        return self._call.plan(args, kwargs)
 
     @property
     def training(self) -> bool:
@@ -213,7 +166,7 @@ class ShardedModule:
         state_dicts.require_loaded(self._forward.weights)
         weights = [attrs.evolve(w, value=copy.deepcopy(w.value, memo), from_meta=False) for w in self._forward.weights]
         forward = attrs.evolve(self._forward, module=copy.deepcopy(self.module, memo), weights=weights)
-        return ShardedModule(forward, self._inputs, self.mesh, self._options)
+        return ShardedModule(forward, self._settings)
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise refuse("A ShardedModule cannot be pickled.", "Use save_checkpoint, or save its full_state_dict().")

@@ -1,16 +1,19 @@
-"""Puts a module's parameters and buffers on a mesh."""
+"""Puts a module's parameters and buffers on a mesh, and says in which types `forward` uses them."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import attrs
 import torch
 from torch import nn
 
 from shardlang import compat
 from shardlang.api.values import shard
+from shardlang.checkpoint.state_dicts import copy_into
 from shardlang.errors import refuse
 from shardlang.language.layout import Layout, resolve
 from shardlang.language.placement import Placement
@@ -18,90 +21,145 @@ from shardlang.language.types import Type
 from shardlang.runtime.mesh import Mesh
 from shardlang.runtime.sharded import Sharded
 from shardlang.runtime.spec import Spec
-from shardlang.runtime.weight import Weight
+from shardlang.runtime.weight import is_blank, mark_blank
+
+_TOLERATED_PADDING = 1.05
+"""`fsdp` takes an earlier dimension, which is cheaper to gather, if it pads by no more than this over the best."""
+
+
+@attrs.frozen(eq=False)
+class Attribute:
+    """One name of a parameter or buffer: `getattr(owner, key)`, which the whole module calls `name`."""
+
+    name: str
+    owner: nn.Module
+    key: str
+    tensor: Any
+    is_buffer: bool
+
+
+def attributes(module: nn.Module) -> Iterator[Attribute]:
+    """Each parameter and then each buffer, under every name that it has."""
+    submodules = list(module.named_modules(remove_duplicate=False))
+    for table in (compat.PARAMETERS, compat.BUFFERS):
+        for path, owner in submodules:
+            for key, tensor in vars(owner)[table].items():
+                name = f"{path}.{key}" if path else key
+                if nn.parameter.is_lazy(tensor):
+                    raise refuse(f"{name} has no shape yet.", "Call the module once before you shard it.")
+                if tensor is not None:
+                    yield Attribute(name, owner, key, tensor, table == compat.BUFFERS)
 
 
 def named_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
     """Each parameter and buffer, under every name that it has."""
-    tensors = dict[str, torch.Tensor](module.named_parameters(remove_duplicate=False))
-    tensors.update(module.named_buffers(remove_duplicate=False))
-    for name, tensor in tensors.items():
-        if nn.parameter.is_lazy(tensor):
-            raise refuse(f"{name} has no shape yet.", "Call the module once before you shard it.")
-    return tensors
+    return {attribute.name: attribute.tensor for attribute in attributes(module)}
 
 
-def place_weights(
-    module: nn.Module,
-    tensors: Mapping[str, torch.Tensor],
-    types: Mapping[str, Type],
-    fsdp: Sequence[str],
-    batch_axes: Mapping[str, str],
-    mesh: Mesh,
-) -> list[Weight]:
-    """`batch_axes` are those along which each rank has data of its own, each with its kind: `S` or `V`."""
-    tied: dict[int, list[str]] = {}
-    for name, tensor in tensors.items():
-        if compat.has_gradient_hooks(tensor):
-            advice = "Remove it. An elementwise hook can go on the sharded module's parameters()."
-            raise refuse(f"{name} has a gradient hook, which its shards would not have.", advice)
-        tied.setdefault(id(tensor), []).append(name)
-    buffers = {name for name, _ in module.named_buffers(remove_duplicate=False)}
-    saved = module.state_dict(keep_vars=True)
-    if odd := [name for name in saved if name not in tensors]:
-        advice = "Keep state in parameters and buffers, under their own names."
-        raise refuse(f"The module's state dict has {odd[0]!r}, which is no parameter or buffer.", advice)
-    computed = _computed_buffers(module, [name for name in buffers if tensors[name].is_meta and name not in saved])
-    weights = []
-    for names in tied.values():
-        tensor, is_buffer = computed.get(names[0], tensors[names[0]]), names[0] in buffers
-        extra = () if is_buffer or not tensor.ndim else fsdp
-        stored, uses = _stored_and_used(_one_type(names, types), extra, {} if is_buffer else batch_axes, names[0])
-        layout = resolve(stored, Layout.whole(mesh.backend.shape, tensor.ndim), tensor.shape, names[0])
-        blank = tensor.is_meta and mesh.backend.kind != "abstract"
-        value = allocate(tensor, layout, mesh) if blank else shard(tensor, stored, mesh)
-        weights.append(Weight(tuple(names), value, uses, is_buffer, tuple(n for n in names if n in saved), blank))
-    return weights
+def tied(found: Iterable[Attribute]) -> list[list[Attribute]]:
+    """The attributes in groups that share one tensor."""
+    groups: dict[int, list[Attribute]] = {}
+    for attribute in found:
+        groups.setdefault(id(attribute.tensor), []).append(attribute)
+    return list(groups.values())
 
 
-def allocate(like: torch.Tensor, layout: Layout, mesh: Mesh) -> Sharded:
-    """Uninitialised memory for this process's share. An optimiser can hold it before it is filled."""
-    backend = mesh.backend
-    options: dict[str, Any] = {"dtype": like.dtype, "device": mesh.device, "requires_grad": like.requires_grad}
-    shards = [torch.empty(layout.local_shape(like.shape, coords), **options) for coords in backend.coords]
-    return Sharded(mesh, Spec.of(backend, layout, [tuple(like.shape)] * len(shards), like.dtype, mesh.device), shards)
+def saved_names(module: nn.Module) -> dict[int, list[str]]:
+    """By `id`, the keys of each entry of the state dict. A state-dict hook may have renamed them."""
+    names: dict[int, list[str]] = {}
+    for name, entry in module.state_dict(keep_vars=True).items():
+        names.setdefault(id(entry), []).append(name)
+    return names
 
 
-def _one_type(names: Sequence[str], types: Mapping[str, Type]) -> Type:
+def one_type(names: Sequence[str], types: Mapping[str, Type]) -> Type | None:
+    """The type that `types` gives to a weight under any of its names."""
     typed = [name for name in names if name in types]
     for name in typed[1:]:
         if types[name] != types[typed[0]]:
             what = f"{typed[0]} and {name} are tied, but their types are {types[typed[0]]} and {types[name]}."
             raise refuse(what, "Give them one type, or give a type to only one of them.")
-    return types[typed[0]] if typed else Type()
-
-
-def _stored_and_used(
-    wanted: Type, fsdp: Iterable[str], batch_axes: Mapping[str, str], name: str
-) -> tuple[Type, tuple[Type, ...]]:
-    for axis, placement in wanted.entries:
+    for axis, placement in types[typed[0]].entries if typed else ():
         if placement.kind in "PV":
-            what = f"{name} cannot be <{axis}: {placement}>, because a weight is one value that all ranks share."
+            what = f"{names[0]} cannot be <{axis}: {placement}>, because a weight is one value that all ranks share."
             raise refuse(what, "Use S(d) to split it, or I to keep it whole.")
-    splits = [(axis, placement) for axis, placement in wanted.entries if placement.kind == "S"]
-    taken = Type(splits)
-    gathered = [axis for axis in fsdp if axis not in taken]
+    return types[typed[0]] if typed else None
+
+
+def splits_of(wanted: Type) -> Type:
+    return Type(entry for entry in wanted.entries if entry[1].kind == "S")
+
+
+def stored_layout(weight: Attribute, wanted: Type, fsdp: Sequence[str], mesh: Mesh, evenly: bool) -> Layout:
+    """The splits of `wanted`, and for a parameter one more over the `fsdp` axes.
+
+    That one is along dimension 0, unless `evenly` is set and another dimension needs clearly less padding.
+    """
+    if not isinstance(weight.tensor, Sharded) and compat.has_gradient_hooks(weight.tensor):
+        advice = "Remove it, and register it again on the sharded module's parameter."
+        raise refuse(f"{weight.name} has a gradient hook, which its shards would not have.", advice)
+    shape, splits = tuple(weight.tensor.shape), splits_of(wanted)
+    whole = Layout.whole(mesh.backend.shape, len(shape))
+    axes = [] if weight.is_buffer or not shape else [axis for axis in fsdp if axis not in splits]
+
+    def along(dim: int) -> Layout:
+        stored = Type([*splits.entries, *((axis, Placement("S", dim)) for axis in axes)])
+        return resolve(stored, whole, shape, weight.name)
+
+    layouts = [along(dim) for dim in range(len(shape) if evenly and axes else 1)]
+    sizes = [math.prod(layout.largest_shape(shape)) for layout in layouts]
+    return next(layout for layout, size in zip(layouts, sizes) if size <= _TOLERATED_PADDING * min(sizes))
+
+
+def uses_of(stored: Layout, wanted: Type, batch_axes: Mapping[str, str]) -> tuple[Type, ...]:
+    """The types that take a parameter, one after another, from how it is stored to how `forward` sees it.
+
+    `batch_axes` are those along which each rank has data of its own, each with its kind: `S` or `V`.
+    """
+    splits = splits_of(wanted)
+    gathered = [axis for axis in stored.type_on(stored.axes("S")) if axis not in splits]
     cast = [axis for axis, placement in wanted.entries if placement.kind == "R"]
     # Casting before the gather means that replicas reduce a shard of the gradient, not all of it. Casting first
     # along V means that they reduce the weight's own gradient, whose shape is the same for ragged pieces.
     cast += [axis for axis, kind in batch_axes.items() if axis not in wanted and (gathered or kind == "V")]
     last = Type((axis, Placement("R")) for axis in gathered)
     first = Type((axis, Placement("R")) for axis in cast if axis not in last)
-    return Type([*splits, *((axis, Placement("S", 0)) for axis in gathered)]), tuple(filter(None, (first, last)))
+    # A parameter that was added to the module later is stored whole.
+    missing = Type((a, p) for a, p in splits.entries if (axis := stored.mesh.find(a)) and stored.kind(axis) != "S")
+    return tuple(filter(None, (missing, first, last)))
 
 
-def _computed_buffers(module: nn.Module, names: Sequence[str]) -> dict[str, torch.Tensor]:
+def place(source: Any, layout: Layout, mesh: Mesh, as_parameter: bool = False) -> Sharded:
+    """A new leaf with this process's share of `source`: a whole tensor, or a `Sharded` of any layout and mesh."""
+    plans_only, has_data = mesh.backend.kind == "abstract", source.device.type != "meta" and not is_blank(source)
+    with torch.inference_mode(False):
+        if isinstance(source, Sharded) or not (has_data or plans_only):
+            value = _allocate(source, layout, mesh)
+            if has_data and not plans_only:
+                copy_into(value, source)
+        else:
+            value = shard(source, layout.type, mesh)
+        placed: Any = nn.Parameter(value, source.requires_grad) if as_parameter else value
+    if not (has_data or plans_only):
+        mark_blank(placed)
+    return placed
+
+
+def _allocate(like: torch.Tensor, layout: Layout, mesh: Mesh) -> Sharded:
+    """Memory for this process's share, which an optimiser can hold before it is filled."""
+    backend, shape, dtype = mesh.backend, tuple(like.shape), like.dtype
+    device = torch.device("meta") if backend.kind == "abstract" else mesh.device
+    # NaN gives away an element that is never filled.
+    fill = math.nan if dtype.is_floating_point else 0
+    options: dict[str, Any] = {"dtype": dtype, "device": device, "requires_grad": like.requires_grad}
+    shards = [torch.full(layout.local_shape(shape, coords), fill, **options) for coords in backend.coords]
+    return Sharded(mesh, Spec.of(backend, layout, [shape] * len(shards), dtype, device), shards)
+
+
+def computed_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
     """Values for meta buffers that no checkpoint holds, such as rotary tables, from the module's own initialiser."""
+    unsaved = [a for a in attributes(module) if a.is_buffer and a.key in vars(a.owner)[compat.UNSAVED_BUFFERS]]
+    names = [a.name for a in unsaved if not isinstance(a.tensor, Sharded) and a.tensor.is_meta]
     found: dict[str, torch.Tensor] = {}
     for path in {name.rpartition(".")[0] for name in names}:
         owner, parts = copy.copy(module.get_submodule(path)), path.split(".")

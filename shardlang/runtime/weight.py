@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import weakref
+
 import attrs
+import torch
 
 from shardlang import compat
 from shardlang.language.types import Type
 from shardlang.runtime.sharded import Sharded
+
+_from_meta: weakref.WeakValueDictionary[int, Sharded] = weakref.WeakValueDictionary()
 
 
 @attrs.frozen(eq=False)
@@ -26,4 +31,17 @@ class Weight:
     @property
     def is_blank(self) -> bool:
         """Whether it came from the meta device, and nothing has been written into it since."""
-        return self.from_meta and any(s.numel() and not compat.version(s) for s in self.value.shards)
+        return self.from_meta and is_blank(self.value)
+
+
+def mark_blank(value: Sharded) -> None:
+    """Records that `value` stands for a tensor of the meta device, and still has to be loaded or initialised."""
+    _from_meta[id(value)] = value
+
+
+def is_blank(value: torch.Tensor | Sharded) -> bool:
+    """Whether `value` came from the meta device, and nothing has been written into it since."""
+    if not isinstance(value, Sharded) or id(value) not in _from_meta or getattr(value, "writes", 0):
+        return False
+    # Loaders write into the shards themselves.
+    return any(shard.numel() and not compat.version(shard) for shard in value.shards)

@@ -37,6 +37,8 @@ class Body:
     signature: Signature
     options: Options
     tuning: Tuning = attrs.field(factory=Tuning)
+    plain_results: bool = False
+    """Whether a result that is whole, or this process's own piece, is returned as a plain tensor."""
 
     def enter(self, trace: Trace, args: Any, kwargs: Any) -> Any:
         """Inlines a call of the function into `trace`. Arguments may be tracers, or real tensors."""

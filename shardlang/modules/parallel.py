@@ -1,0 +1,232 @@
+"""What `parallelize` leaves in a module: a `forward` that is traced, and the types of its weights.
+
+Each submodule has its own `Part`, which refers to no other module. So a submodule can be called, copied, or moved
+under a wrapper such as a LoRA layer, and keeps its types. The module's class is not changed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+import types
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import attrs
+from torch import nn
+
+from shardlang import compat
+from shardlang.checkpoint.state_dicts import listed
+from shardlang.errors import refuse
+from shardlang.language.layout import Layout
+from shardlang.language.types import Type
+from shardlang.modules.forward import Forward, is_being_traced
+from shardlang.modules.patterns import Boundary, match_inputs, type_for
+from shardlang.modules.settings import Settings
+from shardlang.modules.traced_call import TracedCall
+from shardlang.modules.weights import Attribute, attributes, one_type, saved_names, splits_of, tied, uses_of
+from shardlang.runtime.sharded import Sharded
+from shardlang.runtime.weight import Weight, is_blank
+from shardlang.tracing.builder import active
+
+ON_PARALLELIZE: list[Callable[[nn.Module], None]] = []
+"""Functions that adapt a library's modules. `parallelize` calls each on every submodule."""
+TYPE_RULES: list[Callable[[nn.Module, Mapping[str, Type]], Mapping[str, Type]]] = []
+"""Functions that are given a module and its weights' types by name, and derive types for others, such as adapters."""
+
+
+class _Thread(threading.local):
+    finish: Callable[[Any], Any] | None = None
+
+
+_thread = _Thread()
+
+
+@contextlib.contextmanager
+def called_by_a_library(finish: Callable[[Any], Any]) -> Iterator[None]:
+    """Within this, parallel modules get arguments that `inputs` was not written for, as from `generate`.
+
+    They take them as a submodule does, and each result passes through `finish`.
+    """
+    before, _thread.finish = _thread.finish, finish
+    try:
+        yield
+    finally:
+        _thread.finish = before
+
+
+class Part:
+    """One submodule's share of a `parallelize`. It is stored as the method that `module(...)` runs."""
+
+    __slots__ = ("_calls", "_filled", "_forward", "boundary", "module", "path", "settings", "types")
+
+    def __init__(
+        self, module: nn.Module, settings: Settings, path: str, types: dict[str, Type], boundary: Boundary | None
+    ) -> None:
+        self.module, self.settings, self.boundary = module, settings, boundary
+        self.path = path
+        """Its name in the module that `parallelize` was given."""
+        self.types = types
+        """The types of its own parameters and buffers, without the splits of `fsdp`."""
+        self._forward: Any = None
+        self._calls: dict[Any, TracedCall] = {}
+        self._filled = False
+
+    def install(self) -> None:
+        earlier = part_of(self.module)
+        self._forward = earlier and earlier._forward
+        vars(self.module)[compat.CALL] = self
+        # A container, such as a ModuleList, is never called.
+        if type(self.module).forward is not nn.Module.forward or "forward" in vars(self.module):
+            self._trace_forward()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if active.trace is None:
+            self._trace_forward()
+        return getattr(type(self.module), compat.CALL)(self.module, *args, **kwargs)
+
+    def _trace_forward(self) -> None:
+        """Wraps the module's `forward`, unless that has been done and no other has been assigned since."""
+        module = self.module
+        if self._forward is not None and vars(module).get("forward") is self._forward:
+            return
+        forward = module.forward
+        if not isinstance(forward, types.MethodType) or forward.__self__ is not module:
+            self._forward = functools.update_wrapper(functools.partial(_run, module, forward), forward, updated=())
+        else:
+            # Libraries wrap `forward.__func__`, and `deepcopy` binds that to the copy, so it must not hold the module.
+            function = forward.__func__ if "forward" in vars(module) else _forward_of_class(forward.__func__)
+            self._forward = types.MethodType(_traced(function), module)
+        vars(module)["forward"] = self._forward
+
+    def traced(self, forward: Callable[..., Any]) -> TracedCall:
+        key = forward, strict = forward, not self.path and _thread.finish is None
+        if key not in self._calls:
+            describe = functools.partial(_describe, self)
+            self._calls[key] = TracedCall(self.module, forward, describe, self.settings, True, strict)
+        return self._calls[key]
+
+    def untraced_forward(self) -> Callable[..., Any]:
+        self._trace_forward()
+        wrapped = self._forward.__wrapped__
+        return types.MethodType(wrapped, self.module) if isinstance(self._forward, types.MethodType) else wrapped
+
+    def require_filled(self) -> None:
+        if not self._filled and (names := unfilled(self.module)):
+            advice = "Load it, with load_state_dict, sl.load_safetensors or sl.load_checkpoint, or initialise it."
+            raise refuse(f"Nothing has been written into {listed(names)}, which came from the meta device.", advice)
+        self._filled = True
+
+    def __getstate__(self) -> Any:
+        return self.module, self.settings, self.path, self.types, self.boundary
+
+    def __setstate__(self, state: Any) -> None:
+        Part.__init__(self, *state)
+
+
+def _forward_of_class(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Looks `forward` up in each trace, since the class may be patched, or exchanged by a parametrisation."""
+
+    @functools.wraps(function, updated=())
+    def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return type(module).forward(module, *args, **kwargs)
+
+    return forward
+
+
+def _traced(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function, updated=())
+    def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return _run(module, types.MethodType(function, module), *args, **kwargs)
+
+    return forward
+
+
+def _run(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    part = part_of(module)
+    if part is None or (active.trace is not None and is_being_traced(module)):
+        return forward(*args, **kwargs)
+    part.require_filled()
+    result = part.traced(forward)(args, kwargs)
+    return result if _thread.finish is None or active.trace is not None else _thread.finish(result)
+
+
+def part_of(module: nn.Module) -> Part | None:
+    part = vars(module).get(compat.CALL)
+    return part if type(part) is Part else None
+
+
+def is_parallel(module: nn.Module) -> bool:
+    """Whether `parallelize` has been given this module, or a module inside it."""
+    return any(map(part_of, module.modules()))
+
+
+def settings_of(module: nn.Module) -> Settings:
+    """The mesh, `types`, `inputs` and `fsdp` axes of a parallel module, or of the one that a wrapper holds."""
+    part = next(filter(None, map(part_of, module.modules())), None) if isinstance(module, nn.Module) else None
+    if part is None:
+        raise refuse(f"This {type(module).__name__} is not a parallel module.", "Pass it to sl.parallelize first.")
+    return part.settings
+
+
+def set_inputs(module: nn.Module, inputs: Mapping[str, Any]) -> None:
+    """Gives a parallel module other `inputs`. Its weights stay as they are."""
+    settings_of(module)
+    parts = list(filter(None, map(part_of, module.modules())))
+    typed = match_inputs(parts[0].module, inputs)
+    changed = {id(part.settings): attrs.evolve(part.settings, inputs=typed) for part in parts}
+    for part in parts:
+        Part(part.module, changed[id(part.settings)], part.path, part.types, part.boundary).install()
+
+
+def unfilled(module: nn.Module) -> list[str]:
+    """The names of the weights that came from the meta device, and have been neither loaded nor initialised."""
+    return [group[0].name for group in tied(attributes(module)) if is_blank(group[0].tensor)]
+
+
+def weights_of(module: nn.Module) -> list[Weight]:
+    """Each parameter and buffer once, with its keys in the state dict. One that was added later is a plain tensor."""
+    saved, weights = saved_names(module), []
+    for group in tied(attributes(module)):
+        value, saved_as = group[0].tensor, saved.get(id(group[0].tensor), [])
+        names = tuple(dict.fromkeys([*(a.name for a in group), *saved_as]))
+        weights.append(Weight(names, value, (), group[0].is_buffer, tuple(saved_as), is_blank(value)))
+    return weights
+
+
+def recorded_type(attribute: Attribute) -> Type | None:
+    """The type that an earlier `parallelize` gave to this attribute."""
+    part = part_of(attribute.owner)
+    return part and part.types.get(attribute.key)
+
+
+def with_derived_types(module: nn.Module, known: Mapping[str, Type]) -> dict[str, Type]:
+    derived = {name: wanted for rule in TYPE_RULES for name, wanted in rule(module, known).items()}
+    return derived | dict(known)
+
+
+def _describe(part: Part) -> Forward:
+    """The module as it is now, with any weights and submodules that have been added or replaced."""
+    module, settings = part.module, part.settings
+    found, known = list(attributes(module)), dict[str, Type]()
+    for attribute in found:
+        wanted = recorded_type(attribute)
+        if wanted is None:
+            wanted = type_for(f"{part.path}.{attribute.name}".lstrip("."), settings.types)
+        if wanted is not None:
+            known[attribute.name] = wanted
+    known, weights = with_derived_types(module, known), []
+    for group in tied(found):
+        first, names = group[0], tuple(a.name for a in group)
+        value, wanted = first.tensor, one_type(names, {n: known[n] for n in names if known.get(n)})
+        layout = (
+            value.spec.layout if isinstance(value, Sharded) else Layout.whole(settings.mesh.backend.shape, value.ndim)
+        )
+        if not any(name in known for name in names):
+            # The user has sharded this one.
+            wanted = Type(e for e in splits_of(layout.type).entries if e[0].casefold() not in settings.fsdp)
+        uses = () if first.is_buffer else uses_of(layout, wanted or Type(), settings.batch_axes)
+        weights.append(Weight(names, value, uses, first.is_buffer, (), False))
+    parts = ((path, part_of(submodule)) for path, submodule in module.named_modules())
+    return Forward(module, weights, {path: each.boundary for path, each in parts if each and each.boundary})

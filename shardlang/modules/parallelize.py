@@ -1,0 +1,113 @@
+"""`parallelize`, which shards a module in place, and `plan`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from shardlang.api.local_tensors import note_replaced, replaced_name
+from shardlang.api.plan import Plan
+from shardlang.errors import public, refuse
+from shardlang.language.layout import Layout
+from shardlang.language.types import Type
+from shardlang.modules.parallel import ON_PARALLELIZE, Part, part_of, recorded_type, settings_of, with_derived_types
+from shardlang.modules.patterns import match_types
+from shardlang.modules.settings import Settings
+from shardlang.modules.weights import Attribute, attributes, computed_buffers, one_type, place, stored_layout, tied
+from shardlang.runtime.mesh import Mesh
+from shardlang.runtime.sharded import Sharded
+
+_Module = TypeVar("_Module", bound=nn.Module)
+
+
+@public
+def parallelize(
+    module: _Module,
+    types: Mapping[str, Any] | None = None,
+    inputs: Mapping[str, Any] | None = None,
+    fsdp: str | Sequence[str] | None = None,
+    mesh: Mesh | None = None,
+    pipeline: Any = None,
+    **options: Any,
+) -> _Module:
+    """Shards a module's weights in place, makes its `forward` a `shard_fn`, and returns the module.
+
+    Its parameters and buffers become `Sharded`, so make the optimiser afterwards. Results that are whole, or this
+    process's own piece, are plain tensors, and the others are `Sharded`.
+
+    Args:
+        module: Equal in every process, or on the meta device. One that is parallel already moves to the new layout.
+        types: Maps globs of parameter and buffer names to types, and globs of submodule names to
+            "<in> -> <out>" for their first tensor in and out. The last match wins, and the rest stays whole.
+        inputs: Maps the names of `forward`'s arguments to types.
+        fsdp: The axis or axes over which parameters are also stored split, to be gathered where they are used.
+        mesh: Defaults to the mesh in force.
+        pipeline: Must be None, since pipelines of modules are not supported yet.
+        options: Those of `shard_fn`, such as `reduce_dtype` and `rng`.
+    """
+    if pipeline is not None:
+        advice = "Leave pipeline= out, and split the layers' weights with types or fsdp."
+        raise refuse("sl.parallelize cannot place layers on the stages of a pipeline yet.", advice)
+    settings = Settings.of("parallelize", module, types, inputs, fsdp, mesh, options)
+    placed, boundaries = match_types(module, [a.name for a in attributes(module)], settings.types)
+    # A submodule that was parallelised by itself keeps what this call leaves unsaid.
+    inner = {} if part_of(module) else {sub: part for sub in module.modules() if (part := part_of(sub))}
+    earlier = {a.name: wanted for a in attributes(module) if a.owner in inner and (wanted := recorded_type(a))}
+    placed = with_derived_types(module, earlier | placed)
+    own_types: dict[nn.Module, dict[str, Type]] = {submodule: {} for submodule in module.modules()}
+
+    def layout_of(group: list[Attribute]) -> Layout:
+        first, wanted = group[0], one_type([a.name for a in group], placed) or Type()
+        for attribute in group:
+            own_types[attribute.owner][attribute.key] = wanted
+        axes = settings.fsdp or (inner[first.owner].settings.fsdp if first.owner in inner else ())
+        return stored_layout(first, wanted, axes, settings.mesh, evenly=True)
+
+    # Everything is checked before the first weight is replaced. Each is then freed before the next one is copied.
+    todo = [(group, layout_of(group)) for group in tied(attributes(module))][::-1]
+    computed = computed_buffers(module)
+    while todo:
+        _replace(*todo.pop(), computed, settings.mesh)
+    by_submodule = {module.get_submodule(path): boundary for path, boundary in boundaries.items()}
+    for path, submodule in module.named_modules():
+        boundary = by_submodule.get(submodule, inner[submodule].boundary if submodule in inner else None)
+        Part(submodule, settings, path, own_types[submodule], boundary).install()
+        for adapt in ON_PARALLELIZE:
+            adapt(submodule)
+    return module
+
+
+def _replace(group: list[Attribute], layout: Layout, computed: Mapping[str, torch.Tensor], mesh: Mesh) -> None:
+    first, old = group[0], group[0].tensor
+    if isinstance(old, Sharded) and old.mesh is mesh and old.spec.layout == layout:
+        return
+    new: Any = place(computed.get(first.name, old), layout, mesh, as_parameter=not first.is_buffer)
+    if not first.is_buffer:
+        if not isinstance(old, Sharded) and not replaced_name(old):
+            # Libraries mark parameters, such as those that take no weight decay.
+            vars(new).update(vars(old))
+        if old.grad is not None and new.device.type != "meta":
+            new.grad, old.grad = place(old.grad, layout, mesh), None
+    note_replaced(old, first.name)
+    for attribute in group:
+        setattr(attribute.owner, attribute.key, new)
+
+
+@public
+def plan(target: Any, /, *args: Any, **kwargs: Any) -> Plan:
+    """The `Plan` of `target(*args, **kwargs)`, without running or communicating anything.
+
+    `target` is a parallel module or one of its submodules, a `shard_fn`, or a `ShardedModule`.
+    """
+    if not isinstance(target, nn.Module):
+        if not callable(getattr(target, "plan", None)):
+            advice = "Pass a module to sl.parallelize, or a function to sl.shard_fn."
+            raise refuse(f"sl.plan takes a parallel module or a shard_fn, but got a {type(target).__name__}.", advice)
+        return target.plan(*args, **kwargs)
+    if part := part_of(target):
+        return part.traced(part.untraced_forward()).plan(args, kwargs)
+    # A wrapper, such as PEFT's, around a parallel module.
+    return Part(target, settings_of(target), "", {}, None).traced(target.forward).plan(args, kwargs)

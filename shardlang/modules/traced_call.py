@@ -1,0 +1,161 @@
+"""Calls a module as a `shard_fn`: names its arguments, and carries objects and kept tensors in and out."""
+
+from __future__ import annotations
+
+import inspect
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import attrs
+import torch
+from torch import nn
+
+from shardlang import compat, trees
+from shardlang.api.plan import Plan
+from shardlang.api.shard_fn import ShardFn, shard_fn
+from shardlang.errors import Source, refuse
+from shardlang.language.layout import Layout
+from shardlang.language.types import Type
+from shardlang.modules.forward import Conversion, Forward, typed
+from shardlang.modules.kept import KeptTensors, Reread, Snapshot
+from shardlang.modules.objects import Objects, Packed, differs
+from shardlang.modules.patterns import positional_names
+from shardlang.modules.settings import Settings
+from shardlang.runtime.sharded import Sharded
+from shardlang.runtime.spec import Spec
+from shardlang.tracing.builder import Trace, active
+from shardlang.tracing.tracer import Tracer
+
+
+class TracedCall:
+    """`call`, which is `module` or a `forward` of it, as a `shard_fn` that closes over the weights.
+
+    Args:
+        describe: Gives the module's weights and boundaries. It is asked once for each trace.
+        in_place: Whether the module is one of `parallelize`. Then whole results are plain tensors, and tensors
+            that `forward` keeps are put where it kept them.
+        strict: Whether `settings.inputs` was written for this `forward`. If not, a type applies only where it fits.
+    """
+
+    __slots__ = ("_function", "_kept", "_positions", "_typed", "call", "in_place", "module", "settings", "strict")
+
+    def __init__(
+        self,
+        module: nn.Module,
+        call: Callable[..., Any],
+        describe: Callable[[], Forward],
+        settings: Settings,
+        in_place: bool = False,
+        strict: bool = True,
+    ) -> None:
+        self.module, self.call, self.settings, self.in_place, self.strict = module, call, settings, in_place, strict
+        forward = module.forward if call is module else call
+        # A wrapper that takes `*args` hands them to the class's own `forward`.
+        self._positions = positional_names(forward) or positional_names(types.MethodType(type(module).forward, module))
+        self._typed = dict.fromkeys(settings.inputs) if strict else {}
+        self._kept = KeptTensors()
+        self._function = _as_shard_fn(self, describe, forward)
+
+    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        objects = Objects()
+        changes, result, stores, has_objects = self._run(self._function, objects, args, kwargs)
+        if changes and active.trace is not None:
+            what = f"The module changes a {changes[0].kind.__name__}, which it cannot do inside another shard_fn."
+            raise refuse(what, "Call the sharded module directly, and pass its result to the shard_fn.")
+        if has_objects:
+            _, result, stores = objects.unpack((changes, result, stores))
+        if stores:
+            self._kept.replay(stores)
+        return result
+
+    def plan(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Plan:
+        return self._run(self._function.plan, Objects(), args, kwargs)
+
+    def _run(self, function: Any, objects: Objects, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        names = self._positions[: len(args)] + tuple(f"args[{i}]" for i in range(len(self._positions), len(args)))
+        if twice := kwargs.keys() & names:
+            raise TypeError(f"{type(self.module).__name__}.forward() got multiple values for argument {min(twice)!r}")
+        inputs = objects.pack({**self._typed, **dict(zip(names, args)), **kwargs})
+        outermost = self.in_place and active.trace is None
+        if outermost and self.settings.varying_axes and self.settings.mesh.backend.kind == "distributed":
+            inputs = {n: self._as_pieces(x) if type(x) is Packed or not self.strict else x for n, x in inputs.items()}
+        converted: list[nn.Module] = []
+        while True:
+            hidden = self._kept.hide() if outermost else ()
+            try:
+                with self.settings.mesh:
+                    return function(inputs, names, tuple(kwargs), self.module, self.call, outermost)
+            except Reread:
+                self._kept.stop_hiding()
+            except Conversion as conversion:
+                self._convert(conversion, converted, outermost)
+            finally:
+                if hidden:
+                    self._kept.reveal(hidden)
+
+    def _as_pieces(self, tree: Any) -> Any:
+        """Marks each plain tensor as `V`. This process's pieces leave the module as plain tensors, and come back so."""
+        mesh = self.settings.mesh
+
+        def piece(x: Any) -> Any:
+            if type(x) is not torch.Tensor:
+                return x
+            layout = Layout.whole(mesh.backend.shape, x.ndim).with_kind(self.settings.varying_axes, "V")
+            return Sharded(mesh, Spec.of(mesh.backend, layout, [tuple(x.shape)], x.dtype, x.device), [x])
+
+        return trees.map_leaves(piece, tree)
+
+    def _convert(self, conversion: Conversion, converted: list[nn.Module], outermost: bool) -> None:
+        submodule = conversion.submodule
+        if not outermost or submodule in converted:
+            what = f"forward changes the dtype or the device of the weights of a {type(submodule).__name__}."
+            advice = "Convert them before the call, or use a converted copy, such as self.weight.to(dtype)."
+            raise refuse(what, advice, conversion.source) from None
+        converted.append(submodule)
+        getattr(submodule, compat.CONVERT)(conversion.convert)
+
+
+def _writable(leaf: Any) -> Any:
+    return Tracer.of(leaf.builder, leaf.value) if isinstance(leaf, Tracer) else leaf
+
+
+def _typed_where_it_fits(trace: Trace, x: Any, wanted: Any, name: str) -> Any:
+    if not isinstance(x, Tracer) or not isinstance(wanted, Type):
+        return x
+
+    def fits(axis: str | None, kind: str, dim: int) -> bool:
+        have = x.sharding.kind(axis) if axis else ""
+        return (kind == "V" and have == "S") or (kind == "S" and have != "V" and -x.ndim <= dim < x.ndim)
+
+    fitting = Type((axis, p) for axis, p in wanted.entries if fits(trace.mesh.find(axis), p.kind, p.dim))
+    return typed(trace, x, fitting, f"the argument {name}", parameter=True)
+
+
+def _as_shard_fn(traced: TracedCall, describe: Callable[[], Forward], forward: Callable[..., Any]) -> ShardFn:
+    settings = traced.settings
+
+    def run(inputs: dict[str, Any], by_position: Any, by_name: Any, module: nn.Module, call: Any, keep: bool) -> Any:
+        # `module` and `call` are arguments so that the guards watch them.
+        trace, objects = active.trace, Objects()
+        assert trace is not None
+        inputs = objects.unpack(inputs, _writable)
+        if not traced.strict:
+            inputs = {n: _typed_where_it_fits(trace, x, settings.inputs.get(n), n) for n, x in inputs.items()}
+        before, contents = objects.snapshot(), {name: list(trees.leaves(value)) for name, value in inputs.items()}
+        args, kwargs = [inputs[n] for n in by_position], {n: inputs[n] for n in by_name}
+        with Snapshot(trace, [module, call] if keep else []) as state:
+            result = describe().run(trace, call, args, kwargs, state.weights)
+        for name, value in inputs.items():
+            if value is not result and differs(value, contents[name]):
+                advice = "It works on a copy. Return the new value, or keep it in an attribute of an object."
+                raise refuse(f"forward changes the {type(value).__name__} that it is given as {name}.", advice)
+        return objects.changes(before), objects.pack(result), objects.pack(state.stores), bool(objects.by_number)
+
+    run.__name__ = run.__qualname__ = type(traced.module).__name__
+    code = getattr(inspect.unwrap(forward), "__code__", None)
+    in_types = {"inputs": dict(settings.inputs) if traced.strict else {}}
+    body = shard_fn(run, in_types=in_types, **settings.options)._body
+    source = Source(code.co_filename, code.co_firstlineno) if code else body.signature.source
+    signature = attrs.evolve(body.signature, source=source)
+    return ShardFn(attrs.evolve(body, signature=signature, plain_results=traced.in_place))

@@ -226,7 +226,7 @@ def _describe(part: Part) -> Forward:
         if not any(name in known for name in names):
             # The user has sharded this one.
             wanted = Type(e for e in splits_of(layout.type).entries if e[0].casefold() not in settings.fsdp)
-        uses = () if first.is_buffer else uses_of(layout, wanted or Type(), settings.batch_axes)
+        uses = () if first.is_buffer else uses_of(layout, wanted or Type(), settings.fsdp, settings.batch_axes)
         weights.append(Weight(names, value, uses, first.is_buffer, (), False))
     parts = ((path, part_of(submodule)) for path, submodule in module.named_modules())
     return Forward(module, weights, {path: each.boundary for path, each in parts if each and each.boundary})

@@ -69,7 +69,7 @@ def shard_module(
         wanted = one_type(names, placed) or Type()
         layout = stored_layout(first, wanted, settings.fsdp, settings.mesh, evenly=False)
         value = place(sources.get(first.name, first.tensor), layout, settings.mesh)
-        uses = uses_of(layout, wanted, {} if first.is_buffer else settings.batch_axes)
+        uses = uses_of(layout, wanted, *(((), {}) if first.is_buffer else (settings.fsdp, settings.batch_axes)))
         saved_as = dict.fromkeys(key for name in names for key in saved.get(id(originals[name]), ()))
         every_name = tuple(dict.fromkeys([*names, *saved_as]))
         weights.append(Weight(every_name, value, uses, first.is_buffer, tuple(saved_as), is_blank(value)))

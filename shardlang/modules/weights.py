@@ -111,13 +111,15 @@ def stored_layout(weight: Attribute, wanted: Type, fsdp: Sequence[str], mesh: Me
     return next(layout for layout, size in zip(layouts, sizes) if size <= _TOLERATED_PADDING * min(sizes))
 
 
-def uses_of(stored: Layout, wanted: Type, batch_axes: Mapping[str, str]) -> tuple[Type, ...]:
+def uses_of(stored: Layout, wanted: Type, fsdp: Sequence[str], batch_axes: Mapping[str, str]) -> tuple[Type, ...]:
     """The types that take a parameter, one after another, from how it is stored to how `forward` sees it.
 
     `batch_axes` are those along which each rank has data of its own, each with its kind: `S` or `V`.
     """
     splits = splits_of(wanted)
     gathered = [axis for axis in stored.type_on(stored.axes("S")) if axis not in splits]
+    # An axis that the mesh lacks is named all the same, so that the plan lists it as dropped.
+    gathered += [axis for axis in fsdp if axis not in splits and not stored.mesh.find(axis)]
     cast = [axis for axis, placement in wanted.entries if placement.kind == "R"]
     # Casting before the gather means that replicas reduce a shard of the gradient, not all of it. Casting first
     # along V means that they reduce the weight's own gradient, whose shape is the same for ragged pieces.

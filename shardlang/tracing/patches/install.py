@@ -32,11 +32,12 @@ _installed = contextlib.ExitStack()
 _tracing_threads = 0
 
 
-class _Inlining(threading.local):
-    on = False
+class _Thread(threading.local):
+    patched = False
+    inlines_checkpoints = False
 
 
-_inlining = _Inlining()
+_thread = _Thread()
 
 
 def _traced() -> Trace | None:
@@ -58,7 +59,7 @@ def _region(trace: Trace) -> Iterator[None]:
 
 def _generator(*args: Any, **kwargs: Any) -> Iterator[None]:
     if (trace := _traced()) is None:
-        yield from [None] if _inlining.on else _real_generator(*args, **kwargs)
+        yield from [None] if _thread.inlines_checkpoints else _real_generator(*args, **kwargs)
         return
     # Releases differ in how they pass it.
     if kwargs.get("context_fn", args[2]) is not _checkpoint.noop_context_fn:
@@ -90,7 +91,7 @@ def _reentrant(trace: Trace, function: Callable[..., Any], args: tuple[Any, ...]
 def _apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     # A native `apply` binds keywords itself, and comes back as an alias does.
     if (trace := _traced()) is None or (kwargs and compat.NATIVE_APPLY):
-        if _inlining.on and cls is _checkpoint.CheckpointFunction:
+        if _thread.inlines_checkpoints and cls is _checkpoint.CheckpointFunction:
             with torch.set_grad_enabled(torch.is_grad_enabled() and _has_gradient(args[2:])):
                 return args[0](*args[2:])
         return super(compat.FunctionBase, cls).apply(*args, **kwargs)
@@ -130,6 +131,15 @@ def _drawing(real: Callable[..., Any], name: str) -> Callable[..., Any]:
     return call
 
 
+def _get_stance(stance: Any) -> str:
+    """Has a function under `torch.compile` run as the plain one. `set_stance` would do that on every thread."""
+    return "force_eager" if _thread.patched else vars(stance)["stance"]
+
+
+def _set_stance(stance: Any, name: str) -> None:
+    vars(stance)["stance"] = name
+
+
 _SEEDING = "Call mesh.manual_seed(n) outside the shard_fn."
 _GLOBAL_STATE = [
     *((torch, f"set_default_{name}", "Pass dtype=, or set it around the call.") for name in ("dtype", "tensor_type")),
@@ -161,24 +171,25 @@ def _install() -> None:
     _patch(hooks, "__enter__", _refusing(hooks.__enter__, "saved_tensors_hooks or save_on_cpu", advice))
     for owner, name, advice in _GLOBAL_STATE:
         _patch(owner, name, _refusing(getattr(owner, name), f"{owner.__name__}.{name}", advice))
-    if compat.compiler_is_loaded():
-        # A compiled function is traced as the plain one. Within a compiled caller the stance cannot be changed.
-        with contextlib.suppress(RuntimeError):
-            _installed.enter_context(torch.compiler.set_stance("force_eager"))
+    if stance := compat.stance_class():
+        _patch(stance, "stance", property(_get_stance, _set_stance))
     for module, name in _PYTHON_DRAWS:
         _patch(module, name, _drawing(getattr(module, name), f"{module.__name__}.{name}"))
 
 
 @contextlib.contextmanager
 def patched() -> Iterator[None]:
+    """Keeps the patches installed. The first thread to enter installs them, and the last to leave removes them."""
     global _tracing_threads
     with _lock:
         if not _tracing_threads:
             _install()
         _tracing_threads += 1
+    before, _thread.patched = _thread.patched, True
     try:
         yield
     finally:
+        _thread.patched = before
         with _lock:
             _tracing_threads -= 1
             if not _tracing_threads:
@@ -188,9 +199,9 @@ def patched() -> Iterator[None]:
 @contextlib.contextmanager
 def checkpoints_inlined() -> Iterator[None]:
     """On this thread a checkpoint is a plain call, so backward runs nothing of the function again."""
-    before, _inlining.on = _inlining.on, True
+    before, _thread.inlines_checkpoints = _thread.inlines_checkpoints, True
     try:
         with patched():
             yield
     finally:
-        _inlining.on = before
+        _thread.inlines_checkpoints = before

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import types
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -16,7 +17,8 @@ import torch
 from shardlang.errors import ShardTypeError
 
 _T = TypeVar("_T")
-_real = torch.compiler.is_compiling
+_function = torch.compiler.is_compiling
+_real = types.FunctionType(_function.__code__, _function.__globals__)
 _lock = threading.Lock()
 _tracing_threads = 0
 
@@ -34,12 +36,18 @@ def _is_compiling() -> bool:
     return _thread.answer or _real()
 
 
+def _replacement(answer: Callable[[], bool] = _is_compiling) -> bool:
+    """Its code runs with PyTorch's globals, so it gets what it needs as a default."""
+    return answer()
+
+
 @contextlib.contextmanager
 def _answering(answer: bool) -> Iterator[None]:
     global _tracing_threads
     with _lock:
         _tracing_threads += 1
-        torch.compiler.is_compiling = _is_compiling
+        # Dynamo knows the function by identity, from tables that it may build right now. So only its code changes.
+        _function.__defaults__, _function.__code__ = _replacement.__defaults__, _replacement.__code__
     _thread.answer, _thread.asked = answer, False
     try:
         yield
@@ -48,7 +56,7 @@ def _answering(answer: bool) -> Iterator[None]:
         with _lock:
             _tracing_threads -= 1
             if not _tracing_threads:
-                torch.compiler.is_compiling = _real
+                _function.__code__, _function.__defaults__ = _real.__code__, None
 
 
 def retry_as_compiling(trace: Callable[[], _T]) -> _T:

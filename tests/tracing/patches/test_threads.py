@@ -75,3 +75,31 @@ def test_threads_share_one_cached_function_and_keep_their_meshs_streams():
 def test_a_tracer_is_refused_on_a_thread_that_the_function_starts():
     with ThreadPoolExecutor(1) as pool, sl.Mesh.simulated({"tp": 2}), pytest.raises(sl.ShardTypeError, match="thread"):
         sl.shard_fn(lambda x: pool.submit(torch.sin, x).result(WAIT))(torch.ones(2))
+
+
+def test_torch_compile_still_compiles_on_another_thread_during_a_trace():
+    runs = []
+
+    def backend(graph, _):
+        return lambda *args: runs.append(threading.get_ident()) or graph(*args)
+
+    @torch.compile(backend=backend, fullgraph=True)
+    def compiled(x):
+        return x * 2 if torch.compiler.is_compiling() else x + x
+
+    def beside():
+        with torch.compiler.set_stance("force_eager"):
+            compiled(torch.ones(2))
+        compiled(torch.ones(2))
+        return threading.get_ident()
+
+    def fn(x):
+        others.append(pool.submit(beside).result(WAIT))
+        return compiled(x)
+
+    others = []
+    with ThreadPoolExecutor(1) as pool, sl.Mesh.simulated({"tp": 2}):
+        assert sl.shard_fn(fn)(torch.ones(2)).full().tolist() == [2, 2]
+    assert runs == others[:1]
+    compiled(torch.ones(2))
+    assert runs[1:] == [threading.get_ident()]

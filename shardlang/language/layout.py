@@ -114,7 +114,8 @@ def resolve(wanted: Type, current: Layout, shape: Sequence[int], subject: str) -
         kinds[mesh.axes.index(axis)] = placement.kind
         if placement.kind == "S":
             named[placement.dim].append(Split(axis, mesh.size(axis), placement.blocks))
-    layout = Layout(mesh, tuple(kinds), tuple(_nest(o, n, touched) for o, n in zip(current.splits, named)))
+    nests = (_nest(old, new, touched) for old, new in zip(current.splits, named))
+    layout = Layout(mesh, tuple(kinds), tuple(_fit_blocks(n, nest, touched) for n, nest in zip(shape, nests)))
     for dim, (n, splits) in enumerate(zip(shape, layout.splits)):
         if local_sizes(n, splits) is None:
             raise refuse(
@@ -141,3 +142,12 @@ def _nest(old: Splits, named: list[Split], touched: set[str]) -> Splits:
         else:
             nest.insert(at, split)
     return tuple(nest)
+
+
+def _fit_blocks(n: int, nest: Splits, touched: set[str]) -> Splits:
+    """An axis that the type leaves out becomes a plain split if its blocks do not divide its new chunks."""
+    fitted: Splits = ()
+    for split in nest:
+        keeps_blocks = split.axis in touched or local_sizes(n, (*fitted, split)) is not None
+        fitted += (split if keeps_blocks else Split(split.axis, split.ways),)
+    return fitted

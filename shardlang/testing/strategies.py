@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -74,19 +74,21 @@ def types(mesh: Mesh, ndim: int | Sequence[int], *, kinds: str = "IRPS") -> Sear
         raise refuse(f"No placement of kinds={kinds!r} fits a tensor of {len(sizes)} dimensions.")
 
     def type_(draw: Any) -> Type:
-        return chosen_type(lambda options: draw(st.sampled_from(options)), mesh, sizes, kinds)
+        return chosen_type(lambda options: draw(st.sampled_from(options)), mesh.shape, sizes, kinds)
 
     return st.composite(type_)()
 
 
-def chosen_type(choose: Callable[[list[Any]], Any], mesh: Mesh, sizes: Sequence[int | None], kinds: str) -> Type:
-    """Draws one type for the `types` strategy, using `choose`. A dimension whose size is None gets no `blocks`."""
-    entries, nests, axes = [], dict[int, tuple[Split, ...]](), list(mesh.shape)
+def chosen_type(
+    choose: Callable[[list[Any]], Any], ways: Mapping[str, int], sizes: Sequence[int | None], kinds: str
+) -> Type:
+    """Draws a type for the axes whose sizes are in `ways`. A dimension whose size is None gets no `blocks`."""
+    entries, nests, axes = [], dict[int, tuple[Split, ...]](), list(ways)
     while axes:
         axes.remove(axis := choose(axes.copy()))
         placement = Placement(choose([kind for kind in "ISRSPVS" if kind in kinds and (sizes or kind != "S")]))
         if placement.kind == "S":
-            dim, split = choose(list(range(len(sizes)))), functools.partial(Split, axis, mesh.shape[axis])
+            dim, split = choose(list(range(len(sizes)))), functools.partial(Split, axis, ways[axis])
             nest, size = nests.get(dim, ()), sizes[dim]
             fitting = [b for b in _BLOCKS if size is not None and local_sizes(size, (*nest, split(b)))]
             blocks = choose([ONE_BLOCK] * (2 * len(fitting) or 1) + fitting)

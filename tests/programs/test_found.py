@@ -90,3 +90,15 @@ def test_backward_from_one_result_of_a_checkpoint_treats_empty_shards_like_the_r
         return checkpoint(lambda x, w: (x.sin(), w.sin()), x.cos(), w, use_reentrant=False)
 
     hold(program, {"dp": 2}, [Stored((1, 3), "<dp: S(0)>"), Stored((3,), "<dp: S(0)>")])
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_an_axis_that_a_type_leaves_out_drops_blocks_that_no_longer_fit(traced):
+    def program(x):
+        return sl.reshard(x, "<cp: S(0), dp: S(0)>")
+
+    shape, stored = {"dp": 2, "tp": 2, "cp": 2}, "<dp: S(0), tp: S(0, blocks=3)>"
+    x = sl.shard(torch.arange(6), stored, sl.Mesh.simulated(shape))
+    y = (sl.shard_fn(program) if traced else program)(x)
+    assert y.type == sl.Type("<cp: S(0), dp: S(0), tp: S(0)>") and y.full().tolist() == [*range(6)]
+    hold(program, shape, [Stored((6, 2), stored)])

@@ -1,16 +1,19 @@
 """Random programs have one device's values and gradients."""
 
 import collections
+import random
 
 import pytest
 from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
 
 import shardlang as sl
+from shardlang.language.layout import Layout, resolve
 from tests.programs import generator, real_ranks
 from tests.programs.faults import outcome, smallest
 from tests.programs.program import Program
 from tests.programs.promise import values
+from tests.programs.writer import Writer
 
 SEEDS = st.integers(0, 2**32)
 # A smaller seed is no simpler a program, so `smallest` does the shrinking.
@@ -70,3 +73,10 @@ def test_a_program_prints_as_a_script_that_reproduces_it():
     script = repr(program).replace("\nhold(", "\nrecord(")
     exec(script, {"record": lambda function, *rest, **options: held.append((*rest, options))})
     assert held == [(program.mesh, program.arguments, program.rtol, program.options)]
+
+
+def test_the_blocks_of_a_generated_type_fit_without_its_varying_axes():
+    mesh = sl.Mesh.abstract({"dp": 2, "tp": 2, "cp": 2})
+    writer, whole = Writer(random.Random(0), mesh, ["dp"], []), Layout.whole(mesh.backend.shape, 1)
+    types = [sl.Type(writer.full_type([18], ["dp"])) for _ in range(2000)]
+    assert sum("blocks" in str(resolve(type, whole, [18], "The value")) for type in types) > 100

@@ -124,8 +124,8 @@ class Writer:
 
     def full_type(self, shape, varying=()):
         """The entries of a type that places every axis but `varying`."""
-        drawn = chosen_type(self.choice, self.mesh, shape, "IRPS")
-        return [entry for entry in drawn.entries if entry[0] not in varying]
+        ways = {axis: size for axis, size in self.mesh.shape.items() if axis not in varying}
+        return list(chosen_type(self.choice, ways, shape, "IRPS").entries)
 
     def some_type(self, shape, varying=()):
         """A type that a value of `shape` can be given, whatever its layout."""

@@ -172,8 +172,6 @@ def saved_tensors_hooks_in_force() -> Any:
 graph_task_id = _C._current_graph_task_id
 backward_keeps_graph = _C._autograd._get_current_graph_task_keep_graph
 at_end_of_backward = torch.autograd.Variable._execution_engine.queue_callback
-_HOLDERS_OF_A_GRADIENT = 2 if torch.__version__ < "2.12" else 1
-"""The references that autograd itself has to the argument of a `backward`."""
 
 
 def in_backward() -> bool:
@@ -183,6 +181,11 @@ def in_backward() -> bool:
 def autograd_clock() -> int:
     """The number that this thread's next autograd node gets."""
     return _C._autograd._get_sequence_nr()
+
+
+def node_number(node: Any) -> int:
+    """What `autograd_clock` showed when the node was made."""
+    return node._sequence_nr()
 
 
 def running_node() -> tuple[str, int]:
@@ -195,13 +198,11 @@ def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
-def shares_memory(tensor: Any) -> bool:
-    """Whether anything else holds this gradient or its storage, apart from a base that only it keeps alive."""
+def reference_counts(tensor: Any) -> list[int]:
+    """How many references Python and C++ have to a tensor and to its base, and how many tensors use its storage."""
     held = [tensor] if tensor._base is None else [tensor, tensor._base]
-    # A view holds its base, and the storage object that is made to ask holds the storage.
-    if any(t._use_count() > (_HOLDERS_OF_A_GRADIENT if t is tensor else 2) for t in held):
-        return True
-    return _C._storage_Use_Count(tensor.untyped_storage()._cdata) > len(held) + 1
+    counts = [count for t in held for count in (sys.getrefcount(t), t._use_count())]
+    return [*counts, _C._storage_Use_Count(tensor.untyped_storage()._cdata)]
 
 
 # Collectives, DeviceMesh and DTensor
@@ -246,9 +247,19 @@ def dtensor_maker(device_mesh: DeviceMesh, placements: Any, like: torch.Tensor) 
 # The compiler
 
 
-def compiler_is_loaded() -> bool:
-    """Whether any function can be under `torch.compile` yet."""
-    return "torch._dynamo" in sys.modules
+def stance_class() -> Any:
+    """The class of the compiler's process-wide stance, or None while no function can be under `torch.compile`."""
+    return getattr(sys.modules.get("torch._dynamo.eval_frame"), "DynamoStance", None)
+
+
+def forget_compiled(function: Any) -> None:
+    """Drops what Dynamo has compiled for a function. The garbage collector cannot see into that cache."""
+    _C._dynamo.eval_frame.reset_code(function.__code__)
+
+
+def saved_tensor_slots(node: Any) -> Any:
+    """A custom function's saved tensors, each as an object whose `register_hooks` takes a pack and an unpack hook."""
+    return node._raw_saved_tensors
 
 
 def keep_every_call(op: OpOverload) -> None:

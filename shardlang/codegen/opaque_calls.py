@@ -8,68 +8,56 @@ from __future__ import annotations
 
 import functools
 import itertools
+import json
 import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import attrs
 import torch
 
 from shardlang import compat
 from shardlang.communication.autograd_functions import Runner, Wait
 from shardlang.communication.bucket_buffer import Tensors
+from shardlang.communication.shared_memory import shares_memory
 from shardlang.language.layout import Shape
 
 Form = tuple[Shape, torch.dtype, torch.device]
 
 
-@attrs.frozen(eq=False)
-class _OpaqueCall:
-    run: Callable[[Tensors], Tensors]
-    results: Sequence[Form]
-
-
-_calls: weakref.WeakValueDictionary[int, _OpaqueCall] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
+_programs: weakref.WeakValueDictionary[int, OpaqueCalls] = weakref.WeakValueDictionary()
 _streams: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-"""The random streams of a call, by the number on its ticket."""
+"""The random streams of a call, by the number in its handle."""
 _handles: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-"""Keeps them for as long as the ticket's storage lives."""
+"""Keeps those streams for as long as the handle's storage lives."""
 
 
-def _call(call_id: int, forms: str, token: torch.Tensor, tensors: Tensors) -> list[torch.Tensor]:
-    """The compiler takes each result to be contiguous, and to have memory of its own. The last is a new baton."""
+def _call(index: int, forms: str, token: torch.Tensor, tensors: Tensors) -> list[torch.Tensor]:
+    """The compiler takes each result to be contiguous, and to have memory of its own. The last is the next token."""
     seen, results = {id(tensor.untyped_storage()) for tensor in tensors}, []
-    for result in _calls[call_id].run(tensors):
+    for result in _programs[token.tolist()[0]].functions[index](tensors):
         storage = result.untyped_storage()
         own = id(storage) not in seen and result.is_contiguous() and storage.nbytes() == result.nbytes
         seen.add(id(storage))
         results.append(result if own else result.clone(memory_format=torch.contiguous_format))
-    return [*results, torch.empty_like(token)]
+    return [*results, token.clone()]
 
 
-def _call_on_fakes(call_id: int, forms: str, token: torch.Tensor, tensors: Tensors) -> list[torch.Tensor]:
-    results = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype, device in _calls[call_id].results]
+def _call_on_fakes(index: int, forms: str, token: torch.Tensor, tensors: Tensors) -> list[torch.Tensor]:
+    results = [
+        torch.empty(shape, dtype=getattr(torch, dtype.removeprefix("torch.")), device=device)
+        for shape, dtype, device in json.loads(forms)
+    ]
     return [*results, torch.empty_like(token)]
 
 
 _library = torch.library.Library("shardlang", "FRAGMENT")
-_library.define("call(int site, str forms, Tensor baton, Tensor[] tensors) -> Tensor[]")
+_library.define("call(int index, str forms, Tensor token, Tensor[] tensors) -> Tensor[]")
 _library.impl("call", _call, "CompositeExplicitAutograd")
 _library.impl("call", torch.library.fallthrough_kernel, "Autograd")
 torch.library.register_fake("shardlang::call", _call_on_fakes, lib=_library)
 compat.keep_every_call(torch.ops.shardlang.call.default)
-
-
-def rng_handle(streams: Any) -> torch.Tensor:
-    """A tensor that stands for a call's random streams. So does a copy, which a saved-tensor hook may make."""
-    number = next(_numbers)
-    tensor = torch.full((1,), number, device="cpu")
-    if streams is not None:
-        _streams[number] = streams
-        _handles[tensor.untyped_storage()] = streams
-    return tensor
 
 
 def _form(tensor: torch.Tensor) -> Form:
@@ -80,21 +68,33 @@ class OpaqueCalls:
     """Makes the opaque calls of one program while the compiler traces it, and keeps them alive."""
 
     def __init__(self) -> None:
-        self._own: list[_OpaqueCall] = []
+        self.number = next(_numbers)
+        _programs[self.number] = self
+        self.functions: list[Callable[[Tensors], Tensors]] = []
         self.token: torch.Tensor | None = None
-        """Each call takes it from the one before. Inductor keeps effects, but only data keeps them in order."""
+        """The handle, which each call takes from the one before. Only data keeps Inductor from reordering them."""
+
+    def handle(self, streams: Any) -> torch.Tensor:
+        """A tensor of two numbers, which name this program and one call's random streams. A copy serves as well.
+
+        The program's number is data, so equal programs have equal text, and share what the compiler caches.
+        """
+        number = next(_numbers)
+        tensor = torch.tensor([self.number, number], device="cpu")
+        if streams is not None:
+            _streams[number] = streams
+            _handles[tensor.untyped_storage()] = streams
+        return tensor
 
     def call(self, run: Callable[[Tensors], Tensors], tensors: Tensors, results: Sequence[Form]) -> Tensors:
-        number = next(_numbers)
-        self._own.append(_OpaqueCall(run, results))
-        _calls[number] = self._own[-1]
-        # The compiler's cache on disk tells programs apart by their text, so the forms are spelled out.
-        arguments = number, repr(results), self.token, [tensor.detach() for tensor in tensors]
+        """Puts `run(tensors)` into the graph. `results` has the shape, dtype and device of each result."""
+        self.functions.append(run)
+        arguments = len(self.functions) - 1, json.dumps(results, default=str), self.token, [t.detach() for t in tensors]
         *returned, self.token = torch.ops.shardlang.call.default(*arguments)
         return returned
 
     def step(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """One of the functions in `steps`, on routes that are opaque."""
+        """Wraps a reshard's autograd function, so that its forward and backward transfers become opaque calls."""
 
         def hidden(runner: Runner | None) -> Runner | None:
             return runner if runner is None or runner.buckets[0].first.action == "none" else _OpaqueRunner(self, runner)
@@ -183,11 +183,11 @@ class _OpaqueOp(torch.autograd.Function):
 def _own(kernel: Callable[[], Tensors]) -> Tensors:
     """The compiler writes into a result's memory, so one that the kernel still holds is copied."""
     results = [result.detach() for result in kernel()]
-    return [result.clone() if compat.shares_memory(result) else result for result in results]
+    return [result.clone() if shares_memory(result) else result for result in results]
 
 
 def _eagerly(function: Any, args: Tensors, flags: Sequence[bool], backward: bool = False) -> tuple[Tensors, Tensors]:
-    """The inputs that have a gradient, and the outputs. The first argument is the ticket."""
+    """Runs `function` with autograd. Returns the differentiable inputs, and the outputs. `args[0]` is the handle."""
 
     def save(tensor: torch.Tensor) -> torch.Tensor:
         # A kernel's backward may write into what it saved, and the compiler takes its operands to stay as they are.
@@ -196,4 +196,4 @@ def _eagerly(function: Any, args: Tensors, flags: Sequence[bool], backward: bool
 
     with compat.plain_eager(), torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor):
         inputs = [arg.detach().requires_grad_(flag) for arg, flag in zip(args[1:], flags[1:])]
-        return [x for x in inputs if x.requires_grad], function(_streams.get(int(args[0])), *inputs)
+        return [x for x in inputs if x.requires_grad], function(_streams.get(int(args[0][1])), *inputs)

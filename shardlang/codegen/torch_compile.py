@@ -2,39 +2,115 @@
 
 from __future__ import annotations
 
+import collections
+import functools
 import itertools
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from shardlang import compat
-from shardlang.codegen.opaque_calls import OpaqueCalls, rng_handle
+from shardlang.codegen.opaque_calls import OpaqueCalls
 from shardlang.codegen.python import Code, generate
 from shardlang.communication.backend import Backend
+from shardlang.communication.regather import check_unchanged, version_of
 from shardlang.graph.nodes import Graph
+
+MOST_STRIDES = 4
+"""For how many sets of its inputs' strides a program is compiled. Inputs with further strides are made contiguous."""
+
+_programs: weakref.WeakValueDictionary[int, Callable[..., Any]] = weakref.WeakValueDictionary()
 
 
 class CompiledRanks:
     """Dynamo sees one call. AOTAutograd traces through it, so nothing in it can break the graph."""
 
     def __init__(self, backend: Backend, graphs: Sequence[Graph], name: str) -> None:
-        opaque_calls = OpaqueCalls()
-        codes = [generate(graph, backend, coords, name, opaque_calls) for graph, coords in zip(graphs, backend.coords)]
+        self.opaque_calls = calls = OpaqueCalls()
+        codes = [generate(graph, backend, coords, name, calls) for graph, coords in zip(graphs, backend.coords)]
         constants = [code.constants() for code in codes]
         self.constants = [tensor for own in constants for tensor in own.values()]
-        self.no_streams = rng_handle(None)
-        self.function = _compiled(_flat_function(backend, opaque_calls, graphs, codes, constants))
+        self.no_streams = calls.handle(None)
+        self.program = _programs[calls.number] = _flat_function(backend, calls, graphs, codes, constants)
+        self.by_strides: dict[Any, Callable[..., Any]] = {}
         self.stops = list(itertools.accumulate(len(graph.outputs) for graph in graphs))
 
     def __call__(self, streams: Any, inputs: Sequence[Sequence[torch.Tensor]]) -> list[Any]:
-        rng = self.no_streams if streams is None else rng_handle(streams)
-        outputs = self.function(rng, *itertools.chain(*inputs), *self.constants)
-        for output in outputs if streams is not None else ():
-            if output.grad_fn is not None:
-                # Backward draws again, and a saved-tensor hook may have kept only a copy of the ticket.
-                output.grad_fn.metadata["random streams"] = streams
+        tensors = list(itertools.chain(*inputs))
+        strides = tuple([tensor.stride() for tensor in tensors])
+        if strides not in self.by_strides and len(self.by_strides) >= MOST_STRIDES:
+            tensors = [_contiguous(tensor) for tensor in tensors]
+            strides = tuple([tensor.stride() for tensor in tensors])
+        if strides not in self.by_strides:
+            self.by_strides[strides] = self._compile()
+        handle = self.no_streams if streams is None else self.opaque_calls.handle(streams)
+        start = compat.autograd_clock()
+        outputs = self.by_strides[strides](handle, *tensors, *self.constants)
+        if (node := _compiled_node(outputs, start)) is not None:
+            # Backward makes opaque calls and draws again, perhaps after the cache has forgotten this program.
+            node.metadata["shardlang"] = self.opaque_calls, streams
+            _check_saved_views(node, [*tensors, *self.constants, *outputs])
         return [outputs[start:stop] for start, stop in zip([0, *self.stops], self.stops)]
+
+    def _compile(self) -> Callable[..., Any]:
+        # Dynamo keeps its cache, and counts recompiles, by code object. So each compilation gets one of its own.
+        scope: dict[str, Any] = {"run": _run, "number": self.opaque_calls.number}
+        exec("def shard_fn(*tensors): return run(number, *tensors)", scope)
+        weakref.finalize(self, compat.forget_compiled, scope["shard_fn"])
+        return torch.compile(scope["shard_fn"], fullgraph=True, dynamic=False)
+
+
+@torch.compiler.allow_in_graph
+def _run(number: int, *tensors: torch.Tensor) -> Any:
+    """The compiler never lets go of a function that it has seen, so it is given only a program's number."""
+    return _programs[number](*tensors)
+
+
+def _contiguous(tensor: torch.Tensor) -> torch.Tensor:
+    """Unlike `contiguous()`, this also settles the strides of dimensions of size 1, which Dynamo compares too."""
+    usual = torch.empty(tensor.shape, device="meta").stride()
+    return tensor if tensor.stride() == usual else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _compiled_node(outputs: Sequence[torch.Tensor], start: int) -> Any:
+    """The autograd node of the compiled call that began at `start`, if any. An output may be a view, or an input."""
+    for output in outputs:
+        node = output.grad_fn
+        while node is not None and node.next_functions and compat.node_number(node) >= start:
+            if isinstance(node, torch.autograd.function.BackwardCFunction):
+                return node
+            node = node.next_functions[0][0]
+    return None
+
+
+def _check_saved_views(node: Any, tensors: Sequence[torch.Tensor]) -> None:
+    """Has backward raise, as eager PyTorch does, if it needs one of `tensors` that has since been written into.
+
+    Inductor saves views that have version counters of their own, so autograd would not notice such a write.
+    """
+    if compat.saved_tensors_are_hooked():
+        # The hooks own the saved tensors, and eager PyTorch does not check those either.
+        return
+    owners = collections.defaultdict(list)
+    for tensor in tensors:
+        owners[tensor.untyped_storage()].append(tensor)
+    for slot, saved in zip(compat.saved_tensor_slots(node), node.saved_tensors):
+        aliases = owners.get(saved.untyped_storage())
+        if aliases and not any(saved is alias for alias in aliases):
+            slot.register_hooks(functools.partial(_pack, aliases), _unpack)
+
+
+def _pack(aliases: Sequence[torch.Tensor], saved: torch.Tensor) -> Any:
+    return saved.detach(), [(alias.detach(), version_of(alias)) for alias in aliases]
+
+
+def _unpack(packed: Any) -> torch.Tensor:
+    saved, versions = packed
+    for alias, version in versions:
+        check_unchanged(alias, version)
+    return saved
 
 
 def _flat_function(
@@ -52,10 +128,3 @@ def _flat_function(
             return tuple(out for outputs in backend.run(functions, inputs) for out in outputs)
 
     return program
-
-
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    # Dynamo keeps its cache, and counts recompiles, by code object. So each program gets one of its own.
-    scope = {"program": torch.compiler.allow_in_graph(function)}
-    exec("def shard_fn(*tensors): return program(*tensors)", scope)
-    return torch.compile(scope["shard_fn"], fullgraph=True, dynamic=False)

@@ -22,15 +22,15 @@ _released: weakref.WeakKeyDictionary[Any, tuple[Released, int, torch.dtype, int]
 """By storage: who can make it again, which of its tensors it is, and that tensor's dtype and offset."""
 
 
-def _version(tensor: torch.Tensor) -> int:
+def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else compat.version(tensor)
 
 
-def _check_unchanged(tensor: torch.Tensor, version: int) -> None:
-    if _version(tensor) != version:
+def check_unchanged(tensor: torch.Tensor, version: int) -> None:
+    if version_of(tensor) != version:
         raise RuntimeError(
             "one of the variables needed for gradient computation has been modified by an inplace operation: "
-            f"a {tensor.dtype} {list(tensor.shape)} is at version {_version(tensor)}; expected version {version}"
+            f"a {tensor.dtype} {list(tensor.shape)} is at version {version_of(tensor)}; expected version {version}"
         )
 
 
@@ -39,7 +39,7 @@ class Released:
 
     def __init__(self, runner: Runner, shards: Tensors, once: bool) -> None:
         self.runner, self.once = runner, once
-        self.shards = [(shard.detach(), _version(shard)) for shard in shards]
+        self.shards = [(shard.detach(), version_of(shard)) for shard in shards]
         self.readers = len(runner.buckets)
         """The local ranks whose backward would still find it gathered."""
         self.saved: set[int] = set()
@@ -58,7 +58,7 @@ class Released:
             raise refuse("Trying to backward through the graph a second time, after its tensors were freed.", advice)
         self.wait, self.backward_pass = self.runner.start([shard for shard, _ in self.shards]), compat.graph_task_id()
         for index, (shard, version) in enumerate(self.shards):
-            if _version(shard) != version:
+            if version_of(shard) != version:
                 self._note_change(index)
         if self.once and not compat.backward_keeps_graph():
             self.shards = []
@@ -69,12 +69,12 @@ class Released:
         copies = range(index % parts, len(self.shards), parts)
         if self.saved.isdisjoint(copies):
             # Another rank may read it, and cannot tell.
-            _check_unchanged(*self.shards[index])
+            check_unchanged(*self.shards[index])
         self.changed |= dict.fromkeys(copies, self.shards[index])
 
     def get(self, index: int) -> torch.Tensor:
         if index in self.changed:
-            _check_unchanged(*self.changed[index])
+            check_unchanged(*self.changed[index])
         if self.wait:
             self.tensors, self.wait = self.wait(), None
         if not self.tensors:
@@ -107,7 +107,7 @@ def _pack(outer: Any, events: _Events, tensor: torch.Tensor) -> Any:
     if outer:
         return outer[1], outer[0](tensor)
     # Autograd does not check what passes through hooks.
-    return _as_saved, tensor.detach(), _version(tensor)
+    return _as_saved, tensor.detach(), version_of(tensor)
 
 
 def _view_of(
@@ -121,7 +121,7 @@ def _view_of(
 
 
 def _as_saved(tensor: torch.Tensor, version: int) -> torch.Tensor:
-    _check_unchanged(tensor, version)
+    check_unchanged(tensor, version)
     return tensor
 
 

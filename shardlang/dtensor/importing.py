@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 from shardlang import compat
 from shardlang.communication.backend import Backend
 from shardlang.communication.local_transfer import check_first_order
+from shardlang.communication.shared_memory import shares_memory
 from shardlang.dtensor.conversion import REMEMBERED, Lacking, Wrapper, axes_in, check_fits
 from shardlang.dtensor.placements import exportable, layout_of, placements_of
 from shardlang.errors import refuse
@@ -104,7 +105,7 @@ class _Import(torch.autograd.Function):
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[DTensor, None]:
         check_first_order()
         # Autograd stores a new DTensor as .grad without a copy, even if its local tensor is also another gradient.
-        if ctx.leaf and compat.shares_memory(gradient):
+        if ctx.leaf and shares_memory(gradient):
             gradient = gradient.clone()
         return ctx.importer.gradient(gradient), None
 

@@ -1,5 +1,7 @@
 """`compile=True` gives Inductor one graph, which makes the plan's calls and has the values of one device."""
 
+import gc
+
 import attrs
 import pytest
 import torch
@@ -8,6 +10,8 @@ from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 import shardlang as sl
+from shardlang.codegen.opaque_calls import OpaqueCalls
+from shardlang.codegen.torch_compile import MOST_STRIDES
 from shardlang.examples import llama
 from tests.passes.test_unalias import Scaled
 from tests.reference import agrees, randn
@@ -123,3 +127,73 @@ def test_a_module_can_be_compiled():
     result = sl.shard_module(module, {"weight": "<dp: S(0)>"}, mesh=DP, compile=True)(x)
     assert_one_graph()
     torch.testing.assert_close(result.full(), expected)
+
+
+def through_views(x, w, bias):
+    """Backward reads views of `x`, of `w` and of the result, and does not read `bias`."""
+    return (F.linear(x, w[:2]) + bias).flatten().exp().view(-1, 3, 2)
+
+
+def write_before_backward(mesh, compile):
+    fn, outcomes = sl.shard_fn(through_views, compile=compile), {}
+    for written in ("x", "w", "bias", "result"):
+        whole = {"x": randn(4, 3, 6), "w": randn(4, 6), "bias": randn(2)}
+        values = sl.shard(whole, {"x": "<dp: S(0)>", "w": "<dp: I>", "bias": "<dp: I>"}, mesh)
+        values["result"] = fn(**values)
+        with torch.no_grad():
+            for shard in values[written].shards:
+                shard.mul_(2)
+        try:
+            values["result"].full().sum().backward()
+        except RuntimeError as error:
+            assert "inplace" in str(error)
+            outcomes[written] = "raises"
+        else:
+            (expected,) = torch.autograd.grad(through_views(**whole).sum(), whole["w"])
+            torch.testing.assert_close(values["w"].grad.full(), expected)
+            outcomes[written] = "right"
+    return outcomes
+
+
+def test_a_write_between_forward_and_backward_raises_if_backward_reads_the_tensor():
+    expected = {"x": "raises", "w": "raises", "bias": "right", "result": "raises"}
+    assert write_before_backward(DP, compile=False) == write_before_backward(DP, compile=True) == expected
+
+
+def test_one_shape_may_come_with_any_number_of_strides():
+    fn, mesh = sl.shard_fn(lambda x, w: x @ w, compile=True), sl.Mesh.simulated({"dp": 1})
+    counters.clear()
+    for width in [*range(3, 14), 3, 13]:
+        wide, w = randn(2, width).detach(), randn(3, 1).detach()
+        x = sl.Sharded(mesh, sl.shard(wide[:, :3], "<dp: S(0)>", mesh).spec, (wide[:, :3],))
+        torch.testing.assert_close(fn(x, w).full(), wide[:, :3] @ w)
+    assert counters["stats"]["unique_graphs"] == MOST_STRIDES
+
+
+def test_a_forgotten_program_serves_its_last_backward_and_is_then_freed():
+    def step():
+        class Doubled(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                return x * 2
+
+            @staticmethod
+            def backward(ctx, gradient):
+                return gradient * 2
+
+        x = sl.shard(randn(4), "<dp: I>", DP)
+        result = sl.shard_fn(lambda x: Doubled.apply(x), compile=True)(x).full()
+        gc.collect()
+        result.sum().backward()
+        assert x.grad.full().tolist() == [2] * 4
+
+    def graphs_and_programs():
+        # One collection frees a program, and the next what the compiler had kept for it.
+        gc.collect(), gc.collect()
+        kinds = torch.fx.GraphModule, OpaqueCalls
+        return [thing for thing in gc.get_objects() if issubclass(type(thing), kinds)]
+
+    step()
+    before = graphs_and_programs()
+    step()
+    assert [thing for thing in graphs_and_programs() if thing not in before] == []

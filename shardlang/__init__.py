@@ -26,6 +26,7 @@ from shardlang.api.values import shard
 from shardlang.errors import ShardTypeError
 from shardlang.hf.tp_plan import types_from_tp_plan
 from shardlang.language.types import Type
+from shardlang.modules.checkpoints import load_checkpoint, load_safetensors, save_checkpoint
 from shardlang.modules.parallelize import parallelize, plan
 from shardlang.modules.shard_module import shard_module
 from shardlang.modules.sharded_module import ShardedModule
@@ -49,6 +50,8 @@ __all__ = [
     "current_mesh",
     "from_dtensor",
     "from_local",
+    "load_checkpoint",
+    "load_safetensors",
     "local_tensors",
     "parallelize",
     "plan",
@@ -57,6 +60,7 @@ __all__ = [
     "register_rule",
     "reinterpret",
     "reshard",
+    "save_checkpoint",
     "set_mesh",
     "shard",
     "shard_fn",

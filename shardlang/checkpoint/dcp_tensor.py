@@ -5,56 +5,22 @@ A DTensor would not do, since it holds one box for each process. `blocks` and a 
 
 from __future__ import annotations
 
-import functools
-import itertools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
-import attrs
 import torch
 
 from shardlang import compat
 from shardlang.errors import refuse
-from shardlang.language.chunks import held_ranges
+from shardlang.runtime.boxes import Checkpointable
 from shardlang.runtime.sharded import Sharded
 from shardlang.runtime.spec import Spec
-
-if TYPE_CHECKING:
-    from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
-    from torch.distributed.checkpoint.planner import WriteItem
 
 aten = torch.ops.aten
 _SHARD_BY_SHARD = {aten.detach, aten.alias, aten.clone, aten._to_copy, aten.empty_like, aten.zeros_like}
 
 
-@attrs.frozen(eq=False)
-class Box:
-    """A rectangle of the whole value, as a view of the shard that holds it."""
-
-    offsets: torch.Size
-    view: torch.Tensor
-
-    @property
-    def index(self) -> tuple[slice, ...]:
-        """Where it lies in the whole value."""
-        return tuple(slice(start, start + size) for start, size in zip(self.offsets, self.view.shape))
-
-
-def boxes(value: Sharded) -> list[Box]:
-    """Every box that this process holds, those of simulated replicas included."""
-    found = []
-    for shard, coords in zip(value.shards, value.spec.backend.coords):
-        spans = []
-        for size, splits in zip(value.shape, value.spec.layout.splits):
-            ranges = held_ranges(size, splits, coords) if size else [(0, 0)]
-            places = itertools.accumulate((stop - start for start, stop in ranges), initial=0)
-            spans.append([(start, slice(at, at + stop - start)) for (start, stop), at in zip(ranges, places)])
-        for span in itertools.product(*spans):
-            found.append(Box(torch.Size(start for start, _ in span), shard.detach()[tuple(s for _, s in span)]))
-    return found
-
-
-class Chunked(torch.Tensor):
+class Chunked(Checkpointable, torch.Tensor):
     """An entry of a sharded state dict. It has the global shape, and shares the memory of the shards in `sharded`."""
 
     sharded: Sharded
@@ -78,33 +44,12 @@ class Chunked(torch.Tensor):
         """The whole value. Every rank must call it."""
         return self.read().full()
 
-    @functools.cached_property
-    def _boxes(self) -> list[Box]:
-        return boxes(self.sharded)
-
-    def __create_write_items__(self, name: str, _: Any) -> list[WriteItem]:
-        from torch.distributed.checkpoint import metadata, planner
-
+    def __create_write_items__(self, name: str, _: Any) -> Any:
         self.read()
-        properties = metadata.TensorProperties(dtype=self.dtype)
-        return [
-            planner.WriteItem(
-                metadata.MetadataIndex(name, chunk.offsets),
-                planner.WriteItemType.SHARD,
-                tensor_data=planner.TensorWriteData(chunk, properties, self.shape),
-            )
-            for chunk in {chunk.offsets: chunk for chunk in self.__create_chunk_list__()}.values()
-        ]
+        return super().__create_write_items__(name, self)
 
-    def __create_chunk_list__(self) -> list[ChunkStorageMetadata]:
-        from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
-
-        return [ChunkStorageMetadata(box.offsets, box.view.shape) for box in self._boxes]
-
-    def __get_tensor_shard__(self, index: MetadataIndex) -> torch.Tensor:
-        # When loading, the hint tells simulated replicas apart. When saving, it counts other ranks' boxes too.
-        hinted = [] if index.index is None else self._boxes[index.index : index.index + 1]
-        return next(box.view for box in (*hinted, *self._boxes) if box.offsets == index.offset)
+    spec = property(lambda self: self.sharded.spec)
+    shards = property(lambda self: self.sharded.shards)
 
     def _map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> Chunked:
         old, shards = self.sharded.spec, [function(shard) for shard in self.read().shards]

@@ -1,33 +1,29 @@
-"""Saves and resumes training with `torch.distributed.checkpoint`, so that a killed save loses nothing.
-
-Each save goes into a new subfolder. PyTorch writes a checkpoint's `.metadata` last, and by renaming it, so a
-subfolder that has one is complete.
-"""
+"""Writes and reads the entries of a `torch.distributed.checkpoint` with the processes of a mesh."""
 
 from __future__ import annotations
 
+import collections
 import os
 import pathlib
-import re
-import shutil
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from shardlang.checkpoint import optimizer_state
-from shardlang.checkpoint.state_dicts import listed, view
+from shardlang.checkpoint import nested_state, save_folder
+from shardlang.checkpoint.dcp_tensor import Chunked
 from shardlang.communication.distributed import Distributed
-from shardlang.errors import nearest_names, refuse
+from shardlang.errors import ShardTypeError, refuse
+from shardlang.language.layout import Layout, resolve
+from shardlang.language.types import Type
 from shardlang.runtime.mesh import Mesh
 from shardlang.runtime.sharded import Sharded
-from shardlang.runtime.weight import Weight
-
-_METADATA = ".metadata"
+from shardlang.runtime.spec import Spec
 
 
 def random_state(mesh: Mesh) -> dict[str, Any]:
+    """The state of the mesh's random streams."""
     random = mesh.random
     # A checkpoint stores a tuple as one object, so this loads on a mesh that has drawn nothing yet.
     whole = tuple((device.type, generator.clone()) for device, generator in random.whole.items())
@@ -35,20 +31,105 @@ def random_state(mesh: Mesh) -> dict[str, Any]:
 
 
 def load_random_state(mesh: Mesh, saved: Mapping[str, Any]) -> None:
+    """Continues the mesh's random streams from a `random_state`."""
     mesh.manual_seed(saved["seed"])
     mesh.random.calls = saved["calls"]
     for kind, generator in saved["whole"]:
         mesh.random.whole[mesh.device if kind == mesh.device.type else torch.device(kind)] = generator.clone()
 
 
-def _saves(folder: pathlib.Path) -> dict[int, pathlib.Path]:
-    """The subfolders that `save` has started, oldest first."""
-    found = {int(m[1]): p for p in folder.glob("save-*") if (m := re.fullmatch(r"save-([0-9]{6,})", p.name))}
-    return dict(sorted(found.items()))
+def save(state: dict[str, Any], folder: str | os.PathLike[str], mesh: Mesh, keep: int) -> str:
+    """Writes `state` into a new subfolder, and returns its path."""
+    import torch.distributed.checkpoint as dcp
+
+    return str(save_folder.write(_root(folder, mesh), mesh, keep, lambda path: _run(dcp.save, state, path, mesh)))
 
 
-def _is_complete(path: pathlib.Path) -> bool:
-    return (path / _METADATA).is_file()
+def placement(tensor: torch.Tensor | Sharded) -> str:
+    """What `Checkpoint.empty` needs to place a tensor again: the splits of a `Sharded`, or the kind of device."""
+    if isinstance(tensor, Sharded):
+        return str(tensor.spec.layout.type_on(tensor.spec.layout.axes("S")))
+    return tensor.device.type
+
+
+class Checkpoint:
+    """A distributed checkpoint, or the newest complete one in a folder of them.
+
+    Its keys are flat: each is the path to a leaf of the nested state that was saved, joined by dots.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str], mesh: Mesh) -> None:
+        self.mesh = mesh
+        self.path, metadata = save_folder.newest(_root(folder, mesh), mesh)
+        self.stored: Mapping[str, Any] = metadata.state_dict_metadata
+        self.is_own = "random.calls" in self.stored
+        """Whether it has the keys that `save_checkpoint` writes."""
+        paths = metadata.planner_data if isinstance(metadata.planner_data, dict) else {}
+        self.paths = {key: tuple(paths.get(key, (key,))) for key in (*paths, *self.stored) if key in self.stored}
+        below: dict[str, dict[str, nested_state.Path]] = collections.defaultdict(dict)
+        for key, path in self.paths.items():
+            for depth in range(len(path) + 1):
+                below[nested_state.key_of(path[:depth])][key] = path[depth:]
+        self.below = dict(below)
+        """For each leaf or container of the nested state, the keys in it, each with the rest of its path."""
+        self.placements: Mapping[str, str] = {}
+        """The `placement` of each saved tensor that is neither a weight nor laid out like one."""
+        if self.has_own("placements"):
+            self.placements = self.read_tree("placements")[0]
+
+    def has_own(self, key: str) -> bool:
+        """Whether `save_checkpoint` wrote this, with that key."""
+        return self.is_own and key in self.stored
+
+    def shape(self, key: str) -> list[int] | None:
+        """The shape of a stored tensor, or None for any other object."""
+        return list(self.stored[key].size) if hasattr(self.stored[key], "size") else None
+
+    def empty(self, key: str, placement: str = "cpu") -> Any:
+        """Room for an entry. On a mesh that the saved splits do not fit, it is whole."""
+        if (shape := self.shape(key)) is None:
+            return None
+        if not placement.startswith("<"):
+            device = "cpu" if placement == "cpu" else self.mesh.device
+            return torch.empty(shape, dtype=self.stored[key].properties.dtype, device=device)
+        whole = Layout.whole(self.mesh.backend.shape, len(shape))
+        try:
+            layout = resolve(Type(placement), whole, shape, key)
+        except ShardTypeError:
+            layout = whole
+        return self.empty_sharded(key, self.mesh, layout)
+
+    def empty_sharded(self, key: str, mesh: Mesh, layout: Layout) -> Sharded:
+        """Room for this process's share of a stored tensor."""
+        backend, shape, dtype = mesh.backend, tuple(self.stored[key].size), self.stored[key].properties.dtype
+        shards = [torch.empty(layout.local_shape(shape, at), dtype=dtype, device=mesh.device) for at in backend.coords]
+        return Sharded(mesh, Spec.of(backend, layout, [shape] * len(shards), dtype, mesh.device), shards)
+
+    def read(self, entries: Mapping[str, Any]) -> dict[str, Any]:
+        """Fills the tensors among these entries in place, and returns them with the other objects."""
+        import torch.distributed.checkpoint as dcp
+
+        state = {key: Chunked.of(entry) if isinstance(entry, Sharded) else entry for key, entry in entries.items()}
+        try:
+            _run(dcp.load, state, self.path, self.mesh)
+        except ShardTypeError:
+            raise
+        except Exception as error:
+            # Above all, a file that has just vanished must not look like a folder without a checkpoint.
+            raise refuse(f"Cannot read the checkpoint {str(self.path)!r}: {error!r}.") from error
+        return {key: entry if isinstance(entry, Sharded) else state[key] for key, entry in entries.items()}
+
+    def read_tree(self, root: str) -> Any:
+        """One leaf or container of the nested state, with tensors placed as they were."""
+        keys = self.below[root]
+        entries = self.read({key: self.empty(key, self.placements.get(key, "cpu")) for key in keys})
+        return nested_state.rebuild({path: entries[key] for key, path in keys.items()})
+
+
+def _root(folder: str | os.PathLike[str], mesh: Mesh) -> pathlib.Path:
+    if mesh.backend.kind == "abstract":
+        raise refuse("An abstract mesh holds no data to save or load.")
+    return pathlib.Path(folder).expanduser()
 
 
 def _run(step: Callable[..., Any], state: dict[str, Any], path: pathlib.Path, mesh: Mesh) -> None:
@@ -56,8 +137,6 @@ def _run(step: Callable[..., Any], state: dict[str, Any], path: pathlib.Path, me
     from torch.distributed.checkpoint import CheckpointException
 
     backend = mesh.backend
-    if backend.kind == "abstract":
-        raise refuse("An abstract mesh holds no data to save or load.")
     group = None
     if isinstance(backend, Distributed) and mesh.size > 1:
         group = backend.everyone.process_group
@@ -68,85 +147,3 @@ def _run(step: Callable[..., Any], state: dict[str, Any], path: pathlib.Path, me
     except CheckpointException as error:
         # That is no `Exception`, so a handler for a full disk would miss it.
         raise next(iter(error.failures.values()))[0] from error
-
-
-def save(state: dict[str, Any], folder: str | os.PathLike[str], mesh: Mesh, keep: int) -> str:
-    """Writes `state` into a new subfolder, and only then removes all but the newest `keep`."""
-    import torch.distributed.checkpoint as dcp
-
-    root = pathlib.Path(folder).expanduser()
-    if not isinstance(keep, int) or keep < 1:
-        raise refuse(f"keep is how many checkpoints stay, so it must be at least 1, but is {keep!r}.")
-    if root.is_file():
-        raise refuse(f"{str(root)!r} is a file, and checkpoints need a folder.")
-    # Every rank looks at the folder before any rank writes to it.
-    number = max(mesh.backend.share([max(_saves(root), default=0)])) + 1
-    path = root / f"save-{number:06d}"
-    _run(dcp.save, state, path, mesh)
-    if mesh.rank == 0:
-        kept = [old for old in _saves(root).values() if _is_complete(old)][-keep:]
-        for old in set(_saves(root).values()) - set(kept):
-            (old / _METADATA).unlink(missing_ok=True)
-            shutil.rmtree(old)
-    return str(path)
-
-
-class Checkpoint:
-    """A distributed checkpoint, or the newest complete one in a folder of them."""
-
-    def __init__(self, folder: str | os.PathLike[str], mesh: Mesh) -> None:
-        import torch.distributed.checkpoint as dcp
-
-        root = pathlib.Path(folder).expanduser()
-        complete = [path for path in (root, *_saves(root).values()) if _is_complete(path)]
-        found = set(mesh.backend.share([complete[-1].name if complete else None]))
-        if found == {None}:
-            raise FileNotFoundError(f"There is no complete checkpoint in {str(root)!r}.")
-        if len(found) > 1:
-            advice = "Use a folder that all of them share."
-            raise refuse(f"The ranks see different checkpoints in {str(root)!r}.", advice)
-        self.path, self.mesh = complete[-1], mesh
-        self.stored: Mapping[str, Any] = dcp.FileSystemReader(self.path).read_metadata().state_dict_metadata
-        self.is_own = "random.calls" in self.stored
-        """Whether it has the keys that `save_checkpoint` writes."""
-
-    def read(self, state: dict[str, Any]) -> dict[str, Any]:
-        """Fills a state dict in place, and returns it."""
-        import torch.distributed.checkpoint as dcp
-
-        _run(dcp.load, state, self.path, self.mesh)
-        return state
-
-    def weight_entries(self, weights: Sequence[Weight]) -> dict[str, Any]:
-        """A view of each weight under the checkpoint's key for it. Any one name of a tied weight is enough."""
-        # A checkpoint from elsewhere may be a bare state dict.
-        names = [name for weight in weights for name in weight.saved_as]
-        prefix = max("model.", "", key=lambda prefix: sum(prefix + name in self.stored for name in names))
-        keys = {weight: prefix + n for weight in weights for n in weight.saved_as if prefix + n in self.stored}
-        if missing := [prefix + weight.saved_as[0] for weight in weights if weight.saved_as and weight not in keys]:
-            raise refuse(f"The checkpoint lacks {listed(missing)}.", nearest_names(missing[0], self.stored))
-        known = {prefix + name for name in names}
-        if self.is_own and (odd := [key for key in self.stored if key.startswith(prefix) and key not in known]):
-            advice = "To load a part of it, give this module's state_dict() to torch.distributed.checkpoint.load."
-            raise refuse(f"The checkpoint has {listed(odd)}, which the module lacks.", advice)
-        for weight, key in keys.items():
-            ours, theirs = list(weight.value.shape), list(self.stored[key].size)
-            if ours != theirs:
-                raise refuse(f"{key} has shape {ours}, but the checkpoint's has {theirs}.")
-        return {key: view(weight) for weight, key in keys.items()}
-
-    def optimizer_entries(self, params: Mapping[str, Sharded], optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-        """The optimiser's state dict with the saved settings in it, once it is known that the rest will fit."""
-        if "optimizer.stepped" not in self.stored:
-            raise refuse(f"{str(self.path)!r} holds no optimiser.", "Leave it out to load only the weights.")
-        entries = optimizer_state.state_dict(params, optimizer)
-        entries |= self.read({"optimizer": {"param_groups": (), "stepped": ()}})["optimizer"]
-        optimizer_state.check_fits_optimizer(params, optimizer, entries)
-        entries["state"] = {name: entries["state"][name] for name in entries["stepped"]}
-        ours = {f"optimizer.state.{name}.{key}" for name, state in entries["state"].items() for key in state}
-        owners = {f"optimizer.state.{name}" for name in entries["state"]}
-        theirs = {key for key in self.stored if key.rpartition(".")[0] in owners}
-        if odd := sorted({key.rpartition(".")[2] for key in ours ^ theirs}):
-            what = f"This optimiser and the checkpoint's keep different state: only one has {listed(odd)}."
-            raise refuse(what, "Use the kind of optimiser that was saved, with the same options.")
-        return entries

@@ -1,30 +1,109 @@
-"""Reads each rank's share of the weights from safetensors files, a slab at a time."""
+"""Which safetensors files and tensors a path holds, and how to read a box of one of them, a slab at a time."""
 
 from __future__ import annotations
 
 import json
 import math
-import os
 import pathlib
-from collections.abc import Callable, Sequence
+import re
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import attrs
+import torch
 
-from shardlang.checkpoint.dcp_tensor import Box, boxes
-from shardlang.checkpoint.state_dicts import Mismatch, listed
-from shardlang.errors import nearest_names, refuse
-from shardlang.runtime.weight import Weight
+from shardlang.errors import Source, refuse
+from shardlang.runtime.boxes import Box
 
 SLAB_ELEMENTS = 2**21
 """How much of a file is mapped into memory at once, unless one row is larger."""
 
+_SINGLE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+_PART = re.compile(r"(.*)-(\d+)-of-(\d+)(.*)")
+
 
 @attrs.frozen
-class _Stored:
+class StoredTensor:
+    """A tensor in a safetensors file."""
+
     file: pathlib.Path
     key: str
     shape: list[int]
+    dtype: str
+    """As the format spells it, such as "BF16" or "F8_E4M3"."""
+
+
+def stored_tensors(path: pathlib.Path) -> dict[str, StoredTensor]:
+    """Every tensor of `weight_files(path)` by its key. Only the files' headers are read."""
+    stored: dict[str, StoredTensor] = {}
+    for file in weight_files(path):
+        with _open(file) as opened:
+            for key in opened.keys():  # noqa: SIM118  (it is no dict)
+                if key in stored:
+                    raise refuse(f"Both {stored[key].file.name} and {file.name} hold {key}.", "Name the file to load.")
+                header = opened.get_slice(key)
+                stored[key] = StoredTensor(file, key, header.get_shape(), header.get_dtype())
+    return stored
+
+
+def weight_files(path: pathlib.Path) -> list[pathlib.Path]:
+    """The files that a path stands for: a file itself, those that an index names, or the weights in a folder.
+
+    In a folder, these are the files that transformers' `from_pretrained` takes. Where it takes none, they are all
+    the safetensors files.
+    """
+    if path.is_dir():
+        path = _chosen_by_transformers(path) or path
+    if path.is_dir():
+        files = _all_files(path)
+    else:
+        files = [] if not path.exists() else _indexed_files(path) if path.suffix == ".json" else [path]
+    if not files:
+        advice = "Give a file, or a folder of them such as huggingface_hub.snapshot_download returns."
+        raise refuse(f"There is no safetensors file at {str(path)!r}.", advice)
+    return files
+
+
+def model_config(folder: pathlib.Path) -> dict[str, Any]:
+    """The `config.json` of a folder, or nothing."""
+    file = folder / "config.json"
+    config = _json(file, "a model's configuration") if file.is_file() else {}
+    return config if isinstance(config, dict) else {}
+
+
+def read_box(stored: StoredTensor, box: Box) -> None:
+    """Fills `box.view` with the part of the stored tensor that starts at `box.offsets`, in the view's dtype."""
+    for slab in _slabs(stored, box):
+        # The pages that a read touches stay with the process until the file is closed.
+        with _open(stored.file) as opened:
+            slab.view.copy_(_slice(opened, stored.key, slab.index))
+
+
+def are_equal(first: StoredTensor, second: StoredTensor) -> bool:
+    """Whether two stored tensors hold the same numbers."""
+    if first.shape != second.shape:
+        return False
+    for slab in _slabs(first, Box.whole(torch.empty(first.shape, device="meta"))):
+        with _open(first.file) as one, _open(second.file) as other:
+            a, b = _slice(one, first.key, slab.index).double(), _slice(other, second.key, slab.index).double()
+            if not torch.allclose(a, b, rtol=0, atol=0, equal_nan=True):
+                return False
+    return True
+
+
+def _slabs(stored: StoredTensor, box: Box) -> Iterator[Box]:
+    if not box.view.ndim:
+        yield box
+    elif box.view.numel():
+        rows = max(1, SLAB_ELEMENTS // math.prod(stored.shape[1:]))
+        for start in range(0, len(box.view), rows):
+            yield Box(torch.Size([box.offsets[0] + start, *box.offsets[1:]]), box.view[start : start + rows])
+
+
+def _slice(opened: Any, key: str, index: tuple[slice, ...]) -> torch.Tensor:
+    return opened.get_slice(key)[index[0]][(slice(None), *index[1:])] if index else opened.get_tensor(key)
 
 
 def _open(file: pathlib.Path) -> Any:
@@ -36,67 +115,47 @@ def _open(file: pathlib.Path) -> Any:
         raise refuse(f"Cannot read {str(file)!r} as safetensors: {error}.") from None
 
 
-def _files(path: pathlib.Path) -> list[pathlib.Path]:
-    index = path if path.suffix == ".json" else path / "model.safetensors.index.json"
+def _json(file: pathlib.Path, meaning: str) -> Any:
+    try:
+        return json.loads(file.read_bytes())
+    except (ValueError, OSError) as error:
+        raise refuse(f"Cannot read {str(file)!r} as {meaning}: {error}.") from None
+
+
+def _indexed_files(index: pathlib.Path) -> list[pathlib.Path]:
+    meaning = "an index of safetensors files"
+    contents = _json(index, meaning)
+    names = contents.get("weight_map") if isinstance(contents, dict) else None
+    if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
+        raise refuse(f'Cannot read {str(index)!r} as {meaning}: it needs a "weight_map" from keys to file names.')
+    return sorted({index.parent / name for name in names.values()})
+
+
+def _chosen_by_transformers(folder: pathlib.Path) -> pathlib.Path | None:
+    if named := model_config(folder).get("transformers_weights"):
+        return folder / str(named)
+    single, index = folder / _SINGLE_FILE, folder / _INDEX
+    if single.is_file():
+        # save_pretrained removes old parts, but not an old single file.
+        if index.is_file() and any(folder.glob("model-*-of-*[0-9].safetensors")):
+            source = Source.here()
+            message = f"{str(folder)!r} holds two sets of weights. Like from_pretrained, this reads {_SINGLE_FILE}. "
+            warnings.warn_explicit(f"{message}For the other, name {_INDEX}.", UserWarning, source.file, source.line)
+        return single
     if index.is_file():
-        try:
-            return sorted({index.parent / name for name in json.loads(index.read_bytes())["weight_map"].values()})
-        except (ValueError, LookupError, TypeError) as error:
-            raise refuse(f"Cannot read {str(index)!r} as an index of safetensors files: {error!r}.") from None
-    files = [path] if path.is_file() else sorted(path.glob("*.safetensors"))
-    if not files:
-        advice = "Give a file, or a folder of them such as huggingface_hub.snapshot_download returns."
-        raise refuse(f"There is no safetensors file at {str(path)!r}.", advice)
+        return index
+    if pickled := [name for name in _PICKLED if (folder / name).is_file()]:
+        advice = "Load it with from_pretrained and write it again with save_pretrained, or name a safetensors file."
+        raise refuse(f"There is no safetensors file of the model in {str(folder)!r}, only {pickled[0]}.", advice)
+    return None
+
+
+def _all_files(folder: pathlib.Path) -> list[pathlib.Path]:
+    # macOS leaves a hidden "._" file beside each one that it copies to another file system.
+    files = sorted(folder.glob("[!.]*.safetensors"))
+    names = {file.name for file in files}
+    for stem, number, count, suffix in (part.groups() for name in names if (part := _PART.fullmatch(name))):
+        present = sum(f"{stem}-{n:0{len(number)}d}-of-{count}{suffix}" in names for n in range(int(count) + 1))
+        if present < int(count):
+            raise refuse(f"{str(folder)!r} has only {present} of the {int(count)} files {stem}-*-of-{count}{suffix}.")
     return files
-
-
-def _read(stored: _Stored, box: Box) -> None:
-    file, key, row = stored.file, stored.key, math.prod(stored.shape[1:])
-    if not box.view.ndim:
-        with _open(file) as opened:
-            box.view.copy_(opened.get_tensor(key))
-        return
-    start, rows = box.offsets[0], max(1, SLAB_ELEMENTS // max(row, 1))
-    for slab in box.view.split(rows):
-        # The pages that a read touches stay with the process until the file is closed.
-        with _open(file) as opened:
-            slab.copy_(opened.get_slice(key)[start : start + len(slab)][(slice(None), *box.index[1:])])
-        start += len(slab)
-
-
-def load_safetensors(
-    weights: Sequence[Weight], path: str | os.PathLike[str], prefix: str, strict: bool, rename: Callable[[str], str]
-) -> Mismatch:
-    """`prefix` is the name of a base model within a model with a head. The files may be of either."""
-    stored: dict[str, _Stored] = {}
-    for file in _files(pathlib.Path(path).expanduser()):
-        with _open(file) as opened:
-            for key in opened.keys():  # noqa: SIM118  (it is no dict)
-                if first := stored.get(name := rename(key)):
-                    if first.key != key:
-                        raise refuse(f"rename gives {name!r} for both {first.key} and {key}.")
-                    raise refuse(f"Both {first.file.name} and {file.name} hold {key}.", "Name the file to load.")
-                stored[name] = _Stored(file, key, opened.get_slice(key).get_shape())
-    keys: dict[Weight, str] = {}
-    unused = dict.fromkeys(stored)
-    for weight in weights:
-        spellings = [*weight.saved_as]
-        if prefix:
-            spellings += [s for name in weight.saved_as for s in (name.removeprefix(f"{prefix}."), f"{prefix}.{name}")]
-        for key in spellings:
-            if key in stored:
-                keys.setdefault(weight, key)
-                unused.pop(key, None)
-    missing = [weight.saved_as[0] for weight in weights if weight.saved_as and weight not in keys]
-    if strict and missing:
-        advice = (
-            f"{nearest_names(missing[0], unused)}\nIf the files name them otherwise, pass rename=." if unused else ""
-        )
-        raise refuse(f"{str(path)!r} lacks {listed(missing)}.", advice)
-    for weight, key in keys.items():
-        if stored[key].shape != list(weight.value.shape):
-            raise refuse(f"{key} has shape {list(weight.value.shape)}, but the file's has {stored[key].shape}.")
-    for weight, key in keys.items():
-        for box in boxes(weight.value):
-            _read(stored[key], box)
-    return Mismatch(missing, list(unused))

@@ -9,8 +9,9 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from shardlang.checkpoint.dcp_tensor import Chunked, boxes
+from shardlang.checkpoint.dcp_tensor import Chunked
 from shardlang.errors import ShardTypeError, nearest_names, refuse
+from shardlang.runtime.boxes import boxes
 from shardlang.runtime.cross_mesh import check_movable, moved
 from shardlang.runtime.sharded import Sharded
 from shardlang.runtime.weight import Weight
@@ -25,6 +26,14 @@ class Mismatch(NamedTuple):
 
 def listed(names: Sequence[str]) -> str:
     return ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
+
+
+def tied_names(state_dict: Mapping[str, Any]) -> list[list[str]]:
+    """The names of each tensor in a state dict. A tied weight is one object, and has several."""
+    names: dict[int, list[str]] = {}
+    for name, tensor in state_dict.items():
+        names.setdefault(id(tensor), []).append(name)
+    return list(names.values())
 
 
 def find(weights: Sequence[Weight], name: str) -> Weight:
@@ -55,7 +64,7 @@ def on_meta(weights: Sequence[Weight]) -> dict[str, torch.Tensor]:
 
 
 def views(weights: Sequence[Weight]) -> dict[str, torch.Tensor]:
-    return {name: view(weight) for weight in weights for name in weight.saved_as}
+    return {name: entry for weight in weights for name, entry in dict.fromkeys(weight.saved_as, view(weight)).items()}
 
 
 def view(weight: Weight) -> Chunked:

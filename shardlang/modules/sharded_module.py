@@ -15,8 +15,13 @@ import torch
 
 from shardlang.api.local_tensors import is_split, local_tensors
 from shardlang.api.plan import Plan
-from shardlang.checkpoint import distributed_checkpoint, optimizer_state, state_dicts, training_state
-from shardlang.checkpoint.safetensors_files import load_safetensors
+from shardlang.checkpoint import (
+    distributed_checkpoint,
+    optimizer_state,
+    safetensors_loading,
+    state_dicts,
+    training_state,
+)
 from shardlang.errors import refuse
 from shardlang.language.types import Type
 from shardlang.modules.forward import Forward
@@ -131,7 +136,8 @@ class ShardedModule:
         `rename` gives the module's name for each name in the files.
         """
         prefix = getattr(self.module, "base_model_prefix", "")
-        return load_safetensors(self._forward.weights, path, prefix, strict, rename or str)
+        weights = {name: weight.value for weight in self._forward.weights for name in weight.saved_as}
+        return safetensors_loading.load(weights, path, prefix, strict, rename)
 
     def optimizer_state_dict(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         """The optimiser's state by parameter name, in a form that `torch.distributed.checkpoint` can reshard."""
@@ -150,17 +156,19 @@ class ShardedModule:
         distributed_checkpoint.load_random_state(self.mesh, state_dict)
 
     def save_checkpoint(
-        self, folder: Path, optimizer: torch.optim.Optimizer | None = None, extra: Any = None, keep: int = 2
+        self, folder: Path, optimizer: training_state.Optimizers = None, extra: Any = None, keep: int = 2
     ) -> str:
         """Saves weights, optimiser, random state and a picklable `extra` in a new subfolder, and returns its path.
 
         Only once that is complete are all but the newest `keep` removed. Every rank must call it.
         """
-        return training_state.save(self._forward.weights, self.mesh, folder, optimizer, extra, keep)
+        state = training_state.ModuleState.of_weights(self._forward.weights, self.mesh)
+        return training_state.save(state, folder, optimizer, extra, keep)
 
-    def load_checkpoint(self, folder: Path, optimizer: torch.optim.Optimizer | None = None) -> Any:
+    def load_checkpoint(self, folder: Path, optimizer: training_state.Optimizers = None) -> Any:
         """Loads a distributed checkpoint, or the newest complete one in a folder, and returns its `extra`."""
-        return training_state.load(self._forward.weights, self.mesh, folder, optimizer)
+        state = training_state.ModuleState.of_weights(self._forward.weights, self.mesh)
+        return training_state.load(state, folder, optimizer)
 
     def __deepcopy__(self, memo: Any) -> ShardedModule:
         state_dicts.require_loaded(self._forward.weights)

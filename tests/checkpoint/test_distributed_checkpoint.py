@@ -2,14 +2,16 @@
 
 import itertools
 import os
+import pathlib
 import pickle
-import shutil
 import signal
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
+from torch.distributed.fsdp import fully_shard
 
 import shardlang as sl
 from shardlang.checkpoint.dcp_tensor import Chunked
@@ -160,14 +162,74 @@ def test_the_save_of_a_larger_model_is_refused(tmp_path):
         sl.shard_module(model[:1], mesh=mesh).load_checkpoint(tmp_path)
 
 
-def test_only_the_newest_saves_stay_and_other_files_are_left_alone(tmp_path):
-    sharded, _ = small(sl.Mesh.simulated({"dp": 2}))
-    with pytest.raises(FileNotFoundError, match="no complete checkpoint"):
-        sharded.load_checkpoint(tmp_path)
-    (tmp_path / "save-notes").mkdir()
-    paths = [sharded.save_checkpoint(tmp_path, extra=number) for number in range(4)]
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["save-000003", "save-000004", "save-notes"]
-    assert [sharded.load_checkpoint(path) for path in (tmp_path, paths[2])] == [3, 2]
+@pytest.mark.parametrize("holds_frozen", [True, False])
+def test_a_parameter_that_was_frozen_after_its_first_step_resumes(holds_frozen, tmp_path):
+    saved, resumed = (small(sl.Mesh.simulated(shape)) for shape in ({"tp": 2}, {"dp": 4}))
+    step(*saved)
+    for sharded, _ in (saved, resumed):
+        sharded.params["0.weight"].requires_grad_(False)
+    if not holds_frozen:
+        resumed = resumed[0], torch.optim.AdamW([p for p in resumed[0].parameters() if p.requires_grad])
+    saved[0].save_checkpoint(tmp_path, saved[1])
+    resumed[0].load_checkpoint(tmp_path, resumed[1])
+    for sharded, optimizer in (saved, resumed):
+        step(sharded, optimizer)
+        sharded.params["0.weight"].requires_grad_(holds_frozen)
+        step(sharded, optimizer)
+    torch.testing.assert_close(resumed[0].full_state_dict(), saved[0].full_state_dict())
+
+
+def plain_step(model, optimizer):
+    model(randn(4, 6)).square().sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+LAYOUTS = {
+    "optimizer": lambda model, optimizer: {"model": model, "optimizer": optimizer},
+    "nested": lambda model, optimizer: {"app": {"model": model, "ema": dict(model), "optim": optimizer}},
+    "flattened": lambda model, optimizer: {**model, "optimizer": optimizer},
+    "numbered": lambda model, optimizer: {"net": model, "opt": optimizer},
+}
+
+
+def save_with_fsdp2(folder):
+    model = fully_shard(build(mlp), mesh=sl.Mesh.distributed({"dp": 4}).device_mesh)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.03, weight_decay=0.2)
+    plain_step(model, optimizer)
+    for name, layout in LAYOUTS.items():
+        options = StateDictOptions(flatten_optimizer_state_dict=name == "flattened")
+        weights, state = get_state_dict(model, optimizer, options=options)
+        dcp.save(layout(weights, optimizer.state_dict() if name == "numbered" else state), checkpoint_id=folder / name)
+
+
+def test_a_checkpoint_of_fsdp2_resumes_with_its_optimiser(ranks, tmp_path):
+    ranks.run(save_with_fsdp2, tmp_path)
+    model = build(mlp)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.03, weight_decay=0.2)
+    for _ in range(2):
+        plain_step(model, optimizer)
+    for name in LAYOUTS:
+        sharded, optimizer = small(sl.Mesh.simulated({"dp": 2, "tp": 2}))
+        sharded.load_checkpoint(tmp_path / name, optimizer)
+        step(sharded, optimizer)
+        torch.testing.assert_close(sharded.full_state_dict(), model.state_dict(), check_device=False)
+
+
+@pytest.mark.parametrize(
+    ("state", "message"),
+    [
+        (lambda weights: {"teacher": weights, "student": dict(weights)}, "several such models: student, teacher"),
+        (
+            lambda weights: {**weights, "0.weight": weights["0.weight"].to(torch.int8), "0.scale": torch.ones(1)},
+            r"quantised: 0\.weight is stored as torch\.int8, and 0\.scale",
+        ),
+    ],
+)
+def test_a_checkpoint_from_elsewhere_that_would_be_misread_is_refused(state, message, tmp_path):
+    dcp.save(state(build(mlp).state_dict()), checkpoint_id=tmp_path)
+    with pytest.raises(sl.ShardTypeError, match=message):
+        small(sl.Mesh.simulated({"dp": 2}))[0].load_checkpoint(tmp_path)
 
 
 def test_a_save_that_fails_raises_an_ordinary_exception_and_keeps_the_last_one(tmp_path):
@@ -186,7 +248,7 @@ def die_in_the_second_save(folder, moment):
     rank, holder, name, survives = {
         "among the tensors": (1, Chunked, "__get_tensor_shard__", 5),
         "before the metadata": (0, dcp.FileSystemWriter, "finish", 0),
-        "removing the old save": (0, shutil, "rmtree", 0),
+        "removing the old save": (0, pathlib.Path, "unlink", 2),
     }[moment]
     real, calls = getattr(holder, name), itertools.count()
 

@@ -1,6 +1,7 @@
 """The fine-tuning command, on tiny random models in local folders."""
 
 import itertools
+import os
 import re
 
 import pytest
@@ -8,6 +9,7 @@ import tokenizers
 import torch
 import transformers
 
+import shardlang as sl
 from shardlang.examples import finetune, text
 from tests.modules.models import build, gpt2, llama
 
@@ -88,3 +90,12 @@ def test_bad_input_gets_a_message_that_names_the_cause(arguments, message, tiny,
     with pytest.raises(SystemExit):
         finetune.main(["--model", tiny, *(argument.format(folder=tmp_path) for argument in arguments)])
     assert message in capsys.readouterr().err
+
+
+def test_it_does_not_start_again_from_a_damaged_checkpoint(tiny, tmp_path, capsys):
+    saved = sl.shard_module(build(gpt2), mesh=sl.Mesh.simulated({"dp": 2})).save_checkpoint(tmp_path)
+    os.unlink(os.path.join(saved, "__0_0.distcp"))
+    with pytest.raises(SystemExit):
+        finetune.main(["--model", tiny, "--checkpoints", str(tmp_path), "--prompt", PROMPT])
+    printed = capsys.readouterr()
+    assert "__0_0.distcp is missing" in printed.err and "step 1" not in printed.out

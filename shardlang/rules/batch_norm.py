@@ -42,7 +42,7 @@ def _update_running_stats(a: Args, mean: Any, variance: Any) -> None:
         if running is not None:
             # Instance norm has statistics for each sample, and keeps their mean.
             new = new.flatten(1).mean(0) if new.shape[0] > 1 else new.flatten()
-            running.copy_(running.detach() * (1 - a.momentum) + new * a.momentum)
+            running.copy_(widened(running.detach()) * (1 - a.momentum) + new * a.momentum)
 
 
 def _updates_running_stats(a: Args) -> bool:

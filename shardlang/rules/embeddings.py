@@ -13,6 +13,7 @@ import torch.nn.functional as F
 
 from shardlang.graph.per_rank import Position, Positions
 from shardlang.rules.factoring import Args, Call, Factor, Factoring, Local, Solution
+from shardlang.rules.reductions import widened
 from shardlang.rules.table import aten, expansion_for, local_op, rule, rule_for, stand_in_for
 
 rule(aten.one_hot, "... -> ... _")
@@ -89,7 +90,13 @@ def sum_into_rows(source: torch.Tensor, dim: int, index: torch.Tensor, rows: int
     return zeros.index_add(dim, index, source) if index.ndim == 1 else zeros.scatter_add(dim, index, source)
 
 
-@rule_for(sum_into_rows)
+@local_op("(Tensor source, int dim, Tensor index, int rows) -> Tensor")
+def sum_into_bags(source: torch.Tensor, dim: int, index: torch.Tensor, rows: int) -> torch.Tensor:
+    """Like `sum_into_rows`, but accumulates in float32, as `embedding_bag` does and `index_add` need not."""
+    return sum_into_rows(widened(source), dim, index, rows).to(source.dtype)
+
+
+@rule_for(sum_into_rows, sum_into_bags)
 def summed_rows(call: Call) -> Factoring:
     a, dims = call.args, range(call.x.ndim)
     factors = {a.source: dims, a.index: [a.dim] if a.index.ndim == 1 else dims}
@@ -115,7 +122,7 @@ def embedding_bag(input: Any, weight: Any, **options: Any) -> Any:
         if input.ndim == 2:
             return x.sum(1)
         bags = torch.bucketize(torch.arange(len(x), device=x.device), a.offsets.long(), right=True) - 1
-        return sum_into_rows(x, 0, bags, len(a.offsets))[: len(a.offsets) - a.include_last_offset]
+        return sum_into_bags(x, 0, bags, len(a.offsets))[: len(a.offsets) - a.include_last_offset]
 
     found, counts = F.embedding(input, weight), torch.ones_like(input).unsqueeze(-1)
     if a.padding_idx is not None:

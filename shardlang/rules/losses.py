@@ -117,7 +117,10 @@ def class_loss(call: Call) -> Factoring:
     def mean_of_sum(a: Args) -> Any:
         if a.reduction != MEAN:
             return NotImplemented
-        total = call.op(**{**vars(a), "reduction": SUM})
+        # The kernel would round each rank's total to half precision, where it may also overflow.
+        half = call.out.dtype.itemsize < 4
+        total = call.op(**{**vars(a), "reduction": NONE if half else SUM})
+        total = widened(total).sum() if half else total
         return (total / _count(a, dim)).to(call.out.dtype)
 
     def across_classes(a: Args) -> Any:
@@ -147,7 +150,7 @@ def _target_weights(a: Args) -> tuple[Any, Any]:
 def _count(a: Args, dim: int) -> Any:
     if a.target.is_floating_point():
         return a.self.numel() // a.self.shape[dim]
-    return _target_weights(a)[1].sum()
+    return widened(_target_weights(a)[1]).sum()
 
 
 def _losses(a: Args, dim: int, logits: bool) -> Any:
@@ -168,7 +171,7 @@ def _losses(a: Args, dim: int, logits: bool) -> Any:
 
     uniform = smoothing / x.shape[dim]
     if a.target.is_floating_point():
-        return weighted(a.target * (1 - smoothing) + uniform)
+        return weighted(widened(a.target) * (1 - smoothing) + uniform)
     classes, weights = _target_weights(a)
     losses = log_total - x.gather(dim, classes.unsqueeze(dim)).squeeze(dim)
     if a.weight is not None:

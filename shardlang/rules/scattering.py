@@ -109,6 +109,15 @@ def _pick(call: Call) -> Factor:
     return "pick" if adds and sums_exactly(call.x) else None
 
 
+@expansion_for(aten.index_reduce.default)
+def product_in_float32(a: Args) -> Any:
+    """PyTorch's CPU kernel fails in half precision on rows of one element, which a split can leave."""
+    half = a.self.is_floating_point() and a.self.dtype.itemsize < 4 and a.self.device.type == "cpu"
+    if a.reduce != "prod" or not half or not any(split for t in (a.self, a.source) for split in t.sharding.splits):
+        return NotImplemented
+    return aten.index_reduce.default(**{**vars(a), "self": a.self.float(), "source": a.source.float()}).to(a.self.dtype)
+
+
 @rule_for(aten.index_copy.default, aten.index_add.default, aten.index_reduce.default)
 @rule_for(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
 def write_rows(call: Call) -> Factoring:

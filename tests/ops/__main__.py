@@ -17,7 +17,8 @@ def main(arguments):
     parser.add_argument("names", nargs="*", help="entries of op_db, such as topk or 'linalg.*'")
     parser.add_argument("--samples", type=int, default=SAMPLES, help="samples for each entry")
     parser.add_argument("--seed", type=int, default=0, help="chooses the samples and the meshes")
-    parser.add_argument("--dtype", choices=["float32", "complex128", "int64", "bool"], help="in place of float64")
+    others = ["float32", "bfloat16", "complex128", "int64", "bool"]
+    parser.add_argument("--dtype", choices=others, help="in place of float64")
     options = parser.parse_args(arguments)
     if options.samples < 1:
         parser.error("--samples must be at least 1")
@@ -33,6 +34,9 @@ def main(arguments):
         if outcome.verdict != RULE:
             tqdm.write("\n    ".join([f"{outcome.verdict}: {name}", *outcome.detail.splitlines()]))
     print(report.summary(outcomes))
+    if rounded := {outcome.name: outcome.rounded for outcome in outcomes if outcome.rounded}:
+        runs = f"{sum(rounded.values()):,} of {sum(outcome.runs for outcome in outcomes):,} runs"
+        print(f"\n{runs} were less accurate than one device, from terms added in bfloat16: {', '.join(rounded)}")
     if not arguments:
         report.write(outcomes)
     return int(any(map(report.fails, outcomes)))

@@ -37,6 +37,10 @@ class Sample:
     defined: bool
     """False where the values are uninitialised memory."""
 
+    @property
+    def is_bfloat16(self):
+        return any(t.dtype == torch.bfloat16 for t in self.tensors)
+
     def frozen(self):
         """The same call without gradients, for which some rules take another way."""
         return attrs.evolve(self, label=f"{self.label} without gradients", tensors=[t.detach() for t in self.tensors])

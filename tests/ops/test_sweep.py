@@ -90,3 +90,32 @@ def test_the_command_reports_on_the_named_entries_without_touching_the_pages(cap
     assert [(report.DOCS / page).read_text() for page in (report.OVERVIEW, report.RESULTS)] == [OVERVIEW, RESULTS]
     with pytest.raises(SystemExit):
         main(["no_such_op"])
+
+
+BFLOAT16 = ["addmv", "sum", "softmax", "var_mean", "log1p", "nn.functional.layer_norm", "nn.functional.cross_entropy"]
+
+
+@pytest.mark.parametrize("name", BFLOAT16)
+def test_an_entry_in_bfloat16_has_only_the_error_that_rounding_explains(name):
+    outcome = sweep(name, count=2, dtypes=[torch.bfloat16], most=6)
+    assert not report.fails(outcome), outcome.detail
+
+
+def _sum_too_large(a):
+    return a.self.nansum(a.dim if hasattr(a, "dim") else None, getattr(a, "keepdim", False)) * 1.125
+
+
+@pytest.mark.parametrize(
+    ("name", "op", "broken"),
+    [("neg", aten.neg, lambda a: 16 - (a.self + 16)), ("sum", aten.sum, _sum_too_large)],
+    ids=["digits lost in bfloat16 only", "an error beside terms added in bfloat16"],
+)
+def test_the_bfloat16_sweep_notices_a_planted_fault(name, op, broken, monkeypatch, request):
+    def when_split(a):
+        return broken(a) if any(a.self.sharding.splits) else NotImplemented
+
+    request.addfinalizer(forget)
+    forget()
+    monkeypatch.setitem(table.EXPANSIONS, op, when_split)
+    assert "more than rounding explains" in sweep(name, count=1, dtypes=[torch.bfloat16]).detail
+    assert name == "sum" or sweep(name, count=1).verdict == RULE

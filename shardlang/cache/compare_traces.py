@@ -6,6 +6,8 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
+
 from shardlang import trees
 from shardlang.cache.trace_call import RankTrace
 from shardlang.communication.checksums import neighbours
@@ -27,7 +29,9 @@ def fingerprints_of(traced: RankTrace) -> Fingerprints:
 
 
 def printed(value: Any) -> str:
-    """An object's default repr holds its address, which differs between processes."""
+    """Its repr, without what differs between processes: an object's address, and a GPU's index."""
+    if isinstance(value, torch.device):
+        return value.type
     return "an object" if " at 0x" in repr(value) else repr(value)
 
 

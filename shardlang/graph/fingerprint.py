@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from shardlang.errors import Source
 from shardlang.graph.flow import gradient_sources
 from shardlang.graph.nodes import Graph, Node, Op, Ref, Reshard, Value
@@ -53,6 +55,9 @@ def _describe(node: Node, inputs: list[int | None]) -> str:
     def text(arg: Any) -> str:
         if type(arg) in (tuple, list):
             return f"[{', '.join(map(text, arg))}]"
+        if isinstance(arg, torch.device):
+            # Each process has a GPU of its own.
+            return arg.type
         # An object's default repr holds its address, which differs between processes.
         return names[arg.index] if isinstance(arg, Ref) else type(arg).__name__ if " at 0x" in repr(arg) else repr(arg)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -75,6 +76,14 @@ def with_version_of(owner: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
         alias = owner.detach()
     alias.data = data
     return alias
+
+
+forbid_data_access = _C._set_throw_on_mutable_data_ptr
+"""Makes `data_ptr` raise, in C++ too, for a tensor that has no memory. It would return a null pointer."""
+
+
+def is_data_access_error(error: Exception) -> bool:
+    return "Cannot access data pointer" in str(error) or "its data is not allocated" in str(error)
 
 
 def same_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -176,6 +185,48 @@ at_end_of_backward = torch.autograd.Variable._execution_engine.queue_callback
 
 def in_backward() -> bool:
     return graph_task_id() != -1
+
+
+class SharedWithBackward:
+    """A thread-local value that is also seen by the backward passes which the thread starts.
+
+    Autograd runs the backward of GPU ops on threads of its own, and copies only PyTorch's thread-local state to them.
+    Releases that cannot safely hold a Python object there run backward on the calling thread while a value is set.
+    """
+
+    HOLDS_OBJECTS = hasattr(_C, "_remove_obj_from_tls")
+
+    def __init__(self, key: str) -> None:
+        self._key, self._local = key, threading.local()
+
+    def get(self) -> Any:
+        if not self.HOLDS_OBJECTS:
+            return getattr(self._local, "value", None)
+        return _C._get_obj_in_tls(self._key) if _C._is_key_in_tls(self._key) else None
+
+    def set(self, value: Any) -> None:
+        if not self.HOLDS_OBJECTS:
+            if self.get() is None:
+                self._local.multithreading = torch.autograd.is_multithreading_enabled()
+            torch.autograd.set_multithreading_enabled(value is None and self._local.multithreading)
+            self._local.value = value
+        elif value is None:
+            _C._remove_obj_from_tls(self._key)
+        else:
+            _C._stash_obj_in_tls(self._key, value)
+            if not hasattr(self._local, "remover"):
+                self._local.remover = _RemoveAtThreadExit(self._key)
+
+
+class _RemoveAtThreadExit:
+    """An object left in PyTorch's thread-local state is freed after its thread has left Python, which may deadlock."""
+
+    def __init__(self, key: str) -> None:
+        self.key, self.remove, self.thread = key, _C._remove_obj_from_tls, threading.get_ident()
+
+    def __del__(self, current_thread: Any = threading.get_ident) -> None:
+        if current_thread() == self.thread:
+            self.remove(self.key)
 
 
 def autograd_clock() -> int:

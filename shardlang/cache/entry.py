@@ -79,6 +79,14 @@ class CacheEntry:
         ]
         self.build = _builder(first.results)
         self.written = first.written
+        self._moved = {
+            i: value.device
+            for i, (argument, value) in enumerate(zip(arguments, first.graph.inputs))
+            if not isinstance(argument.value, Sharded)
+            and argument.value.device != value.device
+            and not argument.value.is_meta
+        }
+        """The mesh's device, for each plain argument that is on another."""
         self.dropped = tuple(name for name in first.named_axes if name not in self.backend.shape.axes)
         self._warn_of_dropped_axes(body.signature.source)
 
@@ -108,6 +116,8 @@ class CacheEntry:
     def run(self, mesh: Mesh, tensors: list[Any]) -> Any:
         if compat.functorch_is_active():
             raise refuse(f"{self.name}() cannot run under a torch.func transform.", "Use sl.value_and_grad.")
+        if self._moved:
+            tensors = [t.to(self._moved[i]) if i in self._moved else t for i, t in enumerate(tensors)]
         fan_out = self.backend.fan_out
         columns = [t.shards if type(t) is Sharded else fan_out(t) for t in tensors]
         inputs: Sequence[Any] = list(zip(*columns)) or [()] * len(self.traces)

@@ -139,7 +139,7 @@ def trace_rank(
     for argument in arguments:
         subject = f"argument {argument.path} of {name}()"
         found = describe(mesh, index, argument.value, f"The {subject}", argument.wanted)
-        tracers.append(new_input(trace, *found, f"the {subject}"))
+        tracers.append(new_input(trace, *found, f"the {subject}", movable=not isinstance(argument.value, Sharded)))
     for later, first in enumerate(repeats or ()):
         if tracers[later].sharding == tracers[first].sharding:
             tracers[later] = tracers[first]

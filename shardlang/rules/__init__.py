@@ -6,6 +6,7 @@ from shardlang.rules import (  # noqa: F401
     convolution,
     embeddings,
     factories,
+    gemm_kernels,
     indexing,
     linalg,
     losses,

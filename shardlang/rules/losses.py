@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from shardlang.rules.factoring import Args, Call, Factor, Factoring, Operand, trailing
 from shardlang.rules.pointwise import pointwise
 from shardlang.rules.reductions import widened, with_gradient_of
-from shardlang.rules.table import aten, local_op, needs_values, ops_named, rewrite_for, rule_for, stand_in_for
+from shardlang.rules.table import aten, local_op, meta_kernel_for, ops_named, rewrite_for, rule_for, stand_in_for
 
 NONE, MEAN, SUM = range(3)
 
@@ -71,7 +71,14 @@ def gaussian_nll(input: Any, target: Any, var: Any, full: bool, eps: float, redu
     return losses if reduction == "none" else getattr(losses, reduction)()
 
 
-needs_values("ctc_loss")
+@meta_kernel_for("ctc_loss")
+def ctc_shapes(a: Args) -> Any:
+    if a.log_probs.ndim not in (2, 3):
+        raise RuntimeError(f"log_probs must have 2 or 3 dimensions, but has {a.log_probs.ndim}")
+    losses = a.log_probs.sum((0, -1))
+    if {a.input_lengths.numel(), a.target_lengths.numel()} != {losses.numel()}:
+        raise RuntimeError("input_lengths and target_lengths must be of size batch_size")
+    return losses if a.reduction == NONE else losses.sum()
 
 
 @rewrite_for(aten.ctc_loss.IntList)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from shardlang.rules.factoring import Args, Call, Factoring, trailing
-from shardlang.rules.table import aten, expansion_for, needs_values, rule, rule_for
+from shardlang.rules.table import aten, expansion_for, rule, rule_for
 
 
 def _linear_then_bias(a: Args) -> Any:
@@ -26,8 +26,6 @@ rule(aten.mm.default, "m k, k n -> m n", weight="mat2")
 rule(aten.bmm.default, "b m k, b k n -> b m n", weight="mat2")
 rule(aten.mv, "m k, k -> m", weight="vec")
 rule((aten.dot, aten.vdot), "k, k -> ")
-# Their meta kernels require the strides and dtypes that a GPU needs, even for CPU tensors.
-needs_values("_scaled_mm _scaled_mm_v2 _grouped_mm", lambda a: a.self.device.type == "cpu")
 
 
 @rule_for(aten.addmm.default, aten.baddbmm.default)

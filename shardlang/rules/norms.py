@@ -10,7 +10,7 @@ from shardlang import compat
 from shardlang.rules.batches import along
 from shardlang.rules.factoring import Args, Call, Factoring, dims_of, trailing
 from shardlang.rules.reductions import widened, with_gradient_of
-from shardlang.rules.table import aten, needs_values, rule_for
+from shardlang.rules.table import aten, meta_kernel_for, rule_for
 
 
 @rule_for(aten.softmax.int, aten._softmax, aten.log_softmax.int, aten._log_softmax)
@@ -43,8 +43,12 @@ def norm(call: Call) -> Factoring:
     return Factoring(operands, [trailing(call.out.ndim)], when_split=[(trailing(count), across)])
 
 
-# The meta kernel returns the statistics in the dtype that a GPU would use, which differs from the CPU's.
-needs_values("native_layer_norm", lambda a: a.input.device.type == "cpu" and a.input.dtype.itemsize < 4)
+@meta_kernel_for("native_layer_norm", lambda a: a.input.device.type == "cpu" and a.input.dtype.itemsize < 4)
+def native_layer_norm_on_the_cpu(a: Args) -> Any:
+    """A GPU returns the statistics in float32, as PyTorch's meta kernel does. The CPU uses the parameters' dtype."""
+    result, *statistics = aten.native_layer_norm(*vars(a).values())
+    dtype = next(x.dtype for x in (a.weight, a.bias, a.input) if x is not None)
+    return result, *(x.to(dtype) for x in statistics)
 
 
 @rule_for(aten.native_layer_norm.default)

@@ -9,7 +9,7 @@ import torch
 
 from shardlang import compat
 from shardlang.rules.factoring import Args, Call, Factoring, Operand, trailing
-from shardlang.rules.table import aten, expansion_for, needs_values, ops_named, rewrite_for, rule_for
+from shardlang.rules.table import aten, expansion_for, meta_kernel_for, ops_named, rewrite_for, rule_for
 
 _UNTAGGED = """
     alias contiguous detach to _to_copy positive resolve_conj resolve_neg where masked_fill rsub dropout
@@ -20,7 +20,8 @@ _UNTAGGED = """
 """
 _KEEP_SUMS = {"alias", "clone", "contiguous", "detach", "neg", "positive", "to", "_to_copy"}
 
-needs_values("binomial _standard_gamma")
+meta_kernel_for("binomial")(lambda a: a.count + a.prob)
+meta_kernel_for("_standard_gamma")(lambda a: a.self.clone())
 
 
 @rule_for(torch.Tag.pointwise, *ops_named(_UNTAGGED))

@@ -67,6 +67,17 @@ class Pattern:
         weight = call.operands[1] if summed and len(call.operands) > 1 else None
         return Factoring(operands, results, whole=whole, weight=weight, opaque=True)
 
+    def expected_shapes(self, call: Call) -> list[Shape]:
+        """The results' shapes as far as the operands give them. A dimension that no operand has gets the size 1."""
+        sizes: dict[Factor, int] = {}
+        for operand, term in self._terms(call):
+            for factor, n in zip(self._fit(term, operand.shape, f"tensor {operand.index + 1}"), operand.shape):
+                if factor is not None and sizes.get(factor, 1) == 1:
+                    sizes[factor] = n
+        ellipsis = trailing(sum(isinstance(factor, tuple) for factor in sizes))
+        terms = [[f for name in term for f in (ellipsis if name == "..." else [name])] for term in self.results]
+        return [tuple(sizes.get(factor, 1) for factor in term) for term in terms]
+
     def _terms(self, call: Call) -> list[tuple[Operand, Term]]:
         """Pairs each tensor argument with its term of the pattern. An optional tensor may have been passed as None."""
         if len(call.operands) == len(self.operands):

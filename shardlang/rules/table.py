@@ -34,6 +34,12 @@ NEEDS_VALUES: dict[Any, Callable[[Args], bool]] = {}
 Each has a predicate that says for which calls the shapes do not depend on values.
 """
 
+META_KERNELS: dict[Any, Callable[[Args], Expansion | None]] = {}
+"""For a call whose meta kernel is missing or wrong, each gives a function that computes the results' meta tensors."""
+
+KERNEL_WRAPPERS: dict[Any, Callable[..., Any]] = {}
+"""Functions that a rank calls in place of an op, with the same arguments, to give its kernel the strides it needs."""
+
 _library = torch.library.Library("shardlang", "DEF")
 
 
@@ -72,6 +78,16 @@ def stand_in_for(*functions: Any) -> Callable[[_Function], _Function]:
 
 def needs_values(names: str, when: Callable[[Args], bool] = lambda _: True) -> None:
     NEEDS_VALUES.update(dict.fromkeys(ops_named(names), when))
+
+
+def meta_kernel_for(names: str, when: Callable[[Args], bool] = lambda _: True) -> Callable[[_Function], _Function]:
+    """Decorates an entry of `META_KERNELS`."""
+
+    def add(function: _Function) -> _Function:
+        META_KERNELS.update(dict.fromkeys(ops_named(names), lambda args: function if when(args) else None))
+        return function
+
+    return add
 
 
 def local_op(signature: str) -> Callable[[Callable[..., Any]], Any]:

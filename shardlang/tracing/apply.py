@@ -22,14 +22,13 @@ from shardlang.tracing.tracer import Tracer, View
 _VIEW_OR_COPY = (aten.reshape.default, aten.contiguous.default)
 
 
-def apply(trace: Trace, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Traces a call of an aten op or an `autograd.Function`. The results alias each other as on one device."""
+def operands_of(
+    trace: Trace, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Local, list[Operand], list[Tracer]]:
+    """The call with an `Operand` in place of each tensor, and those tensors as operands and as tracers."""
     tracers: list[Tracer] = []
     operands: list[Operand] = []
     grad_enabled = torch.is_grad_enabled()
-    if grad_enabled and trace.frozen_gradients:
-        advice = "Call the shard_fn with gradients enabled, and use no_grad inside it where they are not needed."
-        raise trace.error("enable_grad cannot be honoured in a shard_fn that is called under no_grad.", advice)
 
     def operand(arg: Any) -> Any:
         if not isinstance(arg, torch.Tensor):
@@ -42,6 +41,15 @@ def apply(trace: Trace, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
 
     target = op if isinstance(op, compat.OpOverload) else op.apply
     given = Local(target, map_args(operand, tuple(args)), {k: map_args(operand, a) for k, a in kwargs.items()})
+    return given, operands, tracers
+
+
+def apply(trace: Trace, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Traces a call of an aten op or an `autograd.Function`. The results alias each other as on one device."""
+    if trace.frozen_gradients and torch.is_grad_enabled():
+        advice = "Call the shard_fn with gradients enabled, and use no_grad inside it where they are not needed."
+        raise trace.error("enable_grad cannot be honoured in a shard_fn that is called under no_grad.", advice)
+    given, operands, tracers = operands_of(trace, op, args, kwargs)
     if op in REWRITES:
         trace.outer_name = compat.op_name(op) if trace.depth == 1 else trace.outer_name
         if (returned := REWRITES[op](named(op, *_with_tracers(given, tracers)))) is not NotImplemented:
@@ -49,7 +57,12 @@ def apply(trace: Trace, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
     if getattr(getattr(op, "function", op), "namespace", "") == "prims" or op is aten._linalg_check_errors.default:
         # A prims op has no gradient formula, and an error check has no result, so it would be removed as dead code.
         raise trace.error(f"{op} cannot be traced.")
-    decision = decide(op, given, operands, trace.mesh)
+    try:
+        decision = decide(op, given, operands, trace.mesh)
+    except RuntimeError:
+        if (device := _autocast_inside(trace, op, operands)) is None:
+            raise
+        return _decompose_under_autocast(trace, device, trace.autocast, op, *_with_tracers(given, tracers))
     results = decision.call.results
     if not results:
         return decision.inferred.returned
@@ -69,6 +82,27 @@ def apply(trace: Trace, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
         return tracers[result.view_of].viewed(value, result.stride, View(take, op, tuple(args[1:]), index))
 
     return map_args(wrap, decision.inferred.returned)
+
+
+def _autocast_inside(trace: Trace, op: Any, operands: Sequence[Operand]) -> str | None:
+    """The device type whose autocast may reconcile the operands' dtypes inside a composite op, as in `inner`."""
+    mixed = len({operand.dtype for operand in operands if operand.dtype.is_floating_point}) > 1
+    if not mixed or not isinstance(op, compat.OpOverload) or not compat.is_composite(op):
+        return None
+    devices = (operand.device.type for operand in operands)
+    return next((d for d in devices if d in trace.autocast and not compat.has_autocast_rule(op, d)), None)
+
+
+def _decompose_under_autocast(
+    trace: Trace, device: str, autocast: dict[str, torch.dtype], op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    """Traces the parts of a composite op, with the casts that autocast gives them."""
+    if op is aten.einsum.default:
+        # Its own decomposition would merge dimensions, and lose their splits.
+        return op(args[0], [t.to(autocast[device]) if t.is_floating_point() and t.itemsize < 8 else t for t in args[1]])
+    trace.autocast = autocast
+    with torch.autocast(device, autocast[device], cache_enabled=False):
+        return compat.decompose(op, *args, **kwargs)
 
 
 def _with_tracers(given: Local, tracers: Sequence[Tracer]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -163,17 +197,9 @@ class _OpCall:
     def under_autocast(self) -> list[Value]:
         call, autocast = self.decision.call, self.trace.autocast
         args, kwargs = _with_tracers(call.given, self.tracers)
-        device = call.out.device.type
-
-        def run() -> Any:
-            if call.op is aten.einsum.default:
-                # Its own decomposition would merge dimensions, and lose their splits.
-                cast = [t.to(autocast[device]) if t.is_floating_point() and t.itemsize < 8 else t for t in args[1]]
-                return call.op(args[0], cast)
-            self.trace.autocast = autocast
-            with torch.autocast(device, autocast[device], cache_enabled=False):
-                return compat.decompose(call.op, *args, **kwargs)
-
+        run = functools.partial(
+            _decompose_under_autocast, self.trace, call.out.device.type, autocast, call.op, args, kwargs
+        )
         return self.trace_substitute(run, same_dtypes=False) or []
 
     def trace_substitute(self, function: Callable[[], Any], same_dtypes: bool = True) -> list[Value] | None:

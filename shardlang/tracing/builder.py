@@ -50,6 +50,10 @@ class Trace:
         """The dtype for each device type that has autocast on."""
         self.made_leaves = False
         """Whether the function has called `requires_grad_()`."""
+        self.has_memory = True
+        """False if an input is a meta tensor, as on an abstract mesh. A kernel then has no device to run on."""
+        self.probed: dict[Any, Any] = {}
+        """What custom ops did on real tensors, by op and arguments, so that repeated layers run them once."""
         self.constants = Constants()
         self.inputs: list[Value] = []
         self.nodes: list[Node] = []

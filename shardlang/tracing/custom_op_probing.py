@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -12,27 +12,41 @@ import torch
 from shardlang import compat
 from shardlang.errors import ShardTypeError, refuse
 from shardlang.graph import probing
+from shardlang.language.layout import Shape
 from shardlang.rules.factoring import named
 from shardlang.rules.table import RULES, look_up
 from shardlang.tracing.apply import apply
 from shardlang.tracing.builder import Trace
 from shardlang.tracing.constants import tensors_in, with_leaves
-from shardlang.tracing.custom_ops import CustomOpCall, Output
+from shardlang.tracing.custom_op_shapes import LocalShapes
+from shardlang.tracing.custom_ops import CustomOpCall, Output, autocasting
 from shardlang.tracing.functionalize import write, written
 from shardlang.tracing.lifting import lift
 from shardlang.tracing.random_ops import as_on_one_device
+from shardlang.tracing.strides import DimOrder
 from shardlang.tracing.tracer import Tracer, needs_data
 
 _RETURNABLE = (torch.Tensor, int, float, complex, str, type(None), torch.Size, torch.dtype, torch.device)
+_USE_A_FAKE = "Make it a torch.library.custom_op, and give its shapes with register_fake."
 
 
 class _Watch(compat.DispatchMode):
     """Notes random ops, and stops what would reach beyond the function's own arguments."""
 
-    def __init__(self, name: str, tensors: Sequence[torch.Tensor]) -> None:
+    def __init__(self, name: str, tensors: Sequence[torch.Tensor], autocast: Mapping[str, torch.dtype] = {}) -> None:
+        """`autocast` is turned on again for each op, since a dispatch mode runs a custom op's kernel without it."""
         super().__init__()
-        self.name, self.random = name, False
-        self.own = {id(storage): storage for storage in map(_storage, tensors)}
+        self.name, self.autocast, self.random, self.calls_custom_ops = name, autocast, False, False
+        self.own: dict[int, Any] = {}
+        """The storages of the function's arguments, and of the tensors that it has made."""
+        self._adopt(tensors)
+
+    def _adopt(self, tensors: Iterable[torch.Tensor]) -> None:
+        for tensor in tensors:
+            self.own[id(_storage(tensor))] = _storage(tensor)
+            if tensor.is_meta and tensor.layout == torch.strided:
+                # A kernel that was launched on its null pointer would end the process.
+                compat.forbid_data_access(tensor)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         given, tensors = named(op, args, kwargs or {}), tensors_in(args, kwargs)
@@ -49,9 +63,11 @@ class _Watch(compat.DispatchMode):
             if getattr(given, "generator", None) is not None:
                 raise refuse(f"{self.name} cannot use a generator inside a shard_fn.", "Use mesh.manual_seed(n).")
             self.random = True
-        returned = op(*args, **(kwargs or {}))
+        self.calls_custom_ops |= op.namespace != "aten"
+        with autocasting(self.autocast):
+            returned = op(*args, **(kwargs or {}))
         read = set() if op is torch.ops.aten.lift_fresh.default else {id(_storage(tensor)) for tensor in tensors}
-        self.own |= {id(s): s for s in map(_storage, tensors_in(returned)) if id(s) not in read}
+        self._adopt(tensor for tensor in tensors_in(returned) if id(_storage(tensor)) not in read)
         return returned
 
 
@@ -73,18 +89,27 @@ def _isolated(trace: Trace, name: str, devices: set[torch.device]) -> Iterator[N
 
 
 def _probe(
-    trace: Trace, custom: CustomOpCall, given: Any, operands: Sequence[Tracer], fill: int | None
+    trace: Trace,
+    custom: CustomOpCall,
+    given: Any,
+    operands: Sequence[Tracer],
+    shapes: Sequence[Shape] | None = None,
+    fill: int = 1,
 ) -> CustomOpCall:
-    """Runs the forward and the backward once, on tensors full of `fill` or on meta ones, and records what they did."""
+    """Runs the forward and the backward once, and records what they did.
+
+    They run on meta tensors of the global shapes, or on real tensors of `shapes` that are full of `fill`.
+    """
     flags = [torch.is_grad_enabled() and operand.value.requires_grad for operand in operands]
+    is_op = isinstance(custom.function, compat.OpOverload)
     with _isolated(trace, custom.name, {operand.device for operand in operands}):
-        examples = [_example(operand, flag, fill) for operand, flag in zip(operands, flags)]
+        examples = [_example(o, flags[i], None if shapes is None else shapes[i], fill) for i, o in enumerate(operands)]
         versions, rest = [compat.version(tensor) for tensor in examples], iter(examples)
         args, kwargs = with_leaves(lambda arg: next(rest) if isinstance(arg, torch.Tensor) else arg, *given)
-        with _Watch(custom.name, examples) as watch:
+        with _Watch(custom.name, examples, custom.autocast if is_op else {}) as watch:
             returned = custom.call(args, kwargs)
-        if custom.autocast:
-            # Under a dispatch mode, a custom op's kernel runs without autocast.
+        if custom.autocast and watch.calls_custom_ops and not is_op and shapes is not None:
+            # Only the function knows whether autocast is on around each of those ops.
             returned = custom.call(args, kwargs)
         flat = list(returned) if isinstance(returned, tuple | list) else [returned]
         changed = [tensor for tensor, version in zip(examples, versions) if compat.version(tensor) != version]
@@ -103,9 +128,13 @@ def _probe(
     return attrs.evolve(custom, returned=described, random=watch.random, dirty=dirty)
 
 
-def _example(operand: Tracer, requires_grad: bool, fill: int | None) -> torch.Tensor:
+def _example(operand: Tracer, requires_grad: bool, shape: Shape | None, fill: int) -> torch.Tensor:
     tensor = probing.meta_tensor(operand.shape, operand.dtype, operand.strides)
-    if fill is not None:
+    if shape is not None:
+        if shape != tensor.shape:
+            tensor = probing.meta_tensor(
+                shape, operand.dtype, DimOrder.of(tensor.shape, tensor.stride()).strides(shape)
+            )
         tensor = probing.constant_like(tensor, operand.device, fill)
     # A leaf could not be written in place.
     return tensor.requires_grad_().clone() if requires_grad else tensor
@@ -123,7 +152,8 @@ def _watch_backward(name: str, outputs: Sequence[torch.Tensor], inputs: Sequence
     seeds = [torch.ones_like(root) for root in roots]
     watch = _Watch(f"The backward of {name}", [*inputs, *outputs, *seeds])
     try:
-        with watch:
+        # On another thread, a backward that calls a shard_fn would not find the trace, and would run it.
+        with watch, torch.autograd.set_multithreading_enabled(False):
             torch.autograd.grad(roots, [t for t in inputs if t.requires_grad], seeds, allow_unused=True)
     except ShardTypeError:
         raise
@@ -136,15 +166,14 @@ def _watch_backward(name: str, outputs: Sequence[torch.Tensor], inputs: Sequence
             raise refuse(f"The backward of {name} draws random numbers.", advice)
 
 
-def _attempt(
-    trace: Trace, custom: CustomOpCall, given: Any, operands: Sequence[Tracer], fill: int | None
-) -> CustomOpCall | None:
+def _attempt(*arguments: Any) -> CustomOpCall | Exception:
+    """The result of `_probe`, or the error that the kernel raised."""
     try:
-        return _probe(trace, custom, given, operands, fill)
+        return _probe(*arguments)
     except ShardTypeError:
         raise
-    except Exception:
-        return None
+    except Exception as error:
+        return error
 
 
 def _flat(custom: CustomOpCall) -> list[Any]:
@@ -153,35 +182,66 @@ def _flat(custom: CustomOpCall) -> list[Any]:
 
 
 def _observe(trace: Trace, custom: CustomOpCall, given: Any, operands: Sequence[Tracer]) -> CustomOpCall:
-    on_meta = _attempt(trace, custom, given, operands, None)
-    # Autocast does not act on meta tensors.
-    if on_meta and not custom.autocast:
+    """Describes a call from meta tensors if that is enough, and otherwise from real ones of one rank's sizes."""
+    on_meta = _attempt(trace, custom, given, operands)
+    is_op = isinstance(custom.function, compat.OpOverload)
+    if isinstance(on_meta, Exception):
+        if compat.is_data_access_error(on_meta) and not trace.has_memory:
+            what = f"{custom.name} launches a kernel on a tensor's memory, and this call's tensors have none."
+            raise trace.error(what, _USE_A_FAKE)
+        return _from_real_tensors(trace, custom, given, operands)
+    # Autocast does not act on meta tensors, so it takes real ones to learn the dtypes.
+    if not any(operand.device.type in custom.autocast for operand in operands):
         return on_meta
-    try:
-        on_ones = _probe(trace, custom, given, operands, 1)
-    except ShardTypeError:
-        raise
-    except Exception as error:
-        raise trace.error(
-            f"{custom.name} fails on meta tensors, and on stand-ins full of ones (zeros for integers): {error}",
-            "If it needs real values, make it a torch.library.custom_op and give its shapes with register_fake.",
-        ) from error
-    if on_meta:
-        return on_ones
+    if is_op and (not trace.has_memory or all(compat.has_autocast_rule(custom.function, d) for d in custom.autocast)):
+        return on_meta
+    local = LocalShapes.of(trace, on_meta, *given)
+    real = _on_ones(trace, custom, given, operands, local)
+    if isinstance(real, Exception):
+        if is_op:
+            # The fake's dtypes are checked when the kernel first runs.
+            return on_meta
+        raise _fails_on_ones(trace, custom, real) from real
+    return local.made_global(trace, real)
+
+
+def _on_ones(
+    trace: Trace, custom: CustomOpCall, given: Any, operands: Sequence[Tracer], local: LocalShapes
+) -> CustomOpCall | Exception:
+    if not isinstance(custom.function, compat.OpOverload):
+        # Unlike an op, an `autograd.Function` may take any object, and read any state.
+        return _attempt(trace, custom, given, operands, local.operands)
+
+    def form(arg: Any) -> Any:
+        return (arg.dtype, arg.device) if isinstance(arg, torch.Tensor) else arg
+
+    tensors = [(o.strides, o.value.requires_grad and torch.is_grad_enabled()) for o in operands]
+    key = custom.function, repr((with_leaves(form, *given), tensors, local.operands, custom.autocast))
+    if key not in trace.probed:
+        trace.probed[key] = _attempt(trace, custom, given, operands, local.operands)
+    return trace.probed[key]
+
+
+def _fails_on_ones(trace: Trace, custom: CustomOpCall, error: Exception) -> ShardTypeError:
+    what = f"{custom.name} cannot be traced on meta tensors, and fails on tensors of ones (zeros for integers): {error}"
+    return trace.error(what, _USE_A_FAKE)
+
+
+def _from_real_tensors(trace: Trace, custom: CustomOpCall, given: Any, operands: Sequence[Tracer]) -> CustomOpCall:
+    """Describes a kernel that reads memory, and so might choose its results' shapes from values."""
+    local = LocalShapes.of(trace, custom, *given)
+    if isinstance(on_ones := _on_ones(trace, custom, given, operands, local), Exception):
+        raise _fails_on_ones(trace, custom, on_ones) from on_ones
     if not all(isinstance(out, Output) for out in _flat(on_ones)):
         what = f"{custom.name} reads values and returns a Python object, which a trace would hold fixed."
         raise trace.error(what, "Return tensors only.")
-    shapes, on_zeros = [out.shape for out in _flat(on_ones)], _attempt(trace, custom, given, operands, 0)
-    if on_zeros and [out.shape for out in _flat(on_zeros)] != shapes:
+    shapes = [out.shape for out in _flat(on_ones)]
+    on_zeros = _attempt(trace, custom, given, operands, local.operands, 0)
+    if not isinstance(on_zeros, Exception) and [out.shape for out in _flat(on_zeros)] != shapes:
         raise needs_data(f"The shape of what {custom.name} returns")
-    return on_ones if look_up(RULES, custom.function) else attrs.evolve(on_ones, shapes=shapes)
-
-
-def _format(operand: Tracer) -> torch.memory_format | None:
-    formats = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
-    with compat.plain_eager():
-        like = _example(operand, False, None)
-        return next((format for format in formats if like.is_contiguous(memory_format=format)), None)
+    return (
+        local.made_global(trace, on_ones) if look_up(RULES, custom.function) else attrs.evolve(on_ones, shapes=shapes)
+    )
 
 
 def apply_custom(trace: Trace, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -192,7 +252,7 @@ def apply_custom(trace: Trace, function: Any, args: Sequence[Any], kwargs: Mappi
     custom = _observe(trace, CustomOpCall(function, name, autocast), (args, kwargs), operands)
     varying = any(operand.sharding.axes("V") for operand in operands)
     on_shards = varying or bool(look_up(RULES, function))
-    custom = attrs.evolve(custom, on_shards=on_shards, formats=[_format(operand) for operand in operands])
+    custom = attrs.evolve(custom, on_shards=on_shards, dim_orders=[DimOrder.of(o.shape, o.strides) for o in operands])
     whole = custom.random and trace.options.whole_rng and not varying
     returned = apply(trace, custom, *(as_on_one_device(trace, args, kwargs) if whole else (args, kwargs)))
     results = list(returned) if isinstance(returned, tuple) else [returned]

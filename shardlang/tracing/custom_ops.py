@@ -14,6 +14,7 @@ from shardlang.errors import refuse
 from shardlang.graph import probing
 from shardlang.tracing.builder import active
 from shardlang.tracing.constants import tensors_in, with_leaves
+from shardlang.tracing.strides import DimOrder
 
 
 @attrs.frozen
@@ -44,8 +45,8 @@ class CustomOpCall:
     """The shapes of its results, where it was able to choose them from the example tensors' values."""
     on_shards: bool = False
     """Whether ranks may run it on different data, or skip it. A gradient of None is then zeros, alike on all."""
-    formats: Sequence[torch.memory_format | None] = ()
-    """For each tensor argument, the format that it is contiguous in on one device. A kernel may count on that."""
+    dim_orders: Sequence[DimOrder] = ()
+    """For each tensor argument, the order of its dimensions in memory on one device. A kernel may count on that."""
 
     _ran: list[bool] = attrs.field(factory=list, init=False)
 
@@ -66,10 +67,8 @@ class CustomOpCall:
         return returned
 
     def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if not all(
-            f is None or t.is_contiguous(memory_format=f) for t, f in zip(tensors_in(args, kwargs), self.formats)
-        ):
-            args, kwargs = _in_formats(args, kwargs, iter(self.formats))
+        if not all(map(DimOrder.holds_for, self.dim_orders, tensors_in(args, kwargs))):
+            args, kwargs = _in_orders(args, kwargs, iter(self.dim_orders))
         if self.on_shards and torch.is_grad_enabled():
             args, kwargs = _never_without_gradient(args, kwargs)
         return self.call([arg.clone() if i in self.dirty else arg for i, arg in enumerate(args)], kwargs)
@@ -100,18 +99,21 @@ class CustomOpCall:
         function = self.function if isinstance(self.function, compat.OpOverload) else self.function.apply
         if not self.autocast:
             return function(*args, **kwargs)
-        with contextlib.ExitStack() as stack:
-            for device, dtype in self.autocast.items():
-                stack.enter_context(torch.autocast(device, dtype, cache_enabled=False))
+        with autocasting(self.autocast):
             return function(*args, **kwargs)
 
 
-def _in_formats(args: Sequence[Any], kwargs: Mapping[str, Any], formats: Iterator[torch.memory_format | None]) -> Any:
-    def laid_out(arg: Any) -> Any:
-        wanted = next(formats) if isinstance(arg, torch.Tensor) else None
-        return arg if wanted is None else arg.contiguous(memory_format=wanted)
+@contextlib.contextmanager
+def autocasting(dtypes: Mapping[str, torch.dtype]) -> Iterator[None]:
+    """Turns autocast on for each device type in `dtypes`."""
+    with contextlib.ExitStack() as stack:
+        for device, dtype in dtypes.items():
+            stack.enter_context(torch.autocast(device, dtype, cache_enabled=False))
+        yield
 
-    return with_leaves(laid_out, args, kwargs)
+
+def _in_orders(args: Sequence[Any], kwargs: Mapping[str, Any], orders: Iterator[DimOrder]) -> Any:
+    return with_leaves(lambda arg: next(orders).applied_to(arg) if isinstance(arg, torch.Tensor) else arg, args, kwargs)
 
 
 def _never_without_gradient(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -14,11 +14,17 @@ from shardlang.tracing.builder import Trace
 from shardlang.tracing.tracer import Tracer, escaped
 
 
-def new_input(trace: Trace, tensor: torch.Tensor, shape: Shape, layout: Layout, owner: str) -> Tracer:
+def new_input(
+    trace: Trace, tensor: torch.Tensor, shape: Shape, layout: Layout, owner: str, movable: bool = False
+) -> Tracer:
     """Adds an input to the graph, with the dtype, device and `requires_grad` of the local `tensor`."""
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         raise refuse(f"{owner} is a sparse, nested or quantised tensor, which cannot be sharded.")
-    device = trace.device if tensor.is_meta else tensor.device
+    # A call moves its plain arguments to the mesh's GPU. A scalar that no collective will carry can stay on the CPU.
+    stays = not shape and not tensor.requires_grad and tensor.is_cpu and not layout.axes("V")
+    moves = movable and trace.device.type != "cpu" and not stays
+    device = trace.device if tensor.is_meta or moves else tensor.device
+    trace.has_memory &= not tensor.is_meta
     value = Value(shape, tensor.dtype, device, layout, tensor.requires_grad and trace.grad_enabled)
     trace.inputs.append(value)
     trace.origins[value] = trace.source

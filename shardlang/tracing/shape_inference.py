@@ -15,11 +15,16 @@ from shardlang.errors import ShardTypeError, refuse
 from shardlang.graph import probing
 from shardlang.graph.nodes import map_args
 from shardlang.rules.factoring import Local, Operand, Result, named
-from shardlang.rules.table import NEEDS_VALUES, aten, look_up
+from shardlang.rules.table import META_KERNELS, NEEDS_VALUES, aten, look_up, ops_named
 from shardlang.tracing.tracer import needs_data
 
 _DATA_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _BLAMES_META = re.compile(r"\bmeta\b")
+_ON_ONE_DEVICE = ops_named(
+    "linear matmul mm bmm addmm baddbmm einsum cat stack embedding gather scatter layer_norm rms_norm "
+    "conv1d conv2d conv3d scaled_dot_product_attention cross_entropy_loss nll_loss_nd mse_loss"
+)
+"""Like pointwise ops, these take only scalars from the CPU. Some other ops also take indices or lengths from it."""
 
 
 @attrs.frozen
@@ -34,6 +39,7 @@ def name_of(op: Any) -> str:
 
 
 def infer(op: Any, given: Local, operands: Sequence[Operand]) -> Inferred:
+    _check_devices(op, operands)
     with _examples(given, operands) as tensors:
         versions = [compat.version(tensor) for tensor in tensors]
         try:
@@ -53,6 +59,16 @@ def infer(op: Any, given: Local, operands: Sequence[Operand]) -> Inferred:
     if any(isinstance(entry, tuple | list) and any(isinstance(e, Result) for e in entry) for entry in flat):
         raise refuse(f"{name_of(op)} returns nested lists of tensors, which cannot be traced.")
     return Inferred(tuple(entry for entry in flat if isinstance(entry, Result)), described)
+
+
+def _check_devices(op: Any, operands: Sequence[Operand]) -> None:
+    """Meta tensors hide a mix of devices, which would otherwise fail after the collectives before it had run."""
+    devices = {operand.device for operand in operands if operand.ndim or operand.device.type != "cpu"}
+    if len(devices) < 2 or not isinstance(op, compat.OpOverload):
+        return
+    if torch.Tag.pointwise in op.tags or op.overloadpacket in _ON_ONE_DEVICE:
+        what = f"{name_of(op)} needs its tensors on one device, but gets {' and '.join(sorted(map(str, devices)))}."
+        raise refuse(what, "Pass device=x.device where a tensor is made, or move it with .to(x.device).")
 
 
 def _refusal(op: Any, given: Local, operands: Sequence[Operand], error: Exception) -> ShardTypeError | None:
@@ -89,6 +105,9 @@ def _run(given: Local, tensors: Sequence[torch.Tensor]) -> Any:
             kwargs["device"] = probing.META
         # Strides on the meta device are not always the real kernel's, and each rank reshapes anyway.
         target = aten.reshape.default if target is aten.view.default else target
+        choose = look_up(META_KERNELS, given.target)
+        if choose and (meta_kernel := choose(named(given.target, given.args, kwargs))):
+            target = lambda *args, **kwargs: meta_kernel(named(given.target, args, kwargs))  # noqa: E731
     return probing.call(target, given.args, kwargs, lambda arg: tensors[arg.index] if isinstance(arg, Operand) else arg)
 
 

@@ -15,7 +15,7 @@ from shardlang.graph.nodes import Ref, map_args
 from shardlang.language.mesh_shape import MeshShape
 from shardlang.rules.factoring import Call, Expansion, Factoring, Local, Operand, Solution, named
 from shardlang.rules.solver import solve
-from shardlang.rules.table import EXPANSIONS, RULES, look_up
+from shardlang.rules.table import EXPANSIONS, KERNEL_WRAPPERS, RULES, look_up
 from shardlang.tracing.shape_inference import Inferred, infer, inner_ops, name_of
 
 
@@ -81,7 +81,8 @@ class ShardingDecision:
             return map_args(lambda arg: Ref(arg.index) if isinstance(arg, Operand) else arg, args)
 
         kwargs = {name: refs(arg) for name, arg in local.kwargs.items()}
-        return Choice(factoring, solution, Local(local.target, refs(local.args), kwargs))
+        target = look_up(KERNEL_WRAPPERS, local.target) or local.target
+        return Choice(factoring, solution, Local(target, refs(local.args), kwargs))
 
     def _check_varying(self) -> None:
         for axis in self.mesh.axes:

@@ -83,6 +83,7 @@ class Tracer(torch.Tensor):
     def of(trace: Trace, value: Value, stride: Sequence[int] | None = None, owner: str = "") -> Tracer:
         """A tracer with memory of its own."""
         self: Any = compat.make_wrapper(Tracer, value.shape, stride, dtype=value.dtype, device=value.device)
+        compat.forbid_data_access(self)
         self.builder, self._value, self._writes, self.views = trace, value, 0, ()
         self.strides = _row_major(value.shape) if stride is None else tuple(stride)
         self.memory = Memory(value, self.strides, owner)

@@ -10,10 +10,10 @@ import torch.distributed as dist
 import shardlang as sl
 from shardlang.communication.distributed import Group
 from shardlang.graph.transfers import COLLECTIVES
-from tests.ranks import RankError, Ranks
+from tests.cuda.conftest import BACKENDS
+from tests.ranks import Ranks
 from tests.stacks import assert_same_gradients, stack, stack_inputs, step_as_planned
 
-BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
 SUMMED = [torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.complex64]
 MOVED = [*SUMMED, torch.int16, torch.bool, torch.float8_e4m3fn]
 
@@ -34,24 +34,6 @@ def in_a_group_of_one(device):
 def test_a_real_group_takes_every_collective_and_dtype(device):
     with Ranks(1, BACKENDS[device]) as pool:
         pool.run(in_a_group_of_one, device)
-
-
-def meet(device):
-    dist.all_reduce(total := torch.ones(1, device=device))
-    return total.item()
-
-
-@pytest.fixture(scope="module")
-def pair(device):
-    """Two ranks, which share a GPU where there is only one."""
-    with Ranks(2, BACKENDS[device]) as pool:
-        try:
-            assert pool.run(meet, device) == [2, 2]
-        except (RankError, TimeoutError) as error:
-            if device == "cuda" and torch.cuda.device_count() == 1:
-                pytest.skip(f"this NCCL does not run two ranks on one GPU: {error}")
-            raise
-        yield pool
 
 
 def every_reshard(device):

@@ -33,12 +33,15 @@ _made: weakref.WeakKeyDictionary[Any, dict[Any, Mesh]] = weakref.WeakKeyDictiona
 """For each default process group, the first mesh made for a grid of processes, and the one for each DeviceMesh."""
 
 
-class _InForce(threading.local):
+class _Outer(threading.local):
     def __init__(self) -> None:
-        self.stack: list[Mesh | None] = [None]
+        self.meshes: list[Mesh | None] = []
+        """The mesh that each open `with mesh:` puts back when it ends."""
 
 
-_in_force = _InForce()
+_outer = _Outer()
+# Gradient hooks and a checkpoint's recomputation need it too.
+_in_force = compat.SharedWithBackward("shardlang.mesh")
 
 
 class Mesh:
@@ -155,11 +158,12 @@ class Mesh:
         self.random = RandomState(int(seed))
 
     def __enter__(self) -> Mesh:
-        _in_force.stack.append(self)
+        _outer.meshes.append(_in_force.get())
+        _in_force.set(self)
         return self
 
     def __exit__(self, *_: object) -> None:
-        _in_force.stack.pop()
+        _in_force.set(_outer.meshes.pop())
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Mesh) and self.backend is other.backend
@@ -199,7 +203,7 @@ def _local_device(device: str | torch.device | None) -> torch.device:
         device = "cuda" if nccl else "cpu"
     place = torch.device(device)
     if place.type == "cuda":
-        index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())) if place.index is None else place.index
+        index = _own_gpu() if place.index is None else place.index
         if index >= torch.cuda.device_count():
             what = f"This process needs GPU {index}, but its machine has {torch.cuda.device_count()}."
             raise refuse(what, 'Start one process for each GPU, or pass device="cpu".')
@@ -208,14 +212,25 @@ def _local_device(device: str | torch.device | None) -> torch.device:
     return place
 
 
+def _own_gpu() -> int:
+    """The index of this process's GPU."""
+    if dist.is_initialized() and (bound := dist.group.WORLD.bound_device_id) is not None:  # type: ignore[union-attr]
+        return bound.index
+    # Slurm and Ray may show each process only its own GPU. torchrun shows all its processes the same ones.
+    shared = dist.is_torchelastic_launched() and "CUDA_VISIBLE_DEVICES" not in os.environ
+    if torch.cuda.device_count() == 1 and not shared:
+        return 0
+    return int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
+
+
 def current_mesh() -> Mesh | None:
     """The mesh in force on this thread, or None."""
-    return _in_force.stack[-1]
+    return _in_force.get()
 
 
 def set_mesh(mesh: Mesh | None) -> None:
     """Puts a mesh in force on this thread, until the enclosing `with mesh:` ends, if there is one."""
-    _in_force.stack[-1] = None if mesh is None else required_mesh(mesh)
+    _in_force.set(None if mesh is None else required_mesh(mesh))
 
 
 def required_mesh(mesh: Mesh | DeviceMesh | None) -> Mesh:

@@ -11,6 +11,7 @@ import attrs
 import torch
 
 from shardlang import compat
+from shardlang.errors import refuse
 
 States = dict[torch.device, torch.Tensor]
 """The state that each of one device's generators would be in. One that is missing has just been seeded."""
@@ -98,6 +99,13 @@ class RandomState:
         self.whole: States = {}
 
     def next_call(self) -> Streams:
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            # A replay draws from each process's own generator, which capture does not let us seed.
+            raise refuse(
+                "A shard_fn that draws random numbers cannot be captured in a CUDA graph: "
+                "replicas would draw different ones when it is replayed.",
+                "Draw them in a shard_fn outside the graph and pass them as an argument, or turn dropout off.",
+            )
         with _default_generators:
             # A checkpoint around the call restores PyTorch's generator before it recomputes, so this draw
             # recognises the call that is being repeated.

@@ -17,6 +17,7 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "real_ranks: runs in a pool of processes")
+    config.addinivalue_line("markers", "cpu_only(reason): is not moved to the GPU by tests/cuda/suite.py")
     config.addinivalue_line("markers", "cuda: is in tests/cuda")
 
 

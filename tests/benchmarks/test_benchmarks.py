@@ -105,11 +105,13 @@ def check_contenders(build, shape, *settings):
 
 
 @pytest.mark.parametrize("sequence_parallel", [False, True])
+@pytest.mark.cpu_only("it builds its contenders on the CPU")
 def test_the_tensor_parallel_contenders_equal_one_device_and_share_a_group(ranks, sequence_parallel):
     ranks.run(check_contenders, step.contenders, {"tp": 4}, sequence_parallel)
 
 
 @pytest.mark.parametrize("fsdp", [False, True])
+@pytest.mark.cpu_only("it builds its contenders on the CPU")
 def test_the_data_parallel_contenders_equal_one_device_and_share_a_group(ranks, fsdp):
     ranks.run(check_contenders, data_parallel.contenders, {"dp": 4}, fsdp)
 

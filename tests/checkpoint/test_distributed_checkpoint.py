@@ -75,6 +75,7 @@ def second_half(make_mesh, shape, folder):
     return train(sharded, optimizer, range(sharded.load_checkpoint(folder, optimizer)["step"], 4))
 
 
+@pytest.mark.cpu_only("it compares with the random numbers of the CPU")
 def test_a_run_with_dropout_resumes_on_other_real_and_simulated_meshes(ranks, tmp_path):
     expected = pytest.approx(unbroken(gpt2, **DROPOUT), abs=1e-5)
     before, *_ = ranks.run(first_half, sl.Mesh.distributed, {"dp": 2, "tp": 2}, tmp_path)

@@ -168,7 +168,7 @@ def test_ragged_pieces_that_read_frozen_weights_differently_gather_them_all_agai
 
 
 def in_mixed_precision(x: "<dp: V>", weight: "<dp: R>") -> "<dp: V>":
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(x.device.type, torch.bfloat16):
         return sum((row @ weight.T).float().sum() for row in x.split(1))
 
 

@@ -50,6 +50,8 @@ def pytest_configure():
 
 @pytest.fixture(autouse=True)
 def on_the_gpu(request):
+    if marker := request.node.get_closest_marker("cpu_only"):
+        pytest.skip(f"for the CPU only: {marker.args[0]}")
     stays = request.node.get_closest_marker("real_ranks") or request.node.get_closest_marker("cuda")
     with contextlib.nullcontext() if stays else _on_the_gpu():
         yield

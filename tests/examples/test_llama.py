@@ -26,7 +26,7 @@ def compare_with_one_device(make_mesh, shape, sizes, sequence_parallel=True, fsd
     mesh = getattr(sl.Mesh, make_mesh)(shape)
     config, batch, length = SIZES[sizes]
     config = attrs.evolve(config, sequence_parallel=sequence_parallel)
-    whole, data = llama.init(config, dtype=torch.float64), inputs(config, batch, length)
+    whole, data = llama.init(config, dtype=torch.float64, device=mesh.device), inputs(config, batch, length)
     params = sl.shard(whole, llama.storage_types(config, fsdp), mesh=mesh)
     args = (params, *sl.shard(data, llama.BATCH, mesh=mesh), config)
     plan = llama.loss.plan(*args)

@@ -59,6 +59,7 @@ def test_a_checkpoint_resumes_as_one_device_trains(shape):
     assert_close(resumed, trained_on_one_device(LAST_STEP)[0].state_dict())
 
 
+@pytest.mark.cpu_only("it compares with the random numbers of the CPU")
 def test_a_checkpoint_resumes_on_real_ranks(ranks):
     assert_close(ranks.run(resume_on_real_ranks), [trained_on_one_device(LAST_STEP)[0].state_dict()] * 4)
 

@@ -283,7 +283,7 @@ def test_a_write_that_cannot_be_honoured_is_refused_at_its_line(function, messag
     x = sl.shard(randn(5, 4), "<tp: S(0)>", MESH)
     with pytest.raises(sl.ShardTypeError, match=message) as caught:
         sl.shard_fn(function)(x)
-    assert "test_mutation.py" in str(caught.value) and not OUTSIDE.any() and not OUTSIDE.requires_grad
+    assert "test_functionalize.py" in str(caught.value) and not OUTSIDE.any() and not OUTSIDE.requires_grad
 
 
 def test_pieces_that_are_overwritten_with_a_whole_value_stay_pieces():

@@ -2,7 +2,6 @@
 
 from shardlang import old_pickles as _old_pickles  # noqa: F401
 from shardlang import testing
-from shardlang.api import operators as _operators  # noqa: F401  (gives Sharded its arithmetic)
 from shardlang.api.broadcast import broadcast_
 from shardlang.api.clipping import clip_grad_norm_
 from shardlang.api.collectives import (
@@ -23,6 +22,7 @@ from shardlang.api.register_rule import register_rule
 from shardlang.api.reshard import reinterpret, reshard, typeof
 from shardlang.api.shard_fn import shard_fn
 from shardlang.api.values import shard
+from shardlang.eager import dispatch as _dispatch  # noqa: F401  (gives Sharded its tensor ops)
 from shardlang.errors import ShardTypeError
 from shardlang.hf.tp_plan import types_from_tp_plan
 from shardlang.language.types import Type

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -90,6 +90,55 @@ def same_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
     return _C._is_alias_of(a, b)
 
 
+# Wrapper subclasses
+
+count_write = _C._increment_version
+"""Takes a sequence of tensors, and has autograd treat each as written in place."""
+_aten = torch.library.Library("aten", "IMPL")
+_forward_ad_is_on = _C._is_fwd_grad_enabled
+
+
+def in_function_forward() -> bool:
+    """Whether this runs inside the `forward` of an `autograd.Function`, which switches forward-mode autograd off."""
+    return not _forward_ad_is_on() and not torch.is_inference_mode_enabled()
+
+
+def wrapper_grad_fn(tensor: torch.Tensor) -> Any:
+    """The `grad_fn` that C++ autograd sees, whatever a subclass's property says."""
+    with without_torch_function():
+        return _C.TensorBase.grad_fn.__get__(tensor)
+
+
+def take_metadata(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    """Gives a wrapper the shape, strides, dtype and device of another, which is not used again."""
+    with without_torch_function():
+        if tensor.is_meta == other.is_meta:
+            _C.TensorBase.data.__set__(tensor, other)
+        else:
+            _C._swap_tensor_impl(tensor, other)
+
+
+def before_setting_data(check: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
+    """Calls `check(x, y)` before `x.data = y`, where either is a subclass. PyTorch asks only the class of `x`."""
+    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def kernel(tensor: torch.Tensor, data: torch.Tensor) -> bool:
+        check(tensor, data)
+        with without_torch_function():
+            return decompose(op, tensor, data)
+
+    _aten.impl(op, kernel, "PythonTLSSnapshot")
+
+
+def allow_foreach(kind: type) -> None:
+    """Lets optimisers and gradient clipping choose their `_foreach_` kernels for a tensor subclass."""
+    from torch.optim.optimizer import _foreach_supported_types as of_optimizers
+    from torch.utils._foreach_utils import _foreach_supported_types as of_clipping
+
+    of_optimizers.append(kind)
+    of_clipping.append(kind)
+
+
 # What a module keeps in its `__dict__`
 
 PARAMETERS, BUFFERS, SUBMODULES = "_parameters", "_buffers", "_modules"
@@ -141,6 +190,13 @@ def plain_eager() -> Iterator[None]:
         without_torch_function(),
         torch.enable_grad(),
     ):
+        yield
+
+
+@contextlib.contextmanager
+def as_if_called_from_python() -> Iterator[None]:
+    """Inside `__torch_dispatch__`: eager PyTorch without gradients, in which `__torch_function__` works again."""
+    with _C._ForceDispatchKeyGuard(_DEFAULT_KEYS, _AUTOCAST_KEYS), _C._EnableTorchFunction(), torch.no_grad():
         yield
 
 

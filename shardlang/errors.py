@@ -67,6 +67,9 @@ class ShardTypeError(Exception):
     It is no `TypeError`, because tensor operators swallow those.
     """
 
+    needs_data = False
+    """Whether the cause is code that reads a tensor's values, which a trace does not have."""
+
     def _render_traceback_(self) -> list[str]:
         """What IPython shows in place of a traceback: the user's calls that led here, and the message."""
         # The first frame is that of IPython, which runs the cell.

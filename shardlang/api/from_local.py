@@ -47,6 +47,8 @@ def from_local(pieces: Any, type: str | Type, mesh: Mesh | None = None, shape: S
         got = f"{len(shards)} entries" if isinstance(pieces, list | tuple) else f"one {pieces.__class__.__name__}"
         raise refuse(f"On {mesh}, sl.from_local takes {expected}, but got {got}.")
     first = shards[0]
+    if isinstance(first, Sharded):
+        raise refuse("sl.from_local takes local tensors, but got a Sharded.", "Pass its .local, or use sl.reinterpret.")
     if isinstance(first, DTensor):
         raise refuse("sl.from_local takes local tensors, but got a DTensor.", "Use sl.from_dtensor.")
     # Blocks divide a size of 0, and are checked against the real sizes below.
@@ -72,7 +74,7 @@ def from_local(pieces: Any, type: str | Type, mesh: Mesh | None = None, shape: S
     shapes = {rank: _global_shape(known, rank, layout, wanted) for rank in known}
     shards = [s.to(backend.device) if not s.is_meta and backend.device.type != "cpu" else s for s in shards]
     spec = Spec.of(backend, layout, [shapes[rank] for rank in backend.ranks], first.dtype, shards[0].device)
-    return Sharded(mesh, spec, _distinct(shards, layout, backend.coords))
+    return Sharded(mesh, spec, _distinct(shards, layout, backend.coords), join=False)
 
 
 def _check_agreement(pieces: dict[int, _Piece], layout: Layout, grid: MeshShape) -> None:

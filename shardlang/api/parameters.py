@@ -23,6 +23,7 @@ def shards_of(x: Sharded | torch.Tensor) -> list[torch.Tensor]:
 
 def register_shards(x: Sharded) -> list[torch.Tensor]:
     """The shards, which `owner` will know when they come back."""
+    x.keeps_gradient = False
     for shard in x.shards:
         _owners[id(shard)] = x
     return x.shards

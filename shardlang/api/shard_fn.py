@@ -197,6 +197,8 @@ def shard_fn(  # type: ignore[misc]
     return decorate if function is None else decorate(function)
 
 
-def builtin(function: Callable[..., Any], out_types: Any = None) -> ShardFn:
+def builtin(function: Callable[..., Any], out_types: Any = None, keeps_pending: bool = False) -> ShardFn:
     """One of shardlang's own functions as a `shard_fn`. Many shapes pass through it, so it never warns."""
-    return ShardFn(Body(function, Signature.of(function, None, out_types, {}), Options()), warns=False)
+    return ShardFn(
+        Body(function, Signature.of(function, None, out_types, {}), Options(), keeps_pending=keeps_pending), warns=False
+    )

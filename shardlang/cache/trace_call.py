@@ -123,7 +123,7 @@ def trace_rank(
             return leaf
         value, trace.options = leaf.value, body.options
         kept = [backend.shape.find(axis) for axis, placement in (wanted or Type()).entries if placement.kind == "P"]
-        pending = [axis for axis in value.layout.axes("P") if axis not in kept]
+        pending = [axis for axis in value.layout.axes("P") if axis not in kept and not body.keeps_pending]
         layout, trace.source = value.layout.with_kind(pending, "I"), trace.origins[value]
         apart = layout.mesh.real(layout.axes("SP" if backend.kind == "distributed" else "SPV"))
         if plain := body.plain_results and not apart:

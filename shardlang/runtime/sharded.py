@@ -1,14 +1,20 @@
-"""`Sharded`: a value on a mesh, of which this process holds some local tensors."""
+"""`Sharded`: a tensor on a mesh, of which this process holds some local tensors.
+
+This file has its state and its autograd properties. Its ops go to `shardlang/eager/`, which needs the tracer.
+"""
 
 from __future__ import annotations
 
 import copy
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch.distributed.tensor import DTensor
 
+from shardlang import compat
 from shardlang.communication.chunking import chunk_of
 from shardlang.display.tensors import tensor_html, tensor_text
 from shardlang.display.tiling import Tiling
@@ -18,52 +24,142 @@ from shardlang.language.types import Type
 from shardlang.runtime.mesh import Mesh
 from shardlang.runtime.relayout import relayout
 from shardlang.runtime.spec import Spec
+from shardlang.runtime.wrapper_autograd import Shards, joined, link_shards, link_wrapper
+
+_Tensor: Any = torch.Tensor
 
 
-def _operator(name: str) -> Callable[..., Any]:
-    return lambda self, *other: Sharded._arithmetic(name, self, *other)
+class _CallableType(Type):
+    """The `type` of a value, which can also be called as `Tensor.type` is."""
+
+    def __init__(self, value: Sharded) -> None:
+        super().__init__(value.spec.layout.type)
+        self._value = value
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return _Tensor.type(self._value, *args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        return Type, (self.entries,)
 
 
-class Sharded:
-    """A tensor on a mesh, from `sl.shard`, `sl.from_local` or a `shard_fn`. Compute on it with a `shard_fn`."""
+class _ComputedShards:
+    """Serves `x.shards` while the instance has no such attribute, because they must be brought up to date first."""
 
-    __slots__ = ("__weakref__", "mesh", "shards", "spec")
+    def __get__(self, value: Any, owner: Any = None) -> Any:
+        return self if value is None else value.compute_shards(value)
 
-    # Both need the tracer, which sits above this layer and fills them in.
-    _arithmetic: ClassVar[Callable[..., Any]]
-    _traced: ClassVar[Callable[[Sharded], Any]]
 
-    def __init__(self, mesh: Mesh, spec: Spec, shards: Sequence[torch.Tensor]) -> None:
-        self.mesh, self.spec = mesh, spec
-        self.shards: list[torch.Tensor] = list(shards)
-        """This process's local tensors, in rank order."""
+class Sharded(torch.Tensor):
+    """A tensor on a mesh, from `sl.shard`, `sl.from_local`, `sl.parallelize` or a `shard_fn`.
+
+    It has the global shape, and any op on it means what it means on one device. An op may communicate, so every rank
+    must make it. `item()` and `repr` never communicate.
+    """
+
+    mesh: Mesh
+    spec: Spec
+    shards: Shards = _ComputedShards()  # type: ignore[assignment]
+    """This process's local tensors, in rank order."""
+    stored_shards: Shards
+    compute_shards: Callable[[Sharded], Shards]
+    """While `shards` is deferred: the last ones known, and the function that gives the present ones."""
+    write_count: list[int]
+    """One counter, shared with the value's views and aliases."""
+    own_strides: tuple[int, ...] | None = None
+    """The strides that it would have on one device, unless it would be contiguous."""
+    view_of: Any = None
+    """For a view, how it comes from its base."""
+    gradient_hooks: Any = None
+    keeps_gradient = True
+    """Whether `grad` may hold on to its result. Not where an optimiser frees the shards' gradients behind its back."""
+    _gradient: Sharded | None = None
+
+    dispatch: ClassVar[Callable[..., Any]]
+    """Runs a function on arguments among which is a `Sharded`. `eager/dispatch.py` sets it."""
+    is_sparse = False
+
+    @staticmethod
+    def __new__(cls: Any, *arguments: Any, **options: Any) -> Sharded:
+        """`Sharded(mesh, spec, shards, strides=None, join=True)`. Without arguments it is blank, for `pickle`."""
+        if not arguments:
+            return compat.make_wrapper(cls, (0,), device="cpu")
+        return wrap(*arguments, **options)
+
+    def link(self, join: bool = True) -> None:
+        """Gives the wrapper the autograd history that its shards have now. `join=False` keeps those very tensors."""
+        shards = self.shards
+        if len(shards) > 1 and join and not all(shard.is_leaf for shard in shards):
+            self.set_shards(shards := joined(shards))
+            self.gradient_hooks = None
+        link_wrapper(self, shards, functools.partial(_seeds, self.mesh, self.spec))
+
+    def set_shards(self, shards: Shards) -> None:
+        if "shards" in vars(self):
+            self.shards = shards
+        else:
+            self.stored_shards = shards
+
+    def defer(self, compute: Callable[[Sharded], Shards]) -> None:
+        """Has each read of `shards` call `compute`, until they are assigned again."""
+        self.stored_shards = vars(self).pop("shards", None) or self.stored_shards
+        self.compute_shards = compute
+
+    def expect_history(self) -> None:
+        """Says that C++ autograd may be about to record a node on the wrapper, which the shards must then follow."""
+        before, otherwise = compat.wrapper_grad_fn(self), None if "shards" in vars(self) else self.compute_shards
+        self.defer(functools.partial(_follow_wrapper, before, otherwise))
+
+    def become(self, other: Sharded) -> None:
+        """Takes another value's shape, dtype, device and shards, as `unsqueeze_` or assigning to `data` does."""
+        shards = other.shards
+        compat.take_metadata(self, _wrapper(other.spec, shards[0].device, other.own_strides))
+        self.mesh, self.spec, self.own_strides, self.shards = other.mesh, other.spec, other.own_strides, shards
+        self.link(join=False)
+
+    def unshare(self) -> None:
+        """Gives each simulated rank memory of its own, where several were given one tensor, before it is written."""
+        shards, seen = list(self.shards), set[int]()
+        for index, shard in enumerate(shards):
+            if any(shard is earlier for earlier in shards[:index]):
+                shards[index] = shard.detach().clone().requires_grad_(shard.requires_grad)
+            elif shard.data_ptr() in seen and shard.data_ptr():
+                shard.data = shard.detach().clone()
+            seen.add(shard.data_ptr())
+        self.set_shards(shards)
 
     @property
-    def type(self) -> Type:
-        """The placement on each axis of the mesh."""
-        return self.spec.layout.type
+    def writes(self) -> int:
+        """How many in-place ops have changed it, through its views and its `data` too."""
+        return self.write_count[0]
 
     @property
-    def shape(self) -> torch.Size:
+    def type(self) -> Any:  # type: ignore[override]
+        """The placement on each axis of the mesh, as a `Type`. It can also be called, as `Tensor.type` is."""
+        return _CallableType(self)
+
+    @property
+    def shape(self) -> torch.Size:  # type: ignore[override]
         """The global shape; along a `V` axis, the piece's."""
-        if len(set(self.spec.shapes)) > 1:
+        shapes = self.spec.shapes
+        if len(shapes) > 1 and len(set(shapes)) > 1:
             raise refuse(f"The pieces of this {self.type} value differ in shape.", "Look at each of its .shards.")
-        return torch.Size(self.spec.shapes[0])
+        return torch.Size(shapes[0])
 
     @property
-    def ndim(self) -> int:
+    def ndim(self) -> int:  # type: ignore[override]
         """The number of dimensions."""
         return len(self.spec.layout.splits)
 
     @property
-    def dtype(self) -> torch.dtype:
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
         """The dtype of the shards."""
         return self.spec.dtype
 
     @property
-    def device(self) -> torch.device:
+    def device(self) -> torch.device:  # type: ignore[override]
         """The device of the shards."""
-        return self.shards[0].device
+        return (vars(self).get("shards") or self.stored_shards)[0].device
 
     @property
     def local(self) -> torch.Tensor:
@@ -71,6 +167,16 @@ class Sharded:
         if len(self.shards) > 1:
             raise refuse("A simulated mesh has every rank in this process, so no one shard is local.", "Use .shards.")
         return self.shards[0]
+
+    @property
+    def is_leaf(self) -> bool:  # type: ignore[override]
+        """As on a tensor."""
+        return self.shards[0].is_leaf
+
+    @property
+    def grad_fn(self) -> Any:  # type: ignore[override]
+        """The autograd node of the first local shard."""
+        return self.shards[0].grad_fn
 
     @property
     def requires_grad(self) -> bool:
@@ -81,37 +187,55 @@ class Sharded:
     def requires_grad(self, wanted: bool) -> None:
         self.requires_grad_(wanted)
 
-    def requires_grad_(self, requires_grad: bool = True) -> Sharded:
+    def requires_grad_(self, requires_grad: bool = True) -> Sharded:  # type: ignore[override]
         """Sets `requires_grad`, and returns this value."""
-        if requires_grad and not self.requires_grad:
-            # Ranks may share one tensor, and each needs a gradient of its own.
-            first = {id(shard): index for index, shard in reversed(list(enumerate(self.shards)))}
-            self.shards = [s if first[id(s)] == i else s.detach().clone() for i, s in enumerate(self.shards)]
+        if requires_grad == self.requires_grad:
+            return self
+        # Ranks may share one tensor, and each needs a gradient of its own.
+        first = {id(shard): index for index, shard in reversed(list(enumerate(self.shards)))}
+        self.set_shards([s if first[id(s)] == i else s.detach().clone() for i, s in enumerate(self.shards)])
         for shard in self.shards:
             shard.requires_grad_(requires_grad)
+        self.link()
         return self
 
-    @property
+    @property  # type: ignore[override]
     def grad(self) -> Sharded | None:
         """The gradient so far, with the dual type: `R` and `P` trade places."""
-        gradients = [shard.grad for shard in self.shards]
+        shards, known = self.shards, self._gradient
+        gradients: list[Any] = [shard.grad for shard in shards]
+        if known is not None and all(map(operator.is_, gradients, known.shards)):
+            return known
+        self._gradient = None
         if all(gradient is None for gradient in gradients):
             return None
-        return self.cotangent([torch.zeros_like(s) if g is None else g for s, g in zip(self.shards, gradients)])
+        for index, shard in enumerate(shards):
+            if gradients[index] is None:
+                shard.grad = gradients[index] = torch.zeros_like(shard)
+        known = wrap(self.mesh, self.spec.with_layout(self.spec.layout.dual).with_dtype_of(gradients[0]), gradients)
+        self._gradient = known if self.keeps_gradient else None
+        return known
 
     @grad.setter
-    def grad(self, gradient: Sharded | torch.Tensor | None) -> None:
-        seeds = [None] * len(self.shards) if gradient is None else [s.detach().clone() for s in self.seeds(gradient)]
+    def grad(self, gradient: torch.Tensor | None) -> None:
+        seeds: Sequence[Any] = [None] * len(self.shards)
+        fits = isinstance(gradient, Sharded) and gradient.spec is self.spec.with_layout(self.spec.layout.dual)
+        if isinstance(gradient, Sharded) and fits:
+            gradient.unshare()
+            seeds = gradient.shards
+        elif gradient is not None:
+            seeds = [seed.detach().clone() for seed in self.seeds(gradient)]
         for shard, seed in zip(self.shards, seeds):
             shard.grad = seed
+        self._gradient = gradient if fits and self.keeps_gradient else None  # type: ignore[assignment]
 
     def cotangent(self, shards: Sequence[torch.Tensor]) -> Sharded:
         """The gradients of this value's shards as one value."""
-        return Sharded(self.mesh, self.spec.with_layout(self.spec.layout.dual), shards)
+        return wrap(self.mesh, self.spec.with_layout(self.spec.layout.dual), shards)
 
     def in_layout(self, layout: Layout) -> Sharded:
         """The same value in a layout that is `V` on the same axes."""
-        return Sharded(self.mesh, self.spec.with_layout(layout), relayout(self.spec, self.shards, layout))
+        return wrap(self.mesh, self.spec.with_layout(layout), relayout(self.spec, self.shards, layout))
 
     def full(self) -> torch.Tensor:
         """The whole value as a plain tensor. It is differentiable, and every rank must call it."""
@@ -123,87 +247,74 @@ class Sharded:
             )
         return self.spec.backend.fan_in(relayout(self.spec, self.shards, Layout.whole(layout.mesh, self.ndim)))
 
-    def seeds(self, gradient: Sharded | torch.Tensor | None) -> list[torch.Tensor]:
-        """Each shard's cotangent, given the whole value's."""
-        if isinstance(gradient, DTensor):
-            raise refuse("The gradient of a Sharded cannot be a DTensor.", "Convert it with sl.from_dtensor.")
-        dual, backend = self.spec.layout.dual, self.spec.backend
+    def seeds(self, gradient: torch.Tensor | None) -> Shards:
+        """Each shard's cotangent, given the whole value's. None stands for the 1 that a scalar starts from."""
         if gradient is None:
             if any(torch.Size(shape).numel() != 1 for shape in self.spec.shapes):
                 raise refuse(f"backward() needs a gradient, because this value is no scalar: {self.spec}.")
             gradient = torch.ones(self.spec.shapes[0], dtype=self.dtype, device=self.device)
-        shapes = gradient.spec.shapes if isinstance(gradient, Sharded) else (gradient.shape,) * len(self.shards)
-        if shapes != self.spec.shapes:
-            raise refuse(f"A gradient of shape {list(shapes[0])} does not fit the value {self.spec}.")
-        if not isinstance(gradient, Sharded):
-            return [chunk_of(gradient.to(self.device), dual, coords) for coords in backend.coords]
-        if gradient.mesh != self.mesh or gradient.spec.layout.axes("V") != dual.axes("V"):
-            raise refuse(f"The gradient must be {dual} on {self.mesh}, but is {gradient.type} on {gradient.mesh}.")
-        return gradient.detach().in_layout(dual).shards
+        return _seeds(self.mesh, self.spec, gradient)
 
-    def backward(self, gradient: Sharded | torch.Tensor | None = None, retain_graph: bool | None = None) -> None:
+    def backward(
+        self,
+        gradient: torch.Tensor | None = None,
+        retain_graph: bool | None = None,
+        create_graph: bool = False,
+        inputs: Any = None,
+    ) -> None:
         """Accumulates gradients, as on a tensor. Along a `V` axis it differentiates the sum of the pieces."""
-        torch.autograd.backward(self.shards, self.seeds(gradient), retain_graph)
+        options = {"grad_tensors": gradient, "retain_graph": retain_graph, "create_graph": create_graph}
+        Sharded.dispatch(torch.autograd.backward, (self,), {**options, "inputs": inputs})
 
     def item(self) -> Any:
         """The value of a scalar, or this process's piece along `V`. It never communicates."""
-        layout = self.spec.layout
-        if apart := layout.mesh.real(layout.axes("SP")):
-            advice = "Call .full().item() on every rank, or return the value as I."
-            raise refuse(f"item() never communicates, and this value is {layout.type_on(apart)}.", advice)
-        if len(self.shards) > 1 and (varying := layout.mesh.real(layout.axes("V"))):
-            advice = "Look at each of its .shards, or combine them with sl.all_reduce."
-            raise refuse(f"This value is {layout.type_on(varying)}, so each rank has an item of its own.", advice)
-        return self.shards[0].item()
+        return _Tensor.item(self)
 
     def detach(self) -> Sharded:
         """The same value without a gradient."""
-        return Sharded(self.mesh, self.spec, [shard.detach() for shard in self.shards])
+        return _Tensor.detach(self)
 
-    __add__, __radd__, __sub__, __rsub__ = map(_operator, ("__add__", "__radd__", "__sub__", "__rsub__"))
-    __mul__, __rmul__, __neg__ = map(_operator, ("__mul__", "__rmul__", "__neg__"))
-    __truediv__, __rtruediv__ = map(_operator, ("__truediv__", "__rtruediv__"))
-    __matmul__, __rmatmul__, __getitem__ = map(_operator, ("__matmul__", "__rmatmul__", "__getitem__"))
-    __pow__ = _operator("__pow__")
-    __iter__ = None
-    __array_ufunc__ = None
+    __hash__ = object.__hash__
 
     def __float__(self) -> float:
-        return float(self.detach().item())
-
-    def __bool__(self) -> bool:
-        return bool(self.item())
+        return float(self.item())
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else repr(self)
 
-    def __getattr__(self, name: str) -> Any:
-        if not name.startswith("_") and name not in self.__slots__ and hasattr(torch.Tensor, name):
-            if (tracer := Sharded._traced(self)) is not None:
-                return getattr(tracer, name)
-            raise AttributeError(f"A Sharded has no {name!r}. Compute on it inside a shard_fn, or take .full().")
-        raise AttributeError(f"'Sharded' object has no attribute {name!r}")
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(function, "__name__", "")
-        reflected = {"add": "__radd__", "sub": "__rsub__", "mul": "__rmul__", "div": "__rtruediv__"}
-        if name in reflected and len(args) == 2 and not kwargs and isinstance(args[1], Sharded):
-            return Sharded._arithmetic(reflected[name], args[1], args[0])
-        advice = "Call it inside a shard_fn, with a mesh in force or the value as an argument, or take .full()."
-        raise refuse(f"{name} cannot take a Sharded here.", advice)
-
     def __deepcopy__(self, memo: Any) -> Sharded:
-        return Sharded(self.mesh, self.spec, copy.deepcopy(self.shards, memo))
+        copied = memo[id(self)] = wrap(self.mesh, self.spec, copy.deepcopy(self.shards, memo), self.own_strides)
+        vars(copied).update(copy.deepcopy(self._users_attributes(), memo))
+        return copied
 
     def __copy__(self) -> Sharded:
-        return Sharded(self.mesh, self.spec, self.shards)
+        return wrap(self.mesh, self.spec, self.shards, self.own_strides, join=False)
+
+    def _users_attributes(self) -> dict[str, Any]:
+        """What others have set on it, such as the mark of an `nn.Parameter`."""
+        ours = {"keeps_gradient", "truth", *Sharded.__annotations__}
+        return {name: value for name, value in vars(self).items() if name not in ours}
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if self.spec.backend.kind == "distributed":
-            advice = "Give torch.distributed.checkpoint sl.to_dtensor(tree), or save .full()."
+        if self.spec.backend.kind != "distributed":
+            state = {"mesh": self.mesh, "shards": self.shards, "spec": self.spec}
+            return Sharded, (), (self._users_attributes(), state)
+        if self.spec.layout.mesh.real(self.spec.layout.axes("SPV")):
+            advice = "Give it to torch.distributed.checkpoint, or save .full()."
             raise refuse("A Sharded on a distributed mesh cannot be pickled, since it is one rank's part.", advice)
-        return super().__reduce_ex__(protocol)
+        # Process groups cannot be pickled, and a whole value needs none.
+        return self.shards[0].__reduce_ex__(protocol)
+
+    def __setstate__(self, state: tuple[dict[str, Any] | None, dict[str, Any]]) -> None:
+        attributes, (mesh, shards, spec) = state[0], operator.itemgetter("mesh", "shards", "spec")(state[1])
+        # Equal meshes share one backend, and equal specs are one object.
+        fresh = (
+            Mesh.abstract(mesh.shape) if mesh.backend.kind == "abstract" else Mesh.simulated(mesh.shape, mesh.device)
+        )
+        mesh.backend = fresh.backend
+        self.write_count = [0]
+        self.become(wrap(mesh, Spec.of(mesh.backend, spec.layout, spec.shapes, spec.dtype, shards[0].device), shards))
+        vars(self).update(attributes or {})
 
     def diagram(self) -> str:
         """Which ranks hold which indices, as text. A notebook draws the same. Neither communicates."""
@@ -212,11 +323,66 @@ class Sharded:
     def _repr_html_(self) -> str:
         return tensor_html(self._tiling())
 
+    def present_shards(self) -> Shards | None:
+        """The shards, unless bringing them up to date might communicate."""
+        stale = self.view_of is not None and self.view_of.is_stale() and not self.view_of.is_local()
+        return None if stale else self.shards
+
     def _tiling(self) -> Tiling:
         ranks = self.spec.backend.ranks
-        return Tiling(self.spec.layout, self.dtype, dict(zip(ranks, self.spec.shapes)), dict(zip(ranks, self.shards)))
+        shards = self.present_shards() or [shard.to("meta") for shard in self.stored_shards]
+        return Tiling(self.spec.layout, self.dtype, dict(zip(ranks, self.spec.shapes)), dict(zip(ranks, shards)))
 
-    def __repr__(self) -> str:
-        layout = self.spec.layout
-        known = not layout.mesh.real(layout.axes("SPV")) and self.shards[0].numel() == 1 and not self.shards[0].is_meta
-        return f"Sharded({f'{self.item()}, ' if known else ''}{self.spec}{', requires_grad=True' * self.requires_grad})"
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        layout, first = self.spec.layout, (vars(self).get("shards") or self.stored_shards)[0]
+        known = not layout.mesh.real(layout.axes("SPV")) and first.numel() == 1 and not first.is_meta
+        number = f"{self.item()}, " if known and self.present_shards() else ""
+        return f"Sharded({number}{self.spec}{', requires_grad=True' * first.requires_grad})"
+
+
+def _wrapper(spec: Spec, device: torch.device, strides: Sequence[int] | None) -> Sharded:
+    return compat.make_wrapper(Sharded, spec.shapes[0], strides, dtype=spec.dtype, device=device)
+
+
+def wrap(
+    mesh: Mesh, spec: Spec, shards: Sequence[torch.Tensor], strides: tuple[int, ...] | None = None, join: bool = True
+) -> Sharded:
+    """`Sharded(mesh, spec, shards)`, without the cost of calling a class."""
+    first = shards[0]
+    value: Any = compat.make_wrapper(Sharded, spec.shapes[0], strides, dtype=spec.dtype, device=first.device)
+    value.__dict__ = {"mesh": mesh, "spec": spec, "shards": list(shards), "write_count": [0], "own_strides": strides}
+    if first.requires_grad or (len(shards) > 1 and any(shard.requires_grad for shard in shards)):
+        if compat.in_plain_eager():
+            value.link(join)
+    elif compat.in_function_forward():
+        value.expect_history()
+    return value
+
+
+def _follow_wrapper(before: Any, otherwise: Callable[[Sharded], Shards] | None, value: Sharded) -> Shards:
+    """The shards of a value that an `autograd.Function` may have returned since `expect_history`."""
+    if compat.wrapper_grad_fn(value) is not before:
+        cotangent = functools.partial(wrap, value.mesh, value.spec.with_layout(value.spec.layout.dual))
+        with compat.plain_eager():
+            value.view_of, value.shards = None, link_shards(value, value.stored_shards, cotangent)
+            value.link()
+        return value.shards
+    if otherwise is not None:
+        return otherwise(value)
+    if not compat.in_function_forward():
+        value.shards = value.stored_shards
+    return value.stored_shards
+
+
+def _seeds(mesh: Mesh, spec: Spec, gradient: torch.Tensor) -> Shards:
+    if isinstance(gradient, DTensor):
+        raise refuse("The gradient of a Sharded cannot be a DTensor.", "Convert it with sl.from_dtensor.")
+    dual, backend = spec.layout.dual, spec.backend
+    shapes = gradient.spec.shapes if isinstance(gradient, Sharded) else (gradient.shape,) * len(spec.shapes)
+    if shapes != spec.shapes:
+        raise refuse(f"A gradient of shape {list(shapes[0])} does not fit the value {spec}.")
+    if not isinstance(gradient, Sharded):
+        return [chunk_of(gradient.to(spec.device), dual, coords) for coords in backend.coords]
+    if gradient.mesh != mesh or gradient.spec.layout.axes("V") != dual.axes("V"):
+        raise refuse(f"The gradient must be {dual} on {mesh}, but is {gradient.type} on {gradient.mesh}.")
+    return list(relayout(gradient.spec, [shard.detach() for shard in gradient.shards], dual))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import weakref
 from collections.abc import Sequence
@@ -29,8 +30,30 @@ class Spec:
     @staticmethod
     def of(backend: Backend, layout: Layout, shapes: Sequence[Shape], dtype: torch.dtype, device: torch.device) -> Spec:
         key = (backend, layout, tuple(shapes), dtype, device)
+        if (spec := _interned.get(key)) is not None:
+            return spec
         with _lock:
             return _interned.setdefault(key, Spec(*key))
+
+    @functools.cached_property
+    def is_whole(self) -> bool:
+        """Whether it is `I` on every axis, so that each rank holds the value and finds its whole gradient."""
+        return set(self.layout.kinds) == {"I"}
+
+    @functools.cached_property
+    def is_pending(self) -> bool:
+        """Whether it is `P` on some axis."""
+        return "P" in self.layout.kinds
+
+    def lies_like(self, other: Spec) -> bool:
+        """Whether every rank holds the same indices of both, whatever their dtypes."""
+        return self.backend is other.backend and self.shapes == other.shapes and self.layout == other.layout
+
+    def with_dtype_of(self, shard: torch.Tensor) -> Spec:
+        """This layout and shape, with the dtype and the device of a local tensor."""
+        if shard.dtype is self.dtype and shard.device == self.device:
+            return self
+        return Spec.of(self.backend, self.layout, self.shapes, shard.dtype, shard.device)
 
     def with_layout(self, layout: Layout) -> Spec:
         return Spec.of(self.backend, layout, self.shapes, self.dtype, self.device)

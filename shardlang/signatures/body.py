@@ -13,7 +13,6 @@ from shardlang import trees
 from shardlang.errors import Source, refuse
 from shardlang.graph.tuning import Tuning
 from shardlang.language.types import Type
-from shardlang.runtime.sharded import Sharded
 from shardlang.signatures.signature import Signature
 from shardlang.tracing.builder import Options, Trace
 from shardlang.tracing.lifting import lift
@@ -21,7 +20,7 @@ from shardlang.tracing.retyping import enforce
 
 
 def is_tensor(leaf: Any) -> bool:
-    return isinstance(leaf, torch.Tensor | Sharded)
+    return isinstance(leaf, torch.Tensor)
 
 
 def verbatim(text: str) -> str:
@@ -39,6 +38,8 @@ class Body:
     tuning: Tuning = attrs.field(factory=Tuning)
     plain_results: bool = False
     """Whether a result that is whole, or this process's own piece, is returned as a plain tensor."""
+    keeps_pending: bool = False
+    """Whether a result that is `P` stays so, although the signature does not say it."""
 
     def enter(self, trace: Trace, args: Any, kwargs: Any) -> Any:
         """Inlines a call of the function into `trace`. Arguments may be tracers, or real tensors."""

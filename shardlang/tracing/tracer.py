@@ -46,11 +46,13 @@ class View:
 
 
 def needs_data(what: str) -> ShardTypeError:
-    return refuse(
+    error = refuse(
         f"{what} needs a tensor's values, which are not known while a shard_fn is traced.",
         "Keep shapes and control flow independent of values (torch.where, masks, padding to a fixed size), "
         "or do this outside the shard_fn.",
     )
+    error.needs_data = True
+    return error
 
 
 def escaped() -> ShardTypeError:

@@ -53,15 +53,12 @@ def test_operators_work_where_they_need_no_communication():
 @pytest.mark.parametrize(
     ("action", "message"),
     [
-        (lambda x, p, v: p + 1, "never communicate"),
-        (lambda x, p, v: x * p, "never communicate"),
         (lambda x, p, v: p.item(), "never communicates"),
         (lambda x, p, v: v.item(), r"\.shards"),
         (lambda x, p, v: v.full(), "no whole"),
         (lambda x, p, v: x.local, r"\.shards"),
         (lambda x, p, v: x.backward(), "needs a gradient"),
         (lambda x, p, v: x.backward(torch.ones(3)), "does not fit"),
-        (lambda x, p, v: torch.relu(x), "inside a shard_fn"),
         (lambda x, p, v: sl.local_tensors([p]), "stepped wrongly"),
         (lambda x, p, v: sl.local_tensors(sl.reshard(x, "tp: R")), "stepped wrongly"),
         (lambda x, p, v: sl.reshard(iter([x]), "tp: I"), "pytrees of them, but got a list_iterator"),

@@ -1,13 +1,16 @@
 """Tiny random Hugging Face models, their types and batches, and a comparison with one device."""
 
+import contextlib
 import copy
 import warnings
+from unittest import mock
 
 import torch
 import transformers
 from torch import nn
 
 import shardlang as sl
+from shardlang.cache import entry
 
 COLUMN, ROW = "<tp: S(0)>", "<tp: S(1)>"
 SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -39,6 +42,7 @@ def mlp():
     return nn.Sequential(nn.Linear(6, 9), nn.Tanh(), nn.Linear(9, 6))
 
 
+MLP = {"0.*": COLUMN, "2.weight": ROW}
 TENSOR_PARALLEL = {
     llama: {
         "*.embed_tokens.weight": COLUMN,
@@ -124,3 +128,43 @@ def agrees(model, mesh, types, arguments=None, inputs=INPUTS, tolerance=2e-6, **
     plan = sharded.plan(**arguments)
     assert plan.fallbacks == []
     return plan
+
+
+def grid(mesh):
+    """A mesh of dp=2 and tp=2 on the same four ranks."""
+    return getattr(sl.Mesh, mesh.backend.kind)({"dp": 2, "tp": 2})
+
+
+def pair(make, *args, **options):
+    """A module on one device, and an equal one after `sl.parallelize`."""
+    return build(make), sl.parallelize(build(make), *args, **options)
+
+
+def whole(x):
+    return x.full() if isinstance(x, sl.Sharded) else x
+
+
+def assert_same_weights(model, reference, tolerance=1e-10):
+    """Compares state dicts and gradients."""
+    got, expected = (
+        {name: whole(x.detach()) for name, x in module.state_dict().items()}
+        | {f"{name}.grad": whole(p.grad) for name, p in module.named_parameters()}
+        for module in (model, reference)
+    )
+    torch.testing.assert_close(got, expected, rtol=tolerance, atol=tolerance)
+
+
+def step_both(model, reference, call, tolerance=1e-10):
+    """Asserts that `call(module)` gives both the same result, and that its backward gives the same gradients."""
+    got, expected = whole(call(model)), call(reference)
+    torch.testing.assert_close(got, expected, rtol=tolerance, atol=tolerance)
+    for result in (got, expected):
+        result.square().sum().backward()
+    assert_same_weights(model, reference, tolerance)
+
+
+@contextlib.contextmanager
+def traces():
+    """Yields a list that gains an item for each trace."""
+    with mock.patch.object(entry, "trace_rank", wraps=entry.trace_rank) as tracing:
+        yield tracing.call_args_list

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import shardlang as sl
 from tests.modules.models import (
     INPUTS,
+    MLP,
     TENSOR_PARALLEL,
     agrees,
     assert_same_gradients,
@@ -25,7 +26,6 @@ from tests.modules.models import (
 from tests.reference import randn
 
 MESH = sl.Mesh.simulated({"dp": 2, "tp": 2})
-MLP = {"0.*": "<tp: S(0)>", "2.weight": "<tp: S(1)>"}
 
 
 def sharded_llama(model, **options):

@@ -1,0 +1,132 @@
+"""PEFT's adapters on a parallel model train, switch and merge as on one device."""
+
+import copy
+
+import peft
+import pytest
+import torch
+
+import shardlang as sl
+from tests.modules.models import (
+    INPUTS,
+    TENSOR_PARALLEL,
+    assert_same_weights,
+    batch,
+    build,
+    gpt2,
+    grid,
+    llama,
+    step_both,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(fan_in_fan_out|tie_word_embeddings)")
+MESH = sl.Mesh.simulated({"dp": 2, "tp": 2})
+
+
+def base(make=llama):
+    return build(make, vocab_size=38, tie_word_embeddings=False)
+
+
+def config(**changes):
+    settings = {"r": 4, "target_modules": ["q_proj", "o_proj"], "init_lora_weights": False, "task_type": "CAUSAL_LM"}
+    return peft.LoraConfig(**settings | changes)
+
+
+def adapted(model, **changes):
+    torch.manual_seed(1)
+    return peft.get_peft_model(model, config(**changes))
+
+
+def loss(model):
+    model.zero_grad()
+    return model(**batch(model)).loss
+
+
+def both(mesh, order, make=llama, **changes):
+    reference = adapted(base(make), **changes)
+    if order == "after":
+        return reference, adapted(sl.parallelize(base(make), TENSOR_PARALLEL[make], INPUTS, "dp", mesh), **changes)
+    model = copy.deepcopy(reference)
+    return reference, sl.parallelize(model, sl.types_from_tp_plan(model), INPUTS, "dp", mesh)
+
+
+def test_the_plan_of_a_peft_model_splits_adapters_as_the_layers_that_they_adapt():
+    model = adapted(base(), use_dora=True, modules_to_save=["lm_head"])
+    types, layer = sl.types_from_tp_plan(model), "base_model.model.model.layers.*.self_attn"
+    found = {name.removeprefix(layer): text for name, text in types.items() if name.startswith(layer)}
+    assert found == {
+        ".q_proj.base_layer.weight": "<tp: S(0)>",
+        ".q_proj.lora_B.default.weight": "<tp: S(0)>",
+        ".q_proj.lora_magnitude_vector.default.weight": "<tp: S(0)>",
+        ".k_proj.weight": "<tp: S(0)>",
+        ".v_proj.weight": "<tp: S(0)>",
+        ".o_proj.base_layer.weight": "<tp: S(1)>",
+        ".o_proj.lora_A.default.weight": "<tp: S(1)>",
+    }
+    assert types["base_model.model.lm_head.modules_to_save.default.weight"] == "<tp: S(0)>"
+
+
+def trains_and_merges(mesh, order, dora):
+    reference, model = both(grid(mesh), order, use_dora=dora)
+    optimizers = [torch.optim.SGD(module.parameters(), 0.3) for module in (reference, model)]
+    step_both(model, reference, loss, 1e-5)
+    for optimizer in optimizers:
+        optimizer.step()
+    expected = loss(reference)
+    for change in ("merge_adapter", "unmerge_adapter"):
+        for module in (reference, model):
+            getattr(module, change)()
+        torch.testing.assert_close(loss(model), expected, rtol=1e-5, atol=1e-5)
+    merged, reference = model.merge_and_unload(), reference.merge_and_unload()
+    torch.testing.assert_close(loss(merged), expected, rtol=1e-5, atol=1e-5)
+    reference.zero_grad()
+    assert_same_weights(merged, reference, 1e-5)
+    assert merged.model.layers[0].self_attn.o_proj.weight.type == sl.Type("<dp: S(0), tp: S(1)>")
+
+
+@pytest.mark.parametrize(("order", "dora"), [("before", False), ("before", True), ("after", False), ("after", True)])
+def test_an_adapter_trains_merges_and_unloads_as_on_one_device(on_four, order, dora):
+    on_four(trains_and_merges, order, dora)
+
+
+@pytest.mark.parametrize("order", ["before", "after"])
+def test_adapters_are_added_switched_disabled_and_deleted(order):
+    reference, model = both(MESH, order)
+    first = loss(model).item()
+    for module in (reference, model):
+        torch.manual_seed(2)
+        module.add_adapter("other", config(target_modules=["v_proj", "down_proj", "embed_tokens"]))
+        module.set_adapter("other")
+    step_both(model, reference, loss, 1e-5)
+    with model.disable_adapter():
+        assert loss(model).item() == pytest.approx(loss(base()).item(), abs=1e-5)
+    assert loss(model).item() == pytest.approx(loss(reference).item(), abs=1e-5) != first
+    model.set_adapter("default")
+    model.delete_adapter("other")
+    assert loss(model).item() == first
+    assert loss(model.unload()).item() == pytest.approx(loss(base()).item(), abs=1e-5)
+
+
+def test_an_adapter_follows_types_written_by_hand_for_transposed_and_fused_weights():
+    reference, model = both(MESH, "after", gpt2, target_modules=["c_attn", "c_proj"], modules_to_save=["lm_head"])
+    step_both(model, reference, loss, 1e-5)
+
+
+@pytest.mark.parametrize("order", ["before", "after"])
+def test_no_activation_is_gathered_for_an_adapter(order):
+    _, model = both(sl.Mesh.simulated({"tp": 2}), order)
+    short, long = (sl.plan(model, **batch(model, length=length)).collectives for length in (8, 16))
+    assert short and [c.bytes for c in short if c.kind != "all_reduce"] == [
+        c.bytes for c in long if c.kind != "all_reduce"
+    ]
+
+
+def test_an_adapter_trains_under_gradient_checkpointing_and_generates():
+    reference, model = both(MESH, "before")
+    for module in (reference, model):
+        module.gradient_checkpointing_enable({"use_reentrant": True})
+        module.enable_input_require_grads()
+    step_both(model, reference, loss, 1e-5)
+    prompt = batch(model)["input_ids"][:1]
+    tokens = [module.eval().generate(prompt, max_new_tokens=3) for module in (reference, model)]
+    assert tokens[0].equal(tokens[1])

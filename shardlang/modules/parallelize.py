@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from shardlang import compat
 from shardlang.api.local_tensors import note_replaced, replaced_name
 from shardlang.api.plan import Plan
 from shardlang.errors import public, refuse
@@ -74,6 +75,8 @@ def parallelize(
     by_submodule = {module.get_submodule(path): boundary for path, boundary in boundaries.items()}
     for path, submodule in module.named_modules():
         boundary = by_submodule.get(submodule, inner[submodule].boundary if submodule in inner else None)
+        if own_types[submodule] and not part_of(submodule):
+            submodule.register_load_state_dict_pre_hook(_shard_before_assigning)
         Part(submodule, settings, path, own_types[submodule], boundary).install()
         for adapt in ON_PARALLELIZE:
             adapt(submodule)
@@ -94,6 +97,16 @@ def _replace(group: list[Attribute], layout: Layout, computed: Mapping[str, torc
     note_replaced(old, first.name)
     for attribute in group:
         setattr(attribute.owner, attribute.key, new)
+
+
+def _shard_before_assigning(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *_: Any) -> None:
+    """`load_state_dict(assign=True)` would put whole tensors in the place of the shards."""
+    if not metadata.get("assign_to_params_buffers"):
+        return
+    for key, old in (vars(module)[compat.PARAMETERS] | vars(module)[compat.BUFFERS]).items():
+        new = state.get(prefix + key)
+        if isinstance(old, Sharded) and isinstance(new, torch.Tensor) and new.shape == old.shape:
+            state[prefix + key] = place(new.detach(), old.spec.layout, old.mesh)
 
 
 @public

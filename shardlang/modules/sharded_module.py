@@ -25,9 +25,11 @@ from shardlang.checkpoint import (
 from shardlang.errors import refuse
 from shardlang.language.types import Type
 from shardlang.modules.forward import Forward
+from shardlang.modules.originals import OriginalWatcher
 from shardlang.modules.settings import Settings
 from shardlang.modules.traced_call import TracedCall
 from shardlang.runtime.sharded import Sharded
+from shardlang.tracing.builder import active
 
 Path = str | os.PathLike[str]
 _TORCH_CLIPPING = "torch.nn.utils.clip_grad", "clip_grad_norm_"
@@ -47,7 +49,13 @@ class ShardedModule:
         self.params: dict[str, Sharded] = {w.names[0]: w.value for w in forward.weights if not w.is_buffer}
         self.sharded_buffers: dict[str, Sharded] = {w.names[0]: w.value for w in forward.weights if w.is_buffer}
         self._forward, self._settings = forward, settings
-        self._call = TracedCall(forward.module, forward.module, lambda: forward, settings)
+        self._original = original = OriginalWatcher(forward)
+
+        def describe() -> Forward:
+            original.traced = True
+            return forward
+
+        self._call = TracedCall(forward.module, forward.module, describe, settings)
         self._maybe_blank = [weight for weight in forward.weights if weight.is_blank]
         self._values = self._listed()
 
@@ -61,7 +69,10 @@ class ShardedModule:
         if self._maybe_blank:
             state_dicts.require_loaded(self._maybe_blank)
             self._maybe_blank = []
-        return self._call(args, kwargs)
+        result = self._call(args, kwargs)
+        if active.trace is None:
+            self._original.check()
+        return result
 
     forward = __call__
 

@@ -2,6 +2,8 @@
 
 import copy
 import dataclasses
+import gc
+import weakref
 
 import pytest
 import torch
@@ -262,3 +264,34 @@ def test_an_iterator_among_the_arguments_reaches_forward_unread():
             return x * sum(scales)
 
     assert sl.shard_module(Scaled(), mesh=MESH)(torch.ones(()), iter([1, 2])).item() == 3
+
+
+def through_data(model):
+    model[0].weight.data += 1
+    model[0].merged = True
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("change", [lambda model: nn.init.zeros_(model[0].weight), through_data])
+def test_a_change_to_the_originals_weights_warns_once_and_an_export_into_it_does_not(change):
+    model, x = build(mlp), randn(4, 6)
+    sharded = sl.shard_module(model, MLP, fsdp="dp", mesh=MESH)
+    sharded(x).full().sum().backward()
+    torch.optim.SGD(sharded.parameters(), 0.1).step()
+    model.load_state_dict(sharded.full_state_dict())
+    sharded(x)
+    change(model)
+    with pytest.warns(UserWarning, match=r"0\.weight has changed.*sl\.parallelize") as caught:
+        sharded(x)
+    assert caught[0].filename == __file__
+    sharded(x)
+
+
+@pytest.mark.parametrize("use", [sl.plan, lambda module, x: module(x)], ids=["plan", "call"])
+def test_moving_the_original_to_the_meta_device_frees_its_weights(use):
+    sharded = sl.shard_module(build(mlp), MLP, mesh=MESH)
+    use(sharded, randn(4, 6))
+    original = weakref.ref(sharded.module[0].weight)
+    sharded.module.to("meta")
+    gc.collect()
+    assert original() is None

@@ -89,7 +89,8 @@ def _check(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     if torch.compiler.is_compiling() or _checked.get(optimizer) == len(optimizer.param_groups):
         return
     tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
-    values = list({id(x): x for x in map(owner, tensors) if isinstance(x, Sharded)}.values())
+    # A `Sharded` itself is right under any optimiser. Only bare shards need checking.
+    values = list({id(x): x for tensor in tensors if (x := owner(tensor)) is not tensor}.values())
     _check_elementwise(optimizer, values)
     _check_every_shard(tensors, values)
     has_closure = any(map(callable, (*args[1:], *kwargs.values())))

@@ -59,6 +59,6 @@ def adapter_types(module: nn.Module, known: Mapping[str, Type]) -> dict[str, Typ
             inputs, outputs = _LORA.get(name.partition(".")[0], (None, None))
             dims = (inputs, outputs) if is_input_major(base) else (outputs, inputs)
             splits = [(axis, p, dims[p.dim]) for axis, p in wanted.entries if p.kind == "S"]
-            if entries := [(axis, attrs.evolve(p, dim=dim)) for axis, p, dim in splits if dim is not None]:
-                types[prefix + name] = Type(entries)
+            if not name.startswith("base_layer."):
+                types[prefix + name] = Type((axis, attrs.evolve(p, dim=d)) for axis, p, d in splits if d is not None)
     return types

@@ -57,7 +57,7 @@ def types_from_tp_plan(module: nn.Module, axis: str = "tp") -> dict[str, str]:
                 if dim is not None:
                     text = f"<{axis}: S({dim}{f', blocks={blocks}' if blocks > 1 else ''})>"
                     types[glob if originals[name] == name else _any_layer(name)], by_name[name] = text, Type(text)
-    types |= {_any_layer(name): str(wanted) for name, wanted in adapter_types(model, by_name).items()}
+    types |= {_any_layer(name): str(wanted) for name, wanted in adapter_types(model, by_name).items() if wanted}
     if not types:
         warnings.warn(f"The plan of {type(model).__name__} splits none of its weights.", stacklevel=2)
     return {f"{path}.{glob}".lstrip("."): text for glob, text in types.items()}

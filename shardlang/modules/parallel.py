@@ -201,22 +201,19 @@ def recorded_type(attribute: Attribute) -> Type | None:
     return part and part.types.get(attribute.key)
 
 
-def with_derived_types(module: nn.Module, known: Mapping[str, Type]) -> dict[str, Type]:
-    derived = {name: wanted for rule in TYPE_RULES for name, wanted in rule(module, known).items()}
-    return derived | dict(known)
+def derived_types(module: nn.Module, known: Mapping[str, Type]) -> dict[str, Type]:
+    return {name: wanted for rule in TYPE_RULES for name, wanted in rule(module, known).items()}
 
 
 def _describe(part: Part) -> Forward:
     """The module as it is now, with any weights and submodules that have been added or replaced."""
     module, settings = part.module, part.settings
-    found, known = list(attributes(module)), dict[str, Type]()
-    for attribute in found:
-        wanted = recorded_type(attribute)
-        if wanted is None:
-            wanted = type_for(f"{part.path}.{attribute.name}".lstrip("."), settings.types)
-        if wanted is not None:
-            known[attribute.name] = wanted
-    known, weights = with_derived_types(module, known), []
+    found, weights = list(attributes(module)), []
+    recorded = {a.name: wanted for a in found if (wanted := recorded_type(a)) is not None}
+    added = {a.name: f"{part.path}.{a.name}".lstrip(".") for a in found if a.name not in recorded}
+    matched = {name: wanted for name, path in added.items() if (wanted := type_for(path, settings.types)) is not None}
+    # A pattern such as "*.q_proj.*" was written for the layer, and not for the adapters that it has gained since.
+    known = matched | derived_types(module, matched | recorded) | recorded
     for group in tied(found):
         first, names = group[0], tuple(a.name for a in group)
         value, wanted = first.tensor, one_type(names, {n: known[n] for n in names if known.get(n)})

@@ -14,7 +14,7 @@ from shardlang.api.plan import Plan
 from shardlang.errors import public, refuse
 from shardlang.language.layout import Layout
 from shardlang.language.types import Type
-from shardlang.modules.parallel import ON_PARALLELIZE, Part, part_of, recorded_type, settings_of, with_derived_types
+from shardlang.modules.parallel import ON_PARALLELIZE, Part, derived_types, part_of, recorded_type, settings_of
 from shardlang.modules.patterns import match_types
 from shardlang.modules.settings import Settings
 from shardlang.modules.weights import Attribute, attributes, computed_buffers, one_type, place, stored_layout, tied
@@ -57,7 +57,7 @@ def parallelize(
     # A submodule that was parallelised by itself keeps what this call leaves unsaid.
     inner = {} if part_of(module) else {sub: part for sub in module.modules() if (part := part_of(sub))}
     earlier = {a.name: wanted for a in attributes(module) if a.owner in inner and (wanted := recorded_type(a))}
-    placed = with_derived_types(module, earlier | placed)
+    placed = derived_types(module, earlier | placed) | earlier | placed
     own_types: dict[nn.Module, dict[str, Type]] = {submodule: {} for submodule in module.modules()}
 
     def layout_of(group: list[Attribute]) -> Layout:

@@ -39,9 +39,14 @@ def mark_blank(value: Sharded) -> None:
     _from_meta[id(value)] = value
 
 
-def is_blank(value: torch.Tensor | Sharded) -> bool:
+def is_blank(value: torch.Tensor) -> bool:
     """Whether `value` came from the meta device, and nothing has been written into it since."""
-    if not isinstance(value, Sharded) or id(value) not in _from_meta or getattr(value, "writes", 0):
+    if not isinstance(value, Sharded) or id(value) not in _from_meta:
         return False
     # Loaders write into the shards themselves.
-    return any(shard.numel() and not compat.version(shard) for shard in value.shards)
+    untouched = [shard for shard in value.shards if shard.numel() and not compat.version(shard)]
+    # `module.to(...)` counts as a write, but keeps the NaN that the shards were made with.
+    if untouched and (not value.writes or all(shard.isnan().all() for shard in untouched)):
+        return True
+    del _from_meta[id(value)]
+    return False

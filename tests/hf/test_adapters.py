@@ -13,6 +13,7 @@ from tests.modules.models import (
     assert_same_weights,
     batch,
     build,
+    checkpointed,
     gpt2,
     grid,
     llama,
@@ -124,8 +125,7 @@ def test_no_activation_is_gathered_for_an_adapter(order):
 def test_an_adapter_trains_under_gradient_checkpointing_and_generates():
     reference, model = both(MESH, "before")
     for module in (reference, model):
-        module.gradient_checkpointing_enable({"use_reentrant": True})
-        module.enable_input_require_grads()
+        checkpointed(module, reentrant=True).enable_input_require_grads()
     step_both(model, reference, loss, 1e-5)
     prompt = batch(model)["input_ids"][:1]
     tokens = [module.eval().generate(prompt, max_new_tokens=3) for module in (reference, model)]

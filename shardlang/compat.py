@@ -15,6 +15,7 @@ from torch._ops import OpOverload as OpOverload
 from torch._ops import OpOverloadPacket as OpOverloadPacket
 from torch.autograd.function import _SingleLevelFunction
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.checkpoint._state_dict_stager import StateDictStager as StateDictStager
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta

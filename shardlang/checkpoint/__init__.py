@@ -1,1 +1,5 @@
 """Saving and loading: state dicts, optimiser state, distributed checkpoints and safetensors files."""
+
+from shardlang.checkpoint import dcp_patches
+
+dcp_patches.install()

@@ -10,9 +10,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+import torch.distributed.checkpoint as dcp
 
 from shardlang.checkpoint import nested_state, save_folder
-from shardlang.checkpoint.dcp_tensor import Chunked
 from shardlang.communication.distributed import Distributed
 from shardlang.errors import ShardTypeError, refuse
 from shardlang.language.layout import Layout, resolve
@@ -40,12 +40,10 @@ def load_random_state(mesh: Mesh, saved: Mapping[str, Any]) -> None:
 
 def save(state: dict[str, Any], folder: str | os.PathLike[str], mesh: Mesh, keep: int) -> str:
     """Writes `state` into a new subfolder, and returns its path."""
-    import torch.distributed.checkpoint as dcp
-
     return str(save_folder.write(_root(folder, mesh), mesh, keep, lambda path: _run(dcp.save, state, path, mesh)))
 
 
-def placement(tensor: torch.Tensor | Sharded) -> str:
+def placement(tensor: torch.Tensor) -> str:
     """What `Checkpoint.empty` needs to place a tensor again: the splits of a `Sharded`, or the kind of device."""
     if isinstance(tensor, Sharded):
         return str(tensor.spec.layout.type_on(tensor.spec.layout.axes("S")))
@@ -107,9 +105,7 @@ class Checkpoint:
 
     def read(self, entries: Mapping[str, Any]) -> dict[str, Any]:
         """Fills the tensors among these entries in place, and returns them with the other objects."""
-        import torch.distributed.checkpoint as dcp
-
-        state = {key: Chunked.of(entry) if isinstance(entry, Sharded) else entry for key, entry in entries.items()}
+        state = dict(entries)
         try:
             _run(dcp.load, state, self.path, self.mesh)
         except ShardTypeError:
@@ -117,7 +113,7 @@ class Checkpoint:
         except Exception as error:
             # Above all, a file that has just vanished must not look like a folder without a checkpoint.
             raise refuse(f"Cannot read the checkpoint {str(self.path)!r}: {error!r}.") from error
-        return {key: entry if isinstance(entry, Sharded) else state[key] for key, entry in entries.items()}
+        return state
 
     def read_tree(self, root: str) -> Any:
         """One leaf or container of the nested state, with tensors placed as they were."""
@@ -134,8 +130,6 @@ def _root(folder: str | os.PathLike[str], mesh: Mesh) -> pathlib.Path:
 
 def _run(step: Callable[..., Any], state: dict[str, Any], path: pathlib.Path, mesh: Mesh) -> None:
     """Calls `dcp.save` or `dcp.load` with the processes of the mesh."""
-    from torch.distributed.checkpoint import CheckpointException
-
     backend = mesh.backend
     group = None
     if isinstance(backend, Distributed) and mesh.size > 1:
@@ -144,6 +138,6 @@ def _run(step: Callable[..., Any], state: dict[str, Any], path: pathlib.Path, me
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
             step(state, checkpoint_id=path, process_group=group, no_dist=group is None)
-    except CheckpointException as error:
+    except dcp.CheckpointException as error:
         # That is no `Exception`, so a handler for a full disk would miss it.
         raise next(iter(error.failures.values()))[0] from error

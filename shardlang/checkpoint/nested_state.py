@@ -47,7 +47,7 @@ def storable(value: Any) -> Any:
 
 def tensors_in(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """Each tensor of a `storable` value, with its path."""
-    if isinstance(value, Sharded | torch.Tensor):
+    if isinstance(value, torch.Tensor):
         yield path, value
     elif isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
@@ -76,7 +76,7 @@ class _Pickler(pickle.Pickler):
         self.tensors: dict[int, tuple[int, Any]] = {}
 
     def persistent_id(self, obj: Any) -> int | None:
-        if isinstance(obj, Sharded | torch.Tensor):
+        if isinstance(obj, torch.Tensor):
             return self.tensors.setdefault(id(obj), (len(self.tensors), obj))[0]
         return None
 

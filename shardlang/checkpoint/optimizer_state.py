@@ -14,7 +14,6 @@ from typing import Any
 import attrs
 import torch
 
-from shardlang.checkpoint.dcp_tensor import Chunked
 from shardlang.checkpoint.nested_state import storable, tensors_in
 from shardlang.checkpoint.state_dicts import check_fits, copy_into, listed
 from shardlang.errors import ShardTypeError, refuse
@@ -164,7 +163,7 @@ def _other_groups(what: str) -> ShardTypeError:
 
 
 def _is_array(entry: Any) -> bool:
-    return isinstance(entry, Sharded | torch.Tensor) and entry.ndim > 0
+    return isinstance(entry, torch.Tensor) and entry.ndim > 0
 
 
 def _is_split(value: Sharded) -> bool:
@@ -186,7 +185,7 @@ def _joined(name: str, value: Sharded, states: list[dict[str, Any]]) -> dict[str
     joined = {}
     for key, first in states[0].items():
         if _is_array(first) and first.shape == value.shards[0].shape:
-            joined[key] = Chunked.of(_like(value, [state[key] for state in states]))
+            joined[key] = _like(value, [state[key] for state in states])
         elif _is_split(value) and any(_is_array(tensor) for _, tensor in tensors_in(storable(first))):
             raise _not_elementwise(key, name)
         else:
@@ -198,10 +197,9 @@ def _parted(name: str, value: Sharded, state: Mapping[str, Any]) -> list[dict[st
     """A state for each shard of a parameter."""
     states: list[dict[str, Any]] = [{} for _ in value.shards]
     for key, entry in state.items():
-        source = entry.sharded if isinstance(entry, Chunked) else entry
-        if isinstance(source, Sharded) and source.spec is value.spec:
+        if isinstance(entry, Sharded) and entry.spec is value.spec:
             # As in PyTorch, the optimiser takes these tensors over, so that they are not in memory twice.
-            pieces = source.shards
+            pieces = entry.shards
         elif _is_array(entry) and (_is_split(value) or entry.shape == value.shape):
             check_fits(f"{key} of {name}", value, entry)
             pieces = [torch.empty_like(shard, dtype=entry.dtype) for shard in value.shards]

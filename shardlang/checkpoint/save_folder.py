@@ -16,15 +16,13 @@ import re
 import uuid
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import attrs
+from torch.distributed.checkpoint import FileSystemReader, Metadata
 
 from shardlang.errors import Source, refuse
 from shardlang.runtime.mesh import Mesh
-
-if TYPE_CHECKING:
-    from torch.distributed.checkpoint import Metadata
 
 _METADATA, _SIGNATURE, _UNFINISHED = ".metadata", "written-by-shardlang", "unfinished"
 _DATA_FILE = re.compile(r"__\d+_\d+\.distcp|\.metadata\.tmp")
@@ -38,7 +36,7 @@ def write(root: pathlib.Path, mesh: Mesh, keep: int, save: Callable[[pathlib.Pat
         raise refuse(f"keep is how many checkpoints stay, so it must be at least 1, but is {keep!r}.")
     name, signature = _on_first_rank(mesh, lambda: _start(root))
     path = root / name
-    sees_it = _on_every_rank(mesh, lambda: _signature(path) == signature)
+    sees_it = on_every_rank(mesh, lambda: _signature(path) == signature)
     if not all(sees_it):
         _on_first_rank(mesh, lambda: _remove(path))
         what = f"Rank {sees_it.index(False)} does not see the folder that rank 0 saves to, so nothing was saved."
@@ -52,7 +50,7 @@ def write(root: pathlib.Path, mesh: Mesh, keep: int, save: Callable[[pathlib.Pat
 
 def newest(root: pathlib.Path, mesh: Mesh) -> tuple[pathlib.Path, Metadata]:
     """The newest complete checkpoint in `root`, or `root` itself. It warns of newer ones that are damaged."""
-    names = set().union(*_on_every_rank(mesh, lambda: [path.name for path in _subfolders(root)]))
+    names = set().union(*on_every_rank(mesh, lambda: [path.name for path in _subfolders(root)]))
     damaged = []
     for path in [*(root / name for name in sorted(names, key=_number, reverse=True)), root]:
         found = _inspect_together(path, mesh)
@@ -68,7 +66,7 @@ def newest(root: pathlib.Path, mesh: Mesh) -> tuple[pathlib.Path, Metadata]:
     raise FileNotFoundError(f"There is no complete checkpoint in {str(root)!r}.")
 
 
-def _on_every_rank(mesh: Mesh, function: Callable[[], _T]) -> list[_T]:
+def on_every_rank(mesh: Mesh, function: Callable[[], _T]) -> list[_T]:
     """Each process's result. An error on one is raised on all, so that none is left waiting."""
     outcome: Any
     try:
@@ -83,7 +81,7 @@ def _on_every_rank(mesh: Mesh, function: Callable[[], _T]) -> list[_T]:
 
 
 def _on_first_rank(mesh: Mesh, function: Callable[[], _T]) -> _T:
-    results: list[Any] = _on_every_rank(mesh, lambda: function() if mesh.rank == 0 else None)
+    results: list[Any] = on_every_rank(mesh, lambda: function() if mesh.rank == 0 else None)
     return results[0]
 
 
@@ -114,8 +112,6 @@ class _Contents:
 
 def _inspect(path: pathlib.Path, files: slice = slice(None)) -> _Contents:
     """Reads the metadata, and checks that the data files it names (or a slice of them) are there and long enough."""
-    from torch.distributed.checkpoint import FileSystemReader
-
     if path.is_symlink() and not path.exists():
         return _Contents(damage=f"it is a link to {os.readlink(path)!r}, which does not exist")
     if not path.is_dir():
@@ -161,7 +157,7 @@ def _inspect_together(path: pathlib.Path, mesh: Mesh) -> _Contents:
         metadata: Any = own[0].metadata
         return metadata and (metadata.storage_meta.save_id,), own[0].damage
 
-    identities, damage = zip(*_on_every_rank(mesh, look))
+    identities, damage = zip(*on_every_rank(mesh, look))
     if len(set(identities)) > 1:
         raise refuse(f"The ranks see different checkpoints at {str(path)!r}.", "Use a folder that all of them share.")
     return _Contents(own[0].metadata, next(filter(None, damage), ""))

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from shardlang.checkpoint.dcp_tensor import Chunked
 from shardlang.errors import ShardTypeError, nearest_names, refuse
+from shardlang.runtime.blank import require_filled
 from shardlang.runtime.boxes import boxes
 from shardlang.runtime.cross_mesh import check_movable, moved
 from shardlang.runtime.sharded import Sharded
@@ -64,11 +64,8 @@ def on_meta(weights: Sequence[Weight]) -> dict[str, torch.Tensor]:
 
 
 def views(weights: Sequence[Weight]) -> dict[str, torch.Tensor]:
-    return {name: entry for weight in weights for name, entry in dict.fromkeys(weight.saved_as, view(weight)).items()}
-
-
-def view(weight: Weight) -> Chunked:
-    return Chunked.of(weight.value, lambda: require_loaded([weight]))
+    """Each saved weight without its gradient, sharing its memory. A tied one is one object under all its names."""
+    return {name: view for weight in weights for view in [weight.value.detach()] for name in weight.saved_as}
 
 
 def whole(weights: Sequence[Weight], device: str | torch.device) -> dict[str, torch.Tensor]:
@@ -82,14 +79,13 @@ def whole(weights: Sequence[Weight], device: str | torch.device) -> dict[str, to
 
 
 def check_fits(name: str, target: Sharded, source: Any) -> None:
-    if not isinstance(source, torch.Tensor | Sharded):
+    if not isinstance(source, torch.Tensor):
         raise refuse(f"The state dict's {name} is a {type(source).__name__}, not a tensor.")
     if source.shape != target.shape:
         raise refuse(f"{name} has shape {list(target.shape)}, but the state dict's has {list(source.shape)}.")
     if source.device.type == "meta" and target.device.type != "meta":
         raise refuse(f"The state dict's {name} is on the meta device, and holds no data.")
-    if isinstance(source, Chunked):
-        source.read()
+    require_filled(source, f"the state dict's {name}")
 
 
 def _can_move(source: Sharded, target: Sharded) -> bool:
@@ -103,7 +99,6 @@ def _can_move(source: Sharded, target: Sharded) -> bool:
 @torch.no_grad()
 def copy_into(target: Sharded, source: Any) -> None:
     """Fills the shards from a whole tensor, or from a sharded one, which at worst is gathered for a moment."""
-    source = source.sharded if isinstance(source, Chunked) else source
     if isinstance(source, Sharded) and _can_move(source, target):
         source, layout = source.detach(), target.spec.layout
         source = source.in_layout(layout) if source.mesh == target.mesh else moved(source, target.mesh, layout)

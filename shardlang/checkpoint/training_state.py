@@ -12,9 +12,11 @@ import torch
 from shardlang.checkpoint import distributed_checkpoint, optimizer_state, state_dicts
 from shardlang.checkpoint.distributed_checkpoint import Checkpoint, placement
 from shardlang.checkpoint.nested_state import key_of, storable, tensors_in
+from shardlang.checkpoint.save_folder import on_every_rank
 from shardlang.checkpoint.state_dicts import listed, tied_names
 from shardlang.checkpoint.stored_optimizer import StoredOptimizer
 from shardlang.errors import nearest_names, refuse
+from shardlang.runtime.blank import require_filled
 from shardlang.runtime.mesh import Mesh
 from shardlang.runtime.sharded import Sharded
 from shardlang.runtime.weight import Weight
@@ -45,6 +47,8 @@ class ModuleState:
 
 def save(module: ModuleState, folder: Path, optimizer: Optimizers, extra: Any, keep: int) -> str:
     """Writes a new checkpoint in `folder`, and returns its path."""
+    # A rank with an empty shard cannot tell, so the ranks decide together.
+    on_every_rank(module.mesh, lambda: [require_filled(weight, name) for name, weight in module.weights.items()])
     model = {name: storable(entry) for name, entry in {**module.weights, **module.extra_state}.items()}
     # A checkpoint stores a tuple as one object, whatever is inside it.
     saved = {"model": model, "random": distributed_checkpoint.random_state(module.mesh), "extra": (extra,)}
@@ -87,7 +91,7 @@ def _listed(optimizer: Optimizers) -> list[Any]:
 
 def _needs_placement(tensor: Any, param: Sharded, optimizers: Sequence[torch.optim.Optimizer]) -> bool:
     """Whether an entry of an optimiser's state would be placed otherwise, going by its shape alone."""
-    if hasattr(tensor, "spec"):
+    if isinstance(tensor, Sharded):
         return (tensor.spec.layout, tensor.shape) != (param.spec.layout, param.shape)
     # An optimiser of shards keeps plain tensors only, which says nothing of one that holds the parameter.
     return (tensor.ndim > 0 or param.ndim == 0) and any(param in optimizer.state for optimizer in optimizers)

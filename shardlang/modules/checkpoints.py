@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import attrs
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
@@ -42,8 +43,7 @@ def load_checkpoint(folder: Path, module: nn.Module | ShardedModule, optimizer: 
     if isinstance(module, ShardedModule):
         return module.load_checkpoint(folder, optimizer)
     state = _module_state(module, "load_checkpoint(folder, module)")
-    _require_memory(state.weights)
-    return training_state.load(state, folder, optimizer)
+    return training_state.load(attrs.evolve(state, weights=_loadable(state.weights)), folder, optimizer)
 
 
 @public
@@ -57,8 +57,7 @@ def load_safetensors(
     """
     if isinstance(module, ShardedModule):
         return module.load_safetensors(path, strict, rename)
-    weights, _ = _weights_and_extra_state(module, "load_safetensors(module, path)")
-    _require_memory(weights)
+    weights = _loadable(_weights_and_extra_state(module, "load_safetensors(module, path)")[0])
     if odd := [name for name, weight in weights.items() if isinstance(weight, DTensor)]:
         raise refuse(f"sl.load_safetensors cannot fill {odd[0]}, which is a DTensor.", "Use sl.load_checkpoint.")
     mismatch = safetensors_loading.load(weights, path, getattr(module, "base_model_prefix", ""), strict, rename)
@@ -87,7 +86,9 @@ def _module_state(module: Any, usage: str) -> ModuleState:
     return ModuleState(mesh, weights, params, extra_state, module.load_state_dict)
 
 
-def _require_memory(weights: dict[str, Any]) -> None:
+def _loadable(weights: Mapping[str, Any]) -> dict[str, Any]:
+    """Memory to read each weight into. A view that a state-dict hook gave out need not share its base's."""
     if odd := [name for name, weight in weights.items() if not isinstance(weight, Sharded) and weight.is_meta]:
         advice = "Use sl.parallelize on the module first, or make that weight on a real device."
         raise refuse(f"{odd[0]} is on the meta device, where nothing can be loaded into it.", advice)
+    return {name: w.detach().clone() if isinstance(w, Sharded) and w.view_of else w for name, w in weights.items()}

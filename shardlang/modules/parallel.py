@@ -26,8 +26,9 @@ from shardlang.modules.patterns import Boundary, match_inputs, type_for
 from shardlang.modules.settings import Settings
 from shardlang.modules.traced_call import TracedCall
 from shardlang.modules.weights import Attribute, attributes, one_type, saved_names, splits_of, tied, uses_of
+from shardlang.runtime.blank import is_blank
 from shardlang.runtime.sharded import Sharded
-from shardlang.runtime.weight import Weight, is_blank
+from shardlang.runtime.weight import Weight
 from shardlang.tracing.builder import active
 
 ON_PARALLELIZE: list[Callable[[nn.Module], None]] = []

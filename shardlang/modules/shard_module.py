@@ -29,8 +29,9 @@ from shardlang.modules.weights import (
     tied,
     uses_of,
 )
+from shardlang.runtime.blank import is_blank
 from shardlang.runtime.mesh import Mesh
-from shardlang.runtime.weight import Weight, is_blank
+from shardlang.runtime.weight import Weight
 
 
 def shard_module(

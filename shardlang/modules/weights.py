@@ -18,10 +18,10 @@ from shardlang.errors import refuse
 from shardlang.language.layout import Layout, resolve
 from shardlang.language.placement import Placement
 from shardlang.language.types import Type
+from shardlang.runtime.blank import is_blank, mark_blank
 from shardlang.runtime.mesh import Mesh
 from shardlang.runtime.sharded import Sharded
 from shardlang.runtime.spec import Spec
-from shardlang.runtime.weight import is_blank, mark_blank
 
 _TOLERATED_PADDING = 1.05
 """`fsdp` takes an earlier dimension, which is cheaper to gather, if it pads by no more than this over the best."""

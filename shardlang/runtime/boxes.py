@@ -5,24 +5,20 @@ A DTensor holds one box for each process. `blocks` and a simulated mesh need sev
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 import itertools
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import attrs
 import torch
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
 from shardlang.errors import refuse
 from shardlang.language.chunks import held_ranges
-
-if TYPE_CHECKING:
-    from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
-    from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem
-
-    from shardlang.language.mesh_shape import Coords
-    from shardlang.runtime.spec import Spec
+from shardlang.language.mesh_shape import Coords
+from shardlang.runtime.blank import require_filled
+from shardlang.runtime.spec import Spec
 
 _Span = tuple[tuple[int, slice], ...]
 """For each dimension, where a box starts in the whole value, and where it lies in its shard."""
@@ -49,9 +45,10 @@ class Box:
 
 def boxes(value: Any) -> list[Box]:
     """Every box of a `Sharded` that this process holds, those of simulated replicas included. A plain tensor is one."""
-    if not hasattr(value, "spec"):
+    if not isinstance(value, Checkpointable):
         return [Box.whole(value)]
-    return [_box(value.shards[rank], span) for rank, span in _spans(value.spec)]
+    sharded: Any = value
+    return [_box(sharded.shards[rank], span) for rank, span in _spans(sharded.spec)]
 
 
 def _box(shard: torch.Tensor, span: _Span) -> Box:
@@ -83,30 +80,35 @@ def _spans_of_rank(spec: Spec, coords: Coords) -> list[_Span]:
 
 
 class Checkpointable:
-    """Lets `torch.distributed.checkpoint` save from, and load into, the `shards` of a value with a `spec`."""
+    """The part of `Sharded` with which `torch.distributed.checkpoint` saves from its shards, and loads into them."""
 
     __slots__ = ()
 
-    def __create_write_items__(self: Any, name: str, _: Any) -> list[WriteItem]:
-        from torch.distributed.checkpoint import metadata, planner
+    def full_tensor(self: Any) -> torch.Tensor:
+        """`full()` under DTensor's name, for code that gathers a state dict. Every rank must call it."""
+        require_filled(self)
+        return self.full()
 
-        _let_the_huggingface_writer_take_several_boxes()
-        properties = metadata.TensorProperties(dtype=self.dtype)
+    def __create_write_items__(self: Any, name: str, _: Any) -> list[WriteItem]:
+        require_filled(self, name)
+        properties, chunks = TensorProperties(dtype=self.dtype), {chunk.offsets: chunk for chunk in _chunks(self)}
         return [
-            planner.WriteItem(
-                metadata.MetadataIndex(name, chunk.offsets),
-                planner.WriteItemType.SHARD,
-                tensor_data=planner.TensorWriteData(chunk, properties, self.shape),
+            WriteItem(
+                MetadataIndex(name, offsets),
+                WriteItemType.SHARD,
+                tensor_data=TensorWriteData(chunk, properties, self.shape),
             )
-            for chunk in {chunk.offsets: chunk for chunk in self.__create_chunk_list__()}.values()
+            for offsets, chunk in chunks.items()
         ]
 
     def __create_chunk_list__(self: Any) -> list[ChunkStorageMetadata]:
-        from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
-
-        if self.spec.backend.kind == "abstract":
-            raise refuse("An abstract mesh holds no data to save or load.")
-        return [ChunkStorageMetadata(box.offsets, box.view.shape) for box in boxes(self)]
+        base = self
+        while getattr(base, "view_of", None) is not None:
+            base = base.view_of.base
+        if base is not self and not all(map(_share_memory, self.shards, getattr(base, "shards", [base]))):
+            what = "A checkpoint cannot load into this view of a split value, since its shards are copies."
+            raise refuse(what, "Load into its clone(), and copy_() that into the view.")
+        return _chunks(self)
 
     def __get_tensor_shard__(self: Any, index: MetadataIndex) -> torch.Tensor:
         # When loading, the hint tells simulated replicas apart. When saving, it counts other ranks' boxes too.
@@ -116,38 +118,11 @@ class Checkpointable:
         return _box(self.shards[rank], span).view
 
 
-@functools.cache
-def _let_the_huggingface_writer_take_several_boxes() -> None:
-    """PyTorch's `HuggingFaceStorageWriter` puts a process's boxes in one file by name, so it keeps only the last.
+def _chunks(value: Any) -> list[ChunkStorageMetadata]:
+    if value.spec.backend.kind == "abstract":
+        raise refuse("An abstract mesh holds no data to save or load.")
+    return [ChunkStorageMetadata(box.offsets, box.view.shape) for box in boxes(value)]
 
-    This gives a tensor's second box a file of its own, and so on, as if further processes had written them.
-    """
-    from torch.distributed.checkpoint import HuggingFaceStorageWriter
 
-    write_one_file = HuggingFaceStorageWriter.write_data
-
-    @functools.wraps(write_one_file)
-    def write_data(writer: Any, plan: SavePlan, planner: SavePlanner) -> Any:
-        by_name: dict[str, list[WriteItem]] = {}
-        for item in plan.items:
-            by_name.setdefault(item.index.fqn, []).append(item)
-            if (
-                not writer.save_distributed
-                and item.tensor_data
-                and item.tensor_data.chunk.sizes != item.tensor_data.size
-            ):
-                what = f"{item.index.fqn} is split, and this HuggingFaceStorageWriter takes only whole tensors."
-                raise refuse(what, "Give it save_distributed=True and enable_consolidation=True.")
-        if len(by_name) == len(plan.items):
-            return write_one_file(writer, plan, planner)
-        results = []
-        for number, items in enumerate(itertools.zip_longest(*by_name.values())):
-            # The index only names the file, and no job has a million processes.
-            names = {**plan.storage_data, "shard_index": plan.storage_data["shard_index"] + number * 10**6}
-            part = dataclasses.replace(plan, items=list(filter(None, items)), storage_data=names)
-            results += write_one_file(writer, part, planner).wait()
-        done: torch.futures.Future[Any] = torch.futures.Future()
-        done.set_result(results)
-        return done
-
-    HuggingFaceStorageWriter.write_data = write_data  # type: ignore[method-assign,assignment]
+def _share_memory(view: torch.Tensor, base: torch.Tensor) -> bool:
+    return not view.numel() or view.untyped_storage().data_ptr() == base.untyped_storage().data_ptr()

@@ -21,6 +21,7 @@ from shardlang.display.tiling import Tiling
 from shardlang.errors import refuse
 from shardlang.language.layout import Layout
 from shardlang.language.types import Type
+from shardlang.runtime.boxes import Checkpointable
 from shardlang.runtime.mesh import Mesh
 from shardlang.runtime.relayout import relayout
 from shardlang.runtime.spec import Spec
@@ -50,7 +51,7 @@ class _ComputedShards:
         return self if value is None else value.compute_shards(value)
 
 
-class Sharded(torch.Tensor):
+class Sharded(Checkpointable, torch.Tensor):
     """A tensor on a mesh, from `sl.shard`, `sl.from_local`, `sl.parallelize` or a `shard_fn`.
 
     It has the global shape, and any op on it means what it means on one device. An op may communicate, so every rank

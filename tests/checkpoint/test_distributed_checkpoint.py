@@ -14,7 +14,6 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 from torch.distributed.fsdp import fully_shard
 
 import shardlang as sl
-from shardlang.checkpoint.dcp_tensor import Chunked
 from tests.modules.models import INPUTS, TENSOR_PARALLEL, batch, build, gpt2, mlp, phi3
 from tests.ranks import RankError, Ranks
 from tests.reference import randn
@@ -247,7 +246,7 @@ def die_in_the_second_save(folder, moment):
     sharded.save_checkpoint(folder, optimizer, extra=1, keep=1)
     step(sharded, optimizer)
     rank, holder, name, survives = {
-        "among the tensors": (1, Chunked, "__get_tensor_shard__", 5),
+        "among the tensors": (1, sl.Sharded, "__get_tensor_shard__", 5),
         "before the metadata": (0, dcp.FileSystemWriter, "finish", 0),
         "removing the old save": (0, pathlib.Path, "unlink", 2),
     }[moment]

@@ -137,12 +137,24 @@ def test_a_folder_without_readable_weights_is_explained(name, contents, message,
         blank(mlp).load_safetensors(tmp_path)
 
 
-def test_a_sharded_state_dict_is_not_mistaken_for_whole_tensors(tmp_path):
-    sharded = sl.shard_module(build(mlp), {}, fsdp="dp", mesh=MESH)
-    state, file = sharded.state_dict(), tmp_path / "file"
-    for use in (lambda: torch.save(state, file), lambda: torch.save(sharded, file), lambda: state["0.bias"] + 1):
-        with pytest.raises(sl.ShardTypeError, match=r"full_state_dict\(\)"):
+def test_an_entry_of_a_state_dict_is_the_weight_and_an_unloaded_one_cannot_be_read(tmp_path):
+    model = build(mlp)
+    entry = sl.shard_module(model, {}, fsdp="dp", mesh=MESH).state_dict()["0.bias"]
+    torch.testing.assert_close([entry.full_tensor(), (entry + 1).full()], [model[0].bias, model[0].bias + 1])
+    state = blank(mlp).state_dict()
+    for use in (
+        state["0.bias"].full_tensor,
+        lambda: blank(mlp).load_state_dict(state),
+        lambda: dcp.save(state, checkpoint_id=tmp_path),
+        lambda: dcp.async_save(state, checkpoint_id=tmp_path, no_dist=True),
+    ):
+        with pytest.raises((sl.ShardTypeError, dcp.CheckpointException), match="Nothing has been loaded into"):
             use()
+
+
+def test_a_sharded_module_is_not_pickled(tmp_path):
+    with pytest.raises(sl.ShardTypeError, match=r"full_state_dict\(\)"):
+        torch.save(sl.shard_module(build(mlp), mesh=MESH), tmp_path / "file")
 
 
 LARGER = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 6}

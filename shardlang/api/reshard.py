@@ -73,6 +73,13 @@ def _traced(trace: Trace, leaf: Any, wanted: Type | None, path: str) -> Any:
     return retyping.enforce(trace, lift(trace, leaf), wanted, "sl.reshard", "sl.reshard cannot take {} to {}.")
 
 
+def _on_device_of(value: Any, mesh: Mesh | None) -> Any:
+    """Moves a plain tensor to the mesh's GPU, as a call of a `shard_fn` does."""
+    if isinstance(value, Sharded) or value.is_meta or (device := required_mesh(mesh).device).type == "cpu":
+        return value
+    return value.to(device)
+
+
 class _PendingReshard:
     """The reshard of one value outside a trace, checked but not yet run."""
 
@@ -83,7 +90,7 @@ class _PendingReshard:
             importer = importer_of(value, home, piece_axes(value, wanted, home), path)
             x, self._import = importer.stand_in(value, home), functools.partial(importer, value, home)
         else:
-            x = as_sharded(value, target)
+            x = as_sharded(_on_device_of(value, target), target)
             x = widened(x, target, path) if target is not None and is_part(x.mesh, target) else x
             self._import = lambda: x
         self._mesh, self._exports = target or x.mesh, isinstance(value, DTensor)

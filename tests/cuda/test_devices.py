@@ -121,6 +121,8 @@ def step_on_a_cpu_batch(device):
         loss = weighted_loss(w, x, torch.tensor(3), torch.tensor(2.0))
         loss.backward()
     assert loss.device == mesh.device and x.grad.is_cpu
+    with mesh:
+        assert sl.reshard(torch.arange(4), "<dp: S(0)>").full().device == mesh.device
     return loss.item(), w.grad.full()[0, 0].item(), x.grad[0, 0].item()
 
 

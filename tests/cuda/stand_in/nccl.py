@@ -151,6 +151,7 @@ def _without_work_if_synchronous(method):
 def install():
     c10d.ProcessGroupNCCL = dist.ProcessGroupNCCL = ProcessGroupNCCL
     c10d._NCCL_AVAILABLE = True
+    torch.cuda.nccl.version = lambda: (0, 0, 0)
     for name in [*COLLECTIVES, "send", "recv_", "barrier"]:
         _library.impl(name, _kernel(name), "CUDA")
     for name in ("allreduce", "broadcast", "allgather", "all_gather_single", "reduce_scatter_single", "alltoall_base"):

@@ -53,11 +53,10 @@ def identical(a, b):
     return a.equal(b) or bool(a.isclose(b, 0, 0, True).all())
 
 
-def _function(op, sample, written=()):
+def _function(call, sample, written=()):
     leaves, spec = pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
     places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
     statics = tuple(None if i in places else leaf for i, leaf in enumerate(leaves))
-    call = op.op
 
     def function(*tensors):
         tensors = [t.clone() if i in written else t for i, t in enumerate(tensors)]
@@ -68,9 +67,9 @@ def _function(op, sample, written=()):
     return function, [leaves[i] for i in places]
 
 
-def _prepare(op, sample, label):
+def _prepare(op, call, sample, label):
     """None for a sample that is sparse, or that one device cannot run."""
-    function, tensors = _function(op, sample)
+    function, tensors = _function(call, sample)
     if any(t.layout != torch.strided for t in tensors):
         return None
     tensors = [t.detach().clone(memory_format=torch.contiguous_format).requires_grad_(t.requires_grad) for t in tensors]
@@ -84,7 +83,7 @@ def _prepare(op, sample, label):
     # Batch and instance norm write their running statistics without counting a version.
     tracks = "batch_norm" in op.name or "instance_norm" in op.name
     written = [i for i, (a, b) in enumerate(zip(copies, tensors)) if a._version or (tracks and not b.requires_grad)]
-    function, _ = _function(op, sample, written)
+    function, _ = _function(call, sample, written)
     defined = "empty" not in op.name and not op.name.startswith("resize")
     return Sample(label, function, tensors, sample.output_process_fn_grad, defined)
 
@@ -103,17 +102,22 @@ def why_unusable(name):
     return "One CPU cannot run its samples." if ENTRIES[name].supported_dtypes("cpu") else "It runs only on a GPU."
 
 
-def samples(name, count, seed, dtypes=DTYPES):
+def samples(name, count, seed, dtypes=DTYPES, in_place=False):
     """Up to `count` samples of an entry: the one with the most dimensions, and a seeded choice of the others.
 
-    They have the first of `dtypes` that the entry supports on a CPU.
+    They have the first of `dtypes` that the entry supports on a CPU. `in_place` takes the op's in-place form.
     """
     op = ENTRIES[name]
     dtype = next((dtype for dtype in dtypes if op.supports_dtype(dtype, "cpu")), None)
-    if dtype is None:
+    call = op.inplace_variant if in_place else op.op
+    if dtype is None or call is None:
         return []
     inexact = dtype.is_floating_point or dtype.is_complex
-    gradient = op.supports_autograd and inexact and dtype in op.supported_backward_dtypes("cpu")
+    gradient = (
+        (op.supports_inplace_autograd if in_place else op.supports_autograd)
+        and inexact
+        and dtype in op.supported_backward_dtypes("cpu")
+    )
     torch.manual_seed(seed)
     found = list(enumerate(op.sample_inputs("cpu", dtype, requires_grad=gradient, set_seed=False)))
     random.Random(f"{name} {seed}").shuffle(found)
@@ -121,6 +125,8 @@ def samples(name, count, seed, dtypes=DTYPES):
         found.insert(0, found.pop(max(range(len(found)), key=lambda i: _room(found[i][1]))))
     chosen = []
     for number, sample in found:
-        if len(chosen) < count and (prepared := _prepare(op, sample, f"sample {number}")):
+        if len(chosen) < count and (
+            prepared := _prepare(op, call, sample, f"sample {number}" + " in place" * in_place)
+        ):
             chosen.append(prepared)
     return chosen

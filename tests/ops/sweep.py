@@ -32,7 +32,7 @@ class Outcome:
     """The `bfloat16` runs that were less accurate than one device, because ranks added terms in `bfloat16`."""
 
 
-def _gradients_flow(result, sample, cast=lambda tensor: tensor):
+def gradients_flow(result, sample, cast=lambda tensor: tensor):
     """Runs backward with seeded cotangents, which are no more precise than a `bfloat16` sample."""
     generator = torch.Generator().manual_seed(SEED)
     outputs = [t for t in pytree.tree_leaves(sample.for_gradient(result)) if getattr(t, "requires_grad", False)]
@@ -47,7 +47,7 @@ def reference(sample, cast=lambda tensor: tensor):
     torch.manual_seed(SEED)
     results = sample.function(*tensors)
     try:
-        _gradients_flow(results[0], sample, cast)
+        gradients_flow(results[0], sample, cast)
     except RuntimeError:
         return results, None
     return results, [t.grad for t in tensors]
@@ -60,7 +60,7 @@ def _in_float64(sample):
     return found if torch.get_rng_state().equal(torch.manual_seed(SEED).get_state()) else None
 
 
-def _whole(value):
+def whole(value):
     """The whole of a sharded value, whose replicas must agree."""
     if not isinstance(value, sl.Sharded):
         return value
@@ -72,12 +72,12 @@ def _whole(value):
         assert shard.requires_grad == value.requires_grad, "only some shards have a gradient"
         first = seen.setdefault(tuple(coords[axis] for axis in differing), shard)
         assert identical(first, shard), "replicas differ"
-    whole = value.full()
-    assert whole.shape == value.shape, f"the shards make up {whole.shape}, and the type says {value.shape}"
-    return whole
+    full = value.full()
+    assert full.shape == value.shape, f"the shards make up {full.shape}, and the type says {value.shape}"
+    return full
 
 
-def _same(got, wanted, what, defined=True):
+def same(got, wanted, what, defined=True):
     if isinstance(wanted, torch.Tensor):
         assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype), f"{what} is {got.dtype} {got.shape}"
         if defined and not identical(got, wanted):
@@ -107,8 +107,8 @@ def compare(sample, expected, mesh, types):
         what = f"{kind} {number}"
         inexact = sample.is_bfloat16 and sample.defined and torch.is_tensor(wanted) and wanted.is_floating_point()
         if not inexact or identical(got, wanted) or (references := _in_float64(sample)) is None:
-            return _same(got, wanted, what, sample.defined)
-        _same(got, wanted, what, defined=False)
+            return same(got, wanted, what, sample.defined)
+        same(got, wanted, what, defined=False)
         exact, *moved = (pytree.tree_leaves(found[kind == "gradient"])[number].detach() for found in references)
         bounds = Bounds(wanted, exact, moved)
         if (excess := bounds.excess(got)) > 0:
@@ -123,17 +123,17 @@ def compare(sample, expected, mesh, types):
     with mesh:
         mesh.manual_seed(SEED)
         got, plan = function(*args), function.plan(*args)
-    got = pytree.tree_map(_whole if sample.defined else sl.Sharded.full, got)
+    got = pytree.tree_map(whole if sample.defined else sl.Sharded.full, got)
     pairs = list(zip(pytree.tree_leaves(got), pytree.tree_leaves(results), strict=True))
     for number, (a, b) in enumerate(pairs):
         check("result", number, a, b)
         flags = [getattr(t, "requires_grad", False) for t in (a, b)]
         assert flags[0] == flags[1], f"result {number} has requires_grad={flags[0]}"
     if gradients is not None and sample.defined:
-        _gradients_flow(got[0], sample)
+        gradients_flow(got[0], sample)
         for number, (arg, tensor, wanted) in enumerate(zip(args, sample.tensors, gradients)):
             if tensor.requires_grad:
-                found = [torch.zeros_like(tensor) if g is None else _whole(g) for g in (arg.grad, wanted)]
+                found = [torch.zeros_like(tensor) if g is None else whole(g) for g in (arg.grad, wanted)]
                 check("gradient", number, *found)
     return plan, bool(rounded)
 

@@ -96,12 +96,12 @@ def same_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
 count_write = _C._increment_version
 """Takes a sequence of tensors, and has autograd treat each as written in place."""
 _aten = torch.library.Library("aten", "IMPL")
-_forward_ad_is_on = _C._is_fwd_grad_enabled
+forward_ad_is_on = _C._is_fwd_grad_enabled
 
 
 def in_function_forward() -> bool:
     """Whether this runs inside the `forward` of an `autograd.Function`, which switches forward-mode autograd off."""
-    return not _forward_ad_is_on() and not torch.is_inference_mode_enabled()
+    return not forward_ad_is_on() and not torch.is_inference_mode_enabled()
 
 
 def wrapper_grad_fn(tensor: torch.Tensor) -> Any:
@@ -155,6 +155,8 @@ MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_bac
 
 no_torch_function = _C._disabled_torch_function_impl
 without_torch_function = _C.DisableTorchFunction
+function_modes = _C._len_torch_function_stack
+"""How many function modes are on. A trace has one."""
 without_autocast = _C._DisableAutocast
 any_autocast = _C._is_any_autocast_enabled
 functorch_is_active = _C._are_functorch_transforms_active

@@ -20,7 +20,7 @@ from shardlang.errors import Source, refuse
 from shardlang.graph.flow import draws
 from shardlang.runtime.mesh import Mesh
 from shardlang.runtime.program import Program
-from shardlang.runtime.sharded import Sharded
+from shardlang.runtime.sharded import Sharded, wrap
 from shardlang.runtime.spec import Spec
 from shardlang.signatures.body import Body
 from shardlang.tracing.patches.is_compiling import retry_as_compiling
@@ -129,7 +129,7 @@ class CacheEntry:
                 (*inputs[i], *(held[id(t)][i] for t in traced.closed_over)) for i, traced in enumerate(self.traces)
             ]
         outputs = zip(*self.program.run(inputs, mesh.random))
-        values = [Sharded(mesh, spec, shards) for spec, shards in zip(self.specs, outputs)]
+        values = [wrap(mesh, spec, shards) for spec, shards in zip(self.specs, outputs)]
         for buffer in reversed(self.written):
             for shard, new in zip(buffer.shards if type(buffer) is Sharded else [buffer], values.pop().shards):
                 shard.copy_(new)

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from shardlang import compat, trees
-from shardlang.eager import autograd, comparison, data_access, foreach, hooks, local, random_fills
+from shardlang.eager import autograd, comparison, data_access, foreach, hooks, local, methods, random_fills
 from shardlang.eager.gathered import gathered
 from shardlang.eager.traced import traced
 from shardlang.errors import ShardTypeError, refuse, shorten_traceback
@@ -40,7 +40,7 @@ _ELEMENTWISE = frozenset(
 _REDUCES_ONE_OPERAND = ("max", "min", "where")
 _METADATA = frozenset(
     """
-    dim ndimension element_size is_floating_point is_complex is_signed is_contiguous stride get_device is_inference
+    dim ndimension element_size is_floating_point is_signed is_contiguous stride get_device is_inference
     dim_order has_names result_type _has_compatible_shallow_copy_type _is_zerotensor __dir__ __dlpack_device__
     """.split()  # noqa: SIM905
 )
@@ -88,6 +88,7 @@ def _each(handler: Handler, names: str) -> dict[str, Handler]:
 _BY_NAME: dict[str, Handler] = {
     **dict.fromkeys(_METADATA, _metadata),
     **dict.fromkeys(_SIZES, _sizes),
+    "is_complex": lambda function, args, kwargs: (args[0] if args else kwargs["input"]).spec.dtype.is_complex,
     **_each(_of_first_shard, "is_pinned is_shared is_conj is_neg retains_grad"),
     **_each(_on_every_shard, "record_stream share_memory_"),
     **_each(data_access.read_scalar, "item is_nonzero __bool__ __int__ __index__ __complex__ __float__"),
@@ -238,5 +239,7 @@ _Sharded.dispatch = staticmethod(dispatch)
 _Sharded.__torch_function__ = classmethod(_torch_function)
 _Sharded.__torch_dispatch__ = classmethod(_torch_dispatch)
 _Sharded.__eq__, _Sharded.__ne__ = comparison.equal, comparison.not_equal
+for _name, _method in methods.optimizer_methods().items():
+    setattr(Sharded, _name, _method)
 compat.allow_foreach(Sharded)
 compat.before_setting_data(data_access.check_plain_data)

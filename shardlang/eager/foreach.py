@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -19,6 +20,8 @@ from shardlang.runtime.spec import Spec
 
 Function = Callable[..., Any]
 _SEQUENCES = (list, tuple)
+_spec, _view_of, _own_strides = map(operator.attrgetter, ("spec", "view_of", "own_strides"))
+_ndim, _requires_grad = map(operator.attrgetter, ("ndim", "requires_grad"))
 
 _ONE_TENSOR: dict[str, Function] = {
     "addcdiv": lambda x, a, b, value=1: torch.addcdiv(x, a, b, value=value),
@@ -47,24 +50,30 @@ def _is_local(args: Sequence[Any], kwargs: Mapping[str, Any], writes: bool) -> b
     lead = _lead(args)
     if set(map(type, lead)) != {Sharded}:
         return False
-    specs = [x.spec for x in lead]
+    specs = list(map(_spec, lead))
     kinds = set(specs)
     if len({spec.backend for spec in kinds}) > 1 or any(spec.is_pending for spec in kinds):
         return False
-    if (writes and any(x.view_of is not None for x in lead)) or not (
-        writes or all(x.own_strides is None for x in lead)
-    ):
+    if any(map(_view_of if writes else _own_strides, lead)):
         return False
     for arg in (*args, *kwargs.values()):
         if isinstance(arg, torch.Tensor):
             # A list of scalars may come as one plain tensor.
             if not is_scalar(arg, specs[0]) and (type(arg) is Sharded or arg.requires_grad):
                 return False
-        elif arg is not lead and _is_list(arg) and isinstance(arg[0], torch.Tensor):
-            for x, spec in zip(arg, specs):
-                if not ((type(x) is Sharded and (x.spec is spec or x.spec.lies_like(spec))) or is_scalar(x, spec)):
-                    return False
+        elif arg is not lead and _is_list(arg) and isinstance(arg[0], torch.Tensor) and not _meets(arg, specs):
+            return False
     return True
+
+
+def _meets(tensors: Sequence[Any], specs: list[Spec]) -> bool:
+    """Whether each tensor lies like the value beside it, or is a scalar. The usual cases are tested in bulk."""
+    kinds = set(map(type, tensors))
+    if kinds == {Sharded} and list(map(_spec, tensors)) == specs:
+        return True
+    if kinds == {torch.Tensor} and not any(map(_ndim, tensors)) and not any(map(_requires_grad, tensors)):
+        return True
+    return all((type(x) is Sharded and x.spec.lies_like(spec)) or is_scalar(x, spec) for x, spec in zip(tensors, specs))
 
 
 def _on_rank(arg: Any, rank: int) -> Any:
@@ -79,7 +88,7 @@ def _on_each_rank(function: Function, args: Sequence[Any], kwargs: Mapping[str, 
         x.unshare()
     calls = [([_on_rank(a, r) for a in args], {n: _on_rank(a, r) for n, a in kwargs.items()}) for r in range(ranks)]
     results = [function(*local, **options) for local, options in calls]
-    if torch.is_grad_enabled() or compat.in_function_forward() or any(x.view_of is not None for x in written):
+    if torch.is_grad_enabled() or compat.in_function_forward() or any(map(_view_of, written)):
         for x in written:
             note_write(x)
     else:
@@ -117,13 +126,13 @@ def fused_optimizer(function: Function, args: Sequence[Any], kwargs: Mapping[str
     groups: dict[Any, list[int]] = {}
     for index, x in enumerate(args[0]):
         groups.setdefault(x.spec.backend if type(x) is Sharded else None, []).append(index)
-    for backend, indices in groups.items():
+    for indices in groups.values():
         own = args if len(groups) == 1 else [[arg[i] for i in indices] if _is_list(arg) else arg for arg in args]
-        values = [x for arg in own if _is_list(arg) for x in arg if type(x) is Sharded]
-        if backend is None and not values:
+        lists = [arg for arg in own if _is_list(arg) and Sharded in map(type, arg)]
+        if not lists:
             function(*own, **kwargs)
         elif _is_local(own, kwargs, writes=False):
-            _on_each_rank(function, own, kwargs, values)
+            _on_each_rank(function, own, kwargs, [x for arg in lists for x in arg])
         else:
             advice = "Store parameters as S or I, or pass fused=False."
             raise refuse("A fused optimiser needs each gradient and state laid out as its parameter is.", advice)

@@ -204,23 +204,25 @@ class Sharded(Checkpointable, torch.Tensor):
     def grad(self) -> Sharded | None:
         """The gradient so far, with the dual type: `R` and `P` trade places."""
         shards, known = self.shards, self._gradient
-        gradients: list[Any] = [shard.grad for shard in shards]
-        if known is not None and all(map(operator.is_, gradients, known.shards)):
-            return known
+        gradients: list[Any] = [shards[0].grad] if len(shards) == 1 else [shard.grad for shard in shards]
+        if known is not None:
+            held = known.shards
+            if held[0] is gradients[0] and (len(held) == 1 or all(map(operator.is_, gradients, held))):
+                return known
         self._gradient = None
         if all(gradient is None for gradient in gradients):
             return None
         for index, shard in enumerate(shards):
             if gradients[index] is None:
                 shard.grad = gradients[index] = torch.zeros_like(shard)
-        known = wrap(self.mesh, self.spec.with_layout(self.spec.layout.dual).with_dtype_of(gradients[0]), gradients)
+        known = wrap(self.mesh, self.spec.dual.with_dtype_of(gradients[0]), gradients)
         self._gradient = known if self.keeps_gradient else None
         return known
 
     @grad.setter
     def grad(self, gradient: torch.Tensor | None) -> None:
         seeds: Sequence[Any] = [None] * len(self.shards)
-        fits = isinstance(gradient, Sharded) and gradient.spec is self.spec.with_layout(self.spec.layout.dual)
+        fits = isinstance(gradient, Sharded) and gradient.spec is self.spec.dual
         if isinstance(gradient, Sharded) and fits:
             gradient.unshare()
             seeds = gradient.shards
@@ -232,7 +234,7 @@ class Sharded(Checkpointable, torch.Tensor):
 
     def cotangent(self, shards: Sequence[torch.Tensor]) -> Sharded:
         """The gradients of this value's shards as one value."""
-        return wrap(self.mesh, self.spec.with_layout(self.spec.layout.dual), shards)
+        return wrap(self.mesh, self.spec.dual, shards)
 
     def in_layout(self, layout: Layout) -> Sharded:
         """The same value in a layout that is `V` on the same axes."""
@@ -355,7 +357,7 @@ def wrap(
     if first.requires_grad or (len(shards) > 1 and any(shard.requires_grad for shard in shards)):
         if compat.in_plain_eager():
             value.link(join)
-    elif compat.in_function_forward():
+    elif not compat.forward_ad_is_on() and compat.in_function_forward():
         value.expect_history()
     return value
 
@@ -363,7 +365,7 @@ def wrap(
 def _follow_wrapper(before: Any, otherwise: Callable[[Sharded], Shards] | None, value: Sharded) -> Shards:
     """The shards of a value that an `autograd.Function` may have returned since `expect_history`."""
     if compat.wrapper_grad_fn(value) is not before:
-        cotangent = functools.partial(wrap, value.mesh, value.spec.with_layout(value.spec.layout.dual))
+        cotangent = functools.partial(wrap, value.mesh, value.spec.dual)
         with compat.plain_eager():
             value.view_of, value.shards = None, link_shards(value, value.stored_shards, cotangent)
             value.link()

@@ -45,6 +45,16 @@ class Spec:
         """Whether it is `P` on some axis."""
         return "P" in self.layout.kinds
 
+    @functools.cached_property
+    def is_one_shard(self) -> bool:
+        """Whether this process holds one shard of it, which is no term of a sum."""
+        return len(self.shapes) == 1 and not self.is_pending
+
+    @functools.cached_property
+    def dual(self) -> Spec:
+        """That of its gradient."""
+        return self.with_layout(self.layout.dual)
+
     def lies_like(self, other: Spec) -> bool:
         """Whether every rank holds the same indices of both, whatever their dtypes."""
         return self.backend is other.backend and self.shapes == other.shapes and self.layout == other.layout

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -23,6 +23,12 @@ from shardlang.tracing.tracer import Tracer, View
 _RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "alias", "view_as", "reshape_as"}
 _SLICES = {"narrow", "split", "split_with_sizes", "chunk", "tensor_split", "unbind"}
 _TRANSPOSES = {"t", "transpose", "swapaxes", "swapdims", "mT", "numpy_T"}
+_COMPLEX_INVERSES: dict[str, Callable[[Any, Any], Any]] = {
+    "real": lambda base, new: torch.complex(new, base.imag),
+    "imag": lambda base, new: torch.complex(base.real, new),
+    "view_as_real": lambda base, new: torch.complex(new[..., 0], new[..., 1]),
+    "view_as_complex": lambda base, new: torch.stack([new.real, new.imag], -1),
+}
 
 
 @functools.cache
@@ -164,6 +170,8 @@ def _invert_view(trace: Trace, view: View, base: Any, new: Any) -> Any:
         return new
     if view.put is not None:
         return view.put(base, new)
+    if new.dtype != base.dtype and name in _COMPLEX_INVERSES:
+        return _COMPLEX_INVERSES[name](base, new)
     if new.dtype != base.dtype:
         return _invert_by_indices(trace, [view], base, new)
     if name in _RESHAPES:

@@ -8,7 +8,7 @@ import torch
 
 import shardlang as sl
 from shardlang.passes.pipeline import PASSES
-from tests.benchmarks import boundary, call, compiled, data_parallel, harness, passes, peers, simulator, step
+from tests.benchmarks import boundary, call, compiled, data_parallel, harness, optimizer, passes, peers, simulator, step
 from tests.benchmarks.__main__ import PAGE, RUNS, caption, with_table
 from tests.benchmarks.work import Contender, check, make_work
 from tests.memory import peak_memory
@@ -132,3 +132,10 @@ def test_a_benchmark_of_one_tensor_passes_its_own_check_and_prints_the_columns_o
     benchmark.main(["--rounds", "2", "--seconds", "0", "--turn", "0", "--clock", "wall"])
     header = capsys.readouterr().out.splitlines()[0]
     assert caption(benchmark.__name__.rpartition(".")[2]) + header + "\n" in PAGE.read_text("utf-8")
+
+
+@pytest.mark.parametrize("form", optimizer.FORMS)
+def test_the_optimisers_contenders_take_the_same_step(form):
+    with harness.fake_ranks(2):
+        found = optimizer.optimizers(sl.Mesh.distributed({"tp": 2}), 4, optimizer.FORMS[form], count=2)
+    assert [len(each.state) for each in found.values()] == [2, 2, 2]

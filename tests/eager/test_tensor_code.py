@@ -80,6 +80,14 @@ def writes_through_views(x, y):
     y.chunk(2, 1)[0].detach().neg_()
 
 
+def writes_through_complex_views(x, y):
+    z = torch.complex(x, y)
+    torch.view_as_real(z).mul_(2)
+    z.imag[1] += 1
+    torch.view_as_complex(y.view(5, 3, 2)).mul_(1j)
+    return z
+
+
 def views_see_later_writes(x, y):
     row, corner, flat, data = x[1], x[1:4][:, :2].T, y.view(-1), y.data
     x.mul_(3)
@@ -143,6 +151,7 @@ PROGRAMS = [
     writes,
     writes_by_index,
     writes_through_views,
+    writes_through_complex_views,
     views_see_later_writes,
     copies_stay_apart,
     writes_into_plain_tensors,

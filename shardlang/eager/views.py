@@ -37,6 +37,7 @@ class View:
         """Makes `value` this view."""
         if isinstance(self.base, Sharded):
             value.write_count = self.base.write_count
+        self.args, self.kwargs = trees.map_leaves(self._as_it_is_now, (self.args, self.kwargs))
         self.seen, value.view_of = self._writes(), self
         if value.requires_grad and not self.grad_enabled:
             # PyTorch's own view under no_grad would raise when it is next looked at after a write.
@@ -45,6 +46,11 @@ class View:
         value.defer(_refreshed)
         if compat.in_function_forward():
             value.expect_history()
+
+    def _as_it_is_now(self, arg: Any) -> Any:
+        """A copy of a tensor that may say where the view lies, as in `x[i]`. It may be written later."""
+        positions = isinstance(arg, torch.Tensor) and arg.ndim < 2 and not arg.dtype.is_floating_point
+        return arg.clone() if positions and arg is not self.base else arg
 
     @property
     def _parent(self) -> View | None:

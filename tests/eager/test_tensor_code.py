@@ -78,6 +78,10 @@ def writes_through_views(x, y):
     for row in y:
         row[5] += 1
     y.chunk(2, 1)[0].detach().neg_()
+    position = torch.tensor(1)
+    row = x[position]
+    position += 1
+    row.sub_(9)
 
 
 def writes_through_complex_views(x, y):

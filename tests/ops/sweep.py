@@ -55,9 +55,11 @@ def reference(sample, cast=lambda tensor: tensor):
 
 @functools.lru_cache(maxsize=1)
 def _in_float64(sample):
-    """The references for a `bfloat16` sample: exact, and then with moved inputs. None if it draws random numbers."""
+    """The references for a `bfloat16` sample: exact, and then with moved inputs. None if they draw other numbers."""
+    reference(sample)
+    drawn = torch.get_rng_state()
     found = [reference(sample, widener(seed)) for seed in range(1 + TRIALS)]
-    return found if torch.get_rng_state().equal(torch.manual_seed(SEED).get_state()) else None
+    return found if torch.get_rng_state().equal(drawn) else None
 
 
 def whole(value):

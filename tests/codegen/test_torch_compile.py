@@ -162,6 +162,15 @@ def test_a_write_between_forward_and_backward_raises_if_backward_reads_the_tenso
     assert write_before_backward(DP, compile=False) == write_before_backward(DP, compile=True) == expected
 
 
+def write_before_backward_on_a_rank():
+    return write_before_backward(sl.Mesh.distributed({"dp": 4}), compile=True)
+
+
+def test_every_real_rank_raises_after_a_write_between_forward_and_backward(ranks):
+    outcomes = ranks.run(write_before_backward_on_a_rank, timeout=600)
+    assert [outcome["w"] for outcome in outcomes] == ["raises"] * 4
+
+
 def test_one_shape_may_come_with_any_number_of_strides():
     fn, mesh = sl.shard_fn(lambda x, w: x @ w, compile=True), sl.Mesh.simulated({"dp": 1})
     counters.clear()

@@ -19,6 +19,14 @@ from shardlang.runtime.boxes import Box
 SLAB_ELEMENTS = 2**21
 """How much of a file is mapped into memory at once, unless one row is larger."""
 
+DTYPES = {
+    **{"BOOL": torch.bool, "C64": torch.complex64, "BF16": torch.bfloat16},
+    **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2},
+    **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
+    **{f"{kind[0].upper()}{n}": getattr(torch, f"{kind}{n}") for kind in ("int", "uint") for n in (8, 16, 32, 64)},
+}
+"""By the names that the format gives them."""
+
 _SINGLE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _PART = re.compile(r"(.*)-(\d+)-of-(\d+)(.*)")

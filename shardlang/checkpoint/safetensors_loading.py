@@ -12,7 +12,7 @@ import torch
 
 from shardlang.checkpoint.safetensors_files import StoredTensor, are_equal, model_config, read_box, stored_tensors
 from shardlang.checkpoint.state_dicts import Mismatch, listed, tied_names
-from shardlang.errors import nearest_names, refuse
+from shardlang.errors import Source, nearest_names, refuse
 from shardlang.runtime.boxes import boxes
 
 _FULL_PRECISION = ("F16", "BF16", "F32", "F64", "C64")
@@ -41,9 +41,7 @@ def load(
     missing = [name for name in matches if name not in found]
     used = {key for keys in matches.values() for key in keys}
     unused = [key for key in stored if key not in used]
-    if cause := _quantisation(place, weights, found, missing, [stored[key].key for key in unused]):
-        advice = "Dequantise it first: load it with from_pretrained, and save the weights in bfloat16."
-        raise refuse(f"{str(path)!r} holds a quantised model, and the module is not one: {cause}.", advice)
+    refuse_quantised(place, weights, found, missing, [stored[key].key for key in unused])
     if strict and missing:
         advice = f"{nearest_names(missing[0], unused)}\nIf the files name them otherwise, pass rename=."
         raise refuse(f"{str(path)!r} lacks {listed(missing)}.", advice if unused else "")
@@ -79,6 +77,20 @@ def _refuse_adapter(place: pathlib.Path, stored: Mapping[str, StoredTensor]) -> 
     if (place / "adapter_config.json").is_file() and files - {"adapter_model.safetensors"}:
         what = f"{str(place)!r} holds an adapter beside the model, which from_pretrained would apply."
         raise refuse(what, "Merge the adapter first. For the model alone, name its model.safetensors or its index.")
+
+
+def refuse_quantised(
+    place: pathlib.Path,
+    weights: Mapping[str, Any],
+    found: Mapping[str, StoredTensor],
+    missing: list[str],
+    unused: list[str],
+    source: Source | None = None,
+) -> None:
+    """Refuses files whose numbers are not the weights' values. `found` says which stored tensor each weight gets."""
+    if cause := _quantisation(place, weights, found, missing, unused):
+        advice = "Dequantise it first: load it with transformers, and save the weights in bfloat16."
+        raise refuse(f"{str(place)!r} holds a quantised model, and the module is not one: {cause}.", advice, source)
 
 
 def _quantisation(

@@ -34,17 +34,17 @@ def write(root: pathlib.Path, mesh: Mesh, keep: int, save: Callable[[pathlib.Pat
     """Calls `save` on a new subfolder. Once that is known to be complete, removes all but the newest `keep`."""
     if not isinstance(keep, int) or keep < 1:
         raise refuse(f"keep is how many checkpoints stay, so it must be at least 1, but is {keep!r}.")
-    name, signature = _on_first_rank(mesh, lambda: _start(root))
+    name, signature = on_first_rank(mesh, lambda: _start(root))
     path = root / name
     sees_it = on_every_rank(mesh, lambda: _signature(path) == signature)
     if not all(sees_it):
-        _on_first_rank(mesh, lambda: _remove(path))
+        on_first_rank(mesh, lambda: _remove(path))
         what = f"Rank {sees_it.index(False)} does not see the folder that rank 0 saves to, so nothing was saved."
         raise refuse(what, f"Give every rank the same folder, on a file system that they share. Here it is {root}.")
     save(path)
-    if damage := _on_first_rank(mesh, lambda: _inspect(path).damage):
+    if damage := on_first_rank(mesh, lambda: _inspect(path).damage):
         raise refuse(f"The save in {str(path)!r} failed: {damage}.", "The earlier saves have been kept.")
-    _on_first_rank(mesh, lambda: _finish(path, keep))
+    on_first_rank(mesh, lambda: _finish(path, keep))
     return path
 
 
@@ -80,7 +80,7 @@ def on_every_rank(mesh: Mesh, function: Callable[[], _T]) -> list[_T]:
     return outcomes
 
 
-def _on_first_rank(mesh: Mesh, function: Callable[[], _T]) -> _T:
+def on_first_rank(mesh: Mesh, function: Callable[[], _T]) -> _T:
     results: list[Any] = on_every_rank(mesh, lambda: function() if mesh.rank == 0 else None)
     return results[0]
 

@@ -61,7 +61,8 @@ def memory(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     x, *rest = args
     layout = x.spec.layout
     if len(x.spec.shapes) > 1 or layout.mesh.real(layout.axes("SP")):
-        advice = "Use .local or .shards for this process's part, or .full() for a whole copy."
+        advice = "Use .local or .shards for this process's part, or .full() for a whole copy. To save a model, use "
+        advice += "sl.save_checkpoint or shardlang.hf.save_pretrained."
         raise refuse(
             f"{function.__name__}() needs one block of memory, and this value is {layout} on {x.mesh}.", advice
         )

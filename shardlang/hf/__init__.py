@@ -2,7 +2,13 @@
 
 from shardlang.hf.adapters import adapter_types as _adapter_types
 from shardlang.hf.generation import adapt_generate as _adapt_generate
+from shardlang.hf.loading import from_pretrained
+from shardlang.hf.saving import adapt_save_pretrained as _adapt_save_pretrained
+from shardlang.hf.saving import save_pretrained
 from shardlang.modules import parallel as _parallel
 
+__all__ = ["from_pretrained", "save_pretrained"]
+
+_parallel.ON_PARALLELIZE.append(_adapt_save_pretrained)
 _parallel.ON_PARALLELIZE.append(_adapt_generate)
 _parallel.TYPE_RULES.append(_adapter_types)

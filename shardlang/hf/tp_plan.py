@@ -63,6 +63,10 @@ def types_from_tp_plan(module: nn.Module, axis: str = "tp") -> dict[str, str]:
     return {f"{path}.{glob}".lstrip("."): text for glob, text in types.items()}
 
 
+def has_tp_plan(module: nn.Module) -> bool:
+    return any(map(_plan_of, module.modules()))
+
+
 def _plan_of(module: nn.Module) -> dict[str, str] | None:
     own = (name for name in ("tp_plan", "_tp_plan") if name in vars(module) or hasattr(type(module), name))
     return next(filter(None, (getattr(module, name) for name in own)), None)

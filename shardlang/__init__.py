@@ -22,6 +22,7 @@ from shardlang.api.register_rule import register_rule
 from shardlang.api.reshard import reinterpret, reshard, typeof
 from shardlang.api.shard_fn import shard_fn
 from shardlang.api.values import shard
+from shardlang.communication.recording import record
 from shardlang.eager import dispatch as _dispatch  # noqa: F401  (gives Sharded its tensor ops)
 from shardlang.errors import ShardTypeError
 from shardlang.hf.tp_plan import types_from_tp_plan
@@ -56,6 +57,7 @@ __all__ = [
     "parallelize",
     "plan",
     "ppermute",
+    "record",
     "reduce_scatter",
     "register_rule",
     "reinterpret",

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import datetime
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,7 @@ import torch.utils.checkpoint
 from torch._ops import OpOverload as OpOverload
 from torch._ops import OpOverloadPacket as OpOverloadPacket
 from torch.autograd.function import _SingleLevelFunction
+from torch.distributed import distributed_c10d as c10d
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.checkpoint._state_dict_stager import StateDictStager as StateDictStager
 from torch.distributed.device_mesh import DeviceMesh
@@ -323,6 +325,41 @@ REDUCE_SCATTER = "reduce_scatter_single" if hasattr(dist, "reduce_scatter_single
 COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional")
 StridedShard: Any = _StridedShard
 concatenate_meshes = DeviceMesh._concatenate
+
+
+default_store = c10d._get_default_store
+
+
+def timeout_of(group: Any) -> datetime.timedelta:
+    """How long the collectives of a process group wait. A backend that does not say gets PyTorch's default."""
+    options = [getattr(group._get_backend(device), "options", None) for device in group._device_types]
+    return max((option._timeout for option in options if option), default=c10d.default_pg_timeout)
+
+
+def new_group(ranks: list[int], name: str, backend: str, timeout: datetime.timedelta, description: str) -> Any:
+    """A process group that only its own `ranks` take part in making, whatever other groups each of them has made.
+
+    `dist.new_group` names a group by how many this process has made, so members with different pasts never meet. And
+    after `init_process_group(device_id=...)` it splits the world's communicator, which every process must join.
+    """
+    world: Any = dist.group.WORLD
+    bound, world.bound_device_id = world.bound_device_id, None
+    try:
+        place, helper = ranks.index(dist.get_rank()), cast(Any, c10d._new_process_group_helper)
+        group, _ = helper(
+            len(ranks),
+            place,
+            ranks,
+            dist.Backend(backend),
+            default_store(),
+            name,
+            timeout=timeout,
+            group_desc=description,
+        )
+    finally:
+        world.bound_device_id = bound
+    c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
+    return group
 
 
 def root_mesh(device_mesh: DeviceMesh) -> DeviceMesh:

@@ -13,7 +13,10 @@ from torch.distributed.tensor import DTensor
 from shardlang import compat
 from shardlang.api.parameters import values_in
 from shardlang.api.values import outside_a_trace
+from shardlang.communication.agreement import digest
+from shardlang.communication.call_stacks import users_stack
 from shardlang.communication.distributed import Distributed
+from shardlang.communication.recording import add_record
 from shardlang.dtensor.conversion import axes_in, check_fits
 from shardlang.dtensor.importing import widened
 from shardlang.dtensor.mesh_selection import enclosing_mesh, holds
@@ -40,10 +43,16 @@ def broadcast_(tree: Any, src: int = 0, mesh: Mesh | None = None) -> None:
     work = [_replicas(value, mesh) for value in values]
     if mesh.check_ranks:
         _check_alike(values, operator.index(src), mesh)
+    work = [(shards, axes) for shards, axes in work if axes and shards[0].device.type != "meta"]
+    if mesh.checks and isinstance(mesh.backend, Distributed):
+        for axes in dict.fromkeys(axes for _, axes in work):
+            forms = [f"{shards[0].dtype} {shards[0].numel()}" for shards, own in work if own == axes]
+            origin = [mesh.backend.shape.coords(operator.index(src))[axis] for axis in axes]
+            what = f"sl.broadcast_ of {len(forms)} tensors from position {origin} (hash {digest(forms) % 10**8})"
+            mesh.backend.groups[axes].expect(what, users_stack())
     with torch.no_grad():
         for shards, axes in work:
-            if axes and shards[0].device.type != "meta":
-                _broadcast(shards, axes, operator.index(src), mesh)
+            _broadcast(shards, axes, operator.index(src), mesh)
 
 
 def _check_alike(values: list[Any], src: int, mesh: Mesh) -> None:
@@ -100,6 +109,8 @@ def _replicas(value: Any, mesh: Mesh) -> tuple[list[torch.Tensor], tuple[str, ..
 def _broadcast(shards: list[torch.Tensor], axes: tuple[str, ...], src: int, mesh: Mesh) -> None:
     backend, grid = mesh.backend, mesh.backend.shape
     origin = {axis: grid.coords(src)[axis] for axis in axes}
+    if shards[0].numel():
+        add_record("broadcast", axes, shards[0].nbytes, "sl.broadcast_")
     for shard, coords in zip(shards, backend.coords):
         sender = grid.rank(coords | origin)
         if not isinstance(backend, Distributed):

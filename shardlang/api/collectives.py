@@ -21,7 +21,6 @@ from shardlang.signatures.body import is_tensor
 from shardlang.tracing import named_collectives
 from shardlang.tracing.builder import active
 from shardlang.tracing.lifting import lift
-from shardlang.tracing.tracer import Tracer
 
 Axis = str | Sequence[str]
 _REDUCTIONS = ("sum", "mean", "max", "min")
@@ -56,7 +55,8 @@ def _collective(function: Callable[..., Any], x: Any, names: tuple[str, ...], *o
         # The user asked for this collective, so collectives="explicit" allows all of its steps.
         options_before, trace.options = trace.options, attrs.evolve(trace.options, explicit=False)
         try:
-            return function(trace, x, axes, *options) if axes else Tracer.of(trace, x.value)
+            x = x if trace.mesh.real(axes) else named_collectives.copied_if_returned(trace, x)
+            return function(trace, x, axes, *options) if axes else x
         finally:
             trace.options = options_before
 

@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import collections
+import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import attrs
 import torch
+import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from shardlang.api.values import outside_a_trace
+from shardlang.communication.agreement import digest
+from shardlang.communication.call_stacks import users_stack
 from shardlang.communication.checksums import checksum, neighbours
+from shardlang.communication.distributed import Distributed
 from shardlang.errors import public, refuse
 from shardlang.language.layout import Layout, Shape, resolve
 from shardlang.language.mesh_shape import MeshShape
@@ -68,12 +74,15 @@ def from_local(pieces: Any, type: str | Type, mesh: Mesh | None = None, shape: S
     if backend.kind == "abstract" and needs_others:
         raise refuse("On an abstract mesh, sl.from_local needs shape=.")
     everyone = backend.lock_step or needs_others or (mesh.check_ranks and backend.kind != "abstract")
-    known = dict(enumerate(backend.share(mine))) if everyone else dict(zip(backend.ranks, mine))
-    if everyone:
-        _check_agreement(known, layout, grid)
-    shapes = {rank: _global_shape(known, rank, layout, wanted) for rank in known}
+    shapes = [_even_shape(mine[0], layout, wanted, mesh)] if needs_others and not mesh.check_ranks else [None]
+    if shapes[0] is None:
+        known = dict(enumerate(backend.share(mine))) if everyone else dict(zip(backend.ranks, mine))
+        if everyone:
+            _check_agreement(known, layout, grid)
+        by_rank = _global_shapes(known, layout, wanted)
+        shapes = [by_rank[rank] for rank in backend.ranks]
     shards = [s.to(backend.device) if not s.is_meta and backend.device.type != "cpu" else s for s in shards]
-    spec = Spec.of(backend, layout, [shapes[rank] for rank in backend.ranks], first.dtype, shards[0].device)
+    spec = Spec.of(backend, layout, shapes, first.dtype, shards[0].device)
     return Sharded(mesh, spec, _distinct(shards, layout, backend.coords), join=False)
 
 
@@ -92,22 +101,49 @@ def _check_agreement(pieces: dict[int, _Piece], layout: Layout, grid: MeshShape)
             raise refuse(what, f"Pieces that may differ are <{axis}: V>.")
 
 
-def _global_shape(pieces: dict[int, _Piece], rank: int, layout: Layout, wanted: Type) -> Shape:
-    grid, piece = layout.mesh, pieces[rank]
-    coords = grid.coords(rank)
-    if piece.claimed is not None and len(piece.claimed) != len(piece.shape):
-        raise refuse(f"shape={list(piece.claimed)} does not fit a piece of shape {list(piece.shape)}.")
-    groups = [[grid.rank(m) for m in grid.members(coords, [s.axis for s in splits])] for splits in layout.splits]
-    shape = piece.claimed or tuple(sum(pieces[r].shape[dim] for r in group) for dim, group in enumerate(groups))
+def _even_shape(piece: _Piece, layout: Layout, wanted: Type, mesh: Mesh) -> Any:
+    """The global shape if all processes have alike pieces, which one small all-reduce tells. Otherwise None."""
+    backend, grid = mesh.backend, layout.mesh
+    if not isinstance(backend, Distributed):
+        return None
+    if mesh.checks:
+        backend.everyone.expect("sl.from_local", users_stack())
+    mine = digest(piece.shape, piece.form) >> 1
+    bounds = torch.tensor([mine, -mine], device=backend.device)
+    dist.all_reduce(bounds, dist.ReduceOp.MAX, backend.everyone.process_group)
+    if sum(bounds.tolist()):
+        return None
+    shape = tuple(n * grid.size(*(split.axis for split in splits)) for n, splits in zip(piece.shape, layout.splits))
     resolve(wanted, Layout.whole(grid, len(shape)), shape, "The value")
-    for dim, (have, want) in enumerate(zip(piece.shape, layout.local_shape(shape, coords))):
-        if have != want:
-            sizes = ", ".join(str(layout.local_shape(shape, grid.coords(r))[dim]) for r in groups[dim][:16])
-            raise refuse(
-                f"Rank {rank} holds {have} of the {shape[dim]} in dimension {dim}, but the chunk rule gives {sizes}.",
-                "Cut the pieces that way, or call them V.",
-            )
-    return shape
+    # The first rank's chunk is the largest, so all are equal if it is the average.
+    return shape if layout.local_shape(shape, grid.coords(0)) == piece.shape else None
+
+
+def _global_shapes(pieces: dict[int, _Piece], layout: Layout, wanted: Type) -> dict[int, Shape]:
+    """The global shape that each rank of `pieces` sees. Refuses pieces that the chunk rule would not have cut."""
+    grid = layout.mesh
+    split_by = [[split.axis for split in splits] for splits in layout.splits]
+
+    @functools.cache
+    def total(dim: int, first: int) -> int:
+        return sum(pieces[grid.rank(member)].shape[dim] for member in grid.members(grid.coords(first), split_by[dim]))
+
+    shapes: dict[int, Shape] = {}
+    check_type = functools.cache(lambda shape: resolve(wanted, Layout.whole(grid, len(shape)), shape, "The value"))
+    for rank, piece in pieces.items():
+        coords = grid.coords(rank)
+        if piece.claimed is not None and len(piece.claimed) != len(piece.shape):
+            raise refuse(f"shape={list(piece.claimed)} does not fit a piece of shape {list(piece.shape)}.")
+        firsts = (grid.rank(coords | dict.fromkeys(axes, 0)) for axes in split_by)
+        shapes[rank] = shape = piece.claimed or tuple(total(dim, first) for dim, first in enumerate(firsts))
+        check_type(shape)
+        for dim, (have, want) in enumerate(zip(piece.shape, layout.local_shape(shape, coords))):
+            if have != want:
+                members = itertools.islice(grid.members(coords, split_by[dim]), 16)
+                sizes = ", ".join(str(layout.local_shape(shape, member)[dim]) for member in members)
+                what = f"Rank {rank} holds {have} of the {shape[dim]} in dimension {dim}"
+                raise refuse(f"{what}, but the chunk rule gives {sizes}.", "Cut the pieces that way, or call them V.")
+    return shapes
 
 
 def _distinct(shards: list[torch.Tensor], layout: Layout, ranks: Sequence[Any]) -> list[torch.Tensor]:

@@ -17,6 +17,8 @@ from shardlang.graph.nodes import Value
 from shardlang.language.layout import Layout
 from shardlang.runtime.sharded import Sharded
 
+_PURPOSE = "a call of a shard_fn"
+
 
 @attrs.frozen
 class _Tensor:
@@ -44,7 +46,7 @@ def _summary(tensor: Any, value: Value) -> _Tensor:
 
 def share_failure(backend: Backend, name: str, error: Exception) -> None:
     """Takes this rank's turn in the check, so that the others raise too instead of waiting."""
-    backend.share([_Call(name, f"{type(error).__name__}: {error}")])
+    backend.share([_Call(name, f"{type(error).__name__}: {error}")], _PURPOSE)
 
 
 def check_call(entry: CacheEntry, tensors: Sequence[Any]) -> None:
@@ -57,7 +59,7 @@ def check_call(entry: CacheEntry, tensors: Sequence[Any]) -> None:
         for path, key in entry.keys.items()
         if path not in summaries
     }
-    calls = entry.backend.share([_Call(name, "", summaries, statics, fingerprints_of(traced))])
+    calls = entry.backend.share([_Call(name, "", summaries, statics, fingerprints_of(traced))], _PURPOSE)
     for rank, call in enumerate(calls):
         if call.error:
             raise ShardTypeError(f"Rank {rank} cannot run {call.name}():\n{call.error}")

@@ -199,6 +199,5 @@ def shard_fn(  # type: ignore[misc]
 
 def builtin(function: Callable[..., Any], out_types: Any = None, keeps_pending: bool = False) -> ShardFn:
     """One of shardlang's own functions as a `shard_fn`. Many shapes pass through it, so it never warns."""
-    return ShardFn(
-        Body(function, Signature.of(function, None, out_types, {}), Options(), keeps_pending=keeps_pending), warns=False
-    )
+    signature = Signature.of(function, None, out_types, {})
+    return ShardFn(Body(function, signature, Options(), builtin=True, keeps_pending=keeps_pending), warns=False)

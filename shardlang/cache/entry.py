@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import warnings
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from shardlang import compat, trees
 from shardlang.cache import guards
 from shardlang.cache.compare_traces import check_traces
+from shardlang.cache.input_labels import input_labels
 from shardlang.cache.keys import leaf_key
 from shardlang.cache.trace_call import RankTrace, Slot, name_arguments, trace_rank
 from shardlang.dtensor.importing import imported
@@ -28,7 +30,7 @@ from shardlang.tracing.patches.is_compiling import retry_as_compiling
 
 class CacheEntry:
     def __init__(self, body: Body, mesh: Mesh, args: Any, kwargs: Any) -> None:
-        self.name, self.backend = body.signature.name, mesh.backend
+        self.name, self.backend, self._body = body.signature.name, mesh.backend, body
         slots, arguments, statics = name_arguments(body, args, kwargs)
         self.paths = [argument.path for argument in arguments]
         self.keys = {a.path: leaf_key(a.value) for a in arguments} | {path: leaf_key(s) for path, s in statics}
@@ -103,7 +105,8 @@ class CacheEntry:
 
     @functools.cached_property
     def program(self) -> Program:
-        return Program(self.backend, [traced.graph for traced in self.traces], self.name)
+        labels = input_labels(self._body.function, self.name, self.paths, self.traces)
+        return Program(self.backend, [traced.graph for traced in self.traces], self.name, labels, self._body.builtin)
 
     def stale(self, tensors: Sequence[Any]) -> str | None:
         """The name of something that the trace read and that has changed since."""
@@ -128,7 +131,7 @@ class CacheEntry:
             inputs = [
                 (*inputs[i], *(held[id(t)][i] for t in traced.closed_over)) for i, traced in enumerate(self.traces)
             ]
-        outputs = zip(*self.program.run(inputs, mesh.random))
+        outputs = zip(*self.program.run(inputs, mesh.random, mesh.checks))
         values = [wrap(mesh, spec, shards) for spec, shards in zip(self.specs, outputs)]
         for buffer in reversed(self.written):
             for shard, new in zip(buffer.shards if type(buffer) is Sharded else [buffer], values.pop().shards):
@@ -157,6 +160,8 @@ def _builder(tree: Any) -> Callable[[list[Any]], Any]:
         return lambda values: values[tree.index]
     level = trees.branch(tree)
     if level is None:
-        return lambda values: tree
+        # The caller may change such a result, and the next call must not return what was changed.
+        is_mutable = isinstance(tree, set | bytearray) or hasattr(tree, "__array_interface__")
+        return (lambda values: copy.copy(tree)) if is_mutable else (lambda values: tree)
     children = [_builder(child) for child in level.children]
     return lambda values: level.rebuild([child(values) for child in children])

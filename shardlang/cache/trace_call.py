@@ -61,6 +61,8 @@ class RankTrace:
     named_axes: Mapping[str, set[str]]
     written: tuple[Any, ...] = ()
     """The module buffers among `closed_over` that the function updates. Their new values are the last outputs."""
+    owners: tuple[str, ...] = ()
+    """What messages call each of `closed_over`, such as "the parameter bias"."""
 
 
 def name_arguments(body: Body, args: Any, kwargs: Any) -> tuple[Any, list[Argument], list[tuple[str, Any]]]:
@@ -153,7 +155,8 @@ def trace_rank(
     graph = _without_call_site(graph, body.signature.source)
     closed_over = tuple(tensor for tensor, _ in trace.closed_over.values())
     buffers = tuple(buffer for buffer, _ in written)
-    return RankTrace(graph, optimise(graph), results, closed_over, trace.size_guards, trace.named_axes, buffers)
+    owners = tuple(tracer.memory.owner for _, tracer in trace.closed_over.values())
+    return RankTrace(graph, optimise(graph), results, closed_over, trace.size_guards, trace.named_axes, buffers, owners)
 
 
 def _without_call_site(graph: Graph, signature: Source) -> Graph:

@@ -34,10 +34,13 @@ from shardlang.graph.regions import Entry, Region, with_regions
 from shardlang.language.mesh_shape import Coords
 from shardlang.planning.alias_analysis import is_opaque
 from shardlang.planning.ordering import relabels
-from shardlang.planning.schedule import starts_regathers
+from shardlang.planning.schedule import Scheduled, starts_regathers
 
 if TYPE_CHECKING:
     from shardlang.codegen.opaque_calls import OpaqueCalls
+
+Hook = Callable[[Scheduled], Callable[[], Any]]
+"""Makes the function that the first local rank calls in front of one collective."""
 
 
 @attrs.frozen
@@ -94,10 +97,15 @@ class _EmptyShardOp(torch.autograd.Function):
 
 
 def generate(
-    graph: Graph, backend: Backend, coords: Coords, name: str = "program", opaque_calls: OpaqueCalls | None = None
+    graph: Graph,
+    backend: Backend,
+    coords: Coords,
+    name: str = "program",
+    opaque_calls: OpaqueCalls | None = None,
+    hook: Hook | None = None,
 ) -> Code:
     """Generates the code of the rank at `coords`. With `opaque_calls`, the code is meant for `torch.compile`."""
-    writer = _Writer(backend, coords, gradient_sources(graph))
+    writer = _Writer(backend, coords, gradient_sources(graph), hook if coords is backend.coords[0] else None)
     read = {value for node in graph.nodes for value in node.inputs}
     hoisted = [value for node in graph.constants for value in node.outputs if value in read]
     names = writer.hoisted(graph.constants, hoisted) if hoisted else ()
@@ -118,8 +126,9 @@ def _tuple(names: Sequence[str]) -> str:
 
 
 class _Writer:
-    def __init__(self, backend: Backend, coords: Coords, sources: Mapping[Value, int]) -> None:
-        self.backend, self.coords, self.sources = backend, coords, sources
+    def __init__(self, backend: Backend, coords: Coords, sources: Mapping[Value, int], hook: Hook | None) -> None:
+        self.backend, self.coords, self.sources, self.hook = backend, coords, sources, hook
+        self.bucket = functools.cache(lambda transfers, spare: BucketBuffer(transfers, coords, spare))
         self.constants: dict[str, Any] = {}
         self.functions: list[str] = []
         self.regions: dict[str, tuple[str, tuple[bool, ...]]] = {}
@@ -268,12 +277,17 @@ class _Writer:
         if isinstance(node, Release):
             function, hint = RELEASES[node.once], "release"
 
-        def make() -> Any:
-            backward = BucketBuffer([t.dual for t in transfers], self.coords, spare[1]) if differentiable else None
-            forward = BucketBuffer(transfers, self.coords, spare[0])
-            return self.backend.step(self.hidden(function), forward, backward)
+        def bucket(call: Scheduled, spare: bool) -> BucketBuffer:
+            shared = self.bucket(tuple(call.transfers), spare)
+            return shared.with_hook(self.hook(call)) if self.hook and call.transfer.communicates else shared
 
-        step = self.constant(hint, (function, transfers, differentiable, spare), make)
+        def make() -> Any:
+            backward = bucket(Scheduled(node.parts, "backward", "gradient"), spare[1]) if differentiable else None
+            when = ("backward", "gathered again") if isinstance(node, Release) else ("forward", "")
+            return self.backend.step(self.hidden(function), bucket(Scheduled(node.parts, *when), spare[0]), backward)
+
+        place = self.hook and (node.parts[0].source, node.parts[0].reason, node.parts[0].region)
+        step = self.constant(hint, (function, transfers, differentiable, spare, place), make)
         return f"{results} = {self.call(step, arguments)}"
 
     def hidden(self, function: Callable[..., Any]) -> Callable[..., Any]:

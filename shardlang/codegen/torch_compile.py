@@ -13,7 +13,7 @@ import torch
 
 from shardlang import compat
 from shardlang.codegen.opaque_calls import OpaqueCalls
-from shardlang.codegen.python import Code, generate
+from shardlang.codegen.python import Code, Hook, generate
 from shardlang.communication.backend import Backend
 from shardlang.communication.regather import check_unchanged, version_of
 from shardlang.graph.nodes import Graph
@@ -27,9 +27,9 @@ _programs: weakref.WeakValueDictionary[int, Callable[..., Any]] = weakref.WeakVa
 class CompiledRanks:
     """Dynamo sees one call. AOTAutograd traces through it, so nothing in it can break the graph."""
 
-    def __init__(self, backend: Backend, graphs: Sequence[Graph], name: str) -> None:
+    def __init__(self, backend: Backend, graphs: Sequence[Graph], name: str, hook: Hook) -> None:
         self.opaque_calls = calls = OpaqueCalls()
-        codes = [generate(graph, backend, coords, name, calls) for graph, coords in zip(graphs, backend.coords)]
+        codes = [generate(graph, backend, coords, name, calls, hook) for graph, coords in zip(graphs, backend.coords)]
         constants = [code.constants() for code in codes]
         self.constants = [tensor for own in constants for tensor in own.values()]
         self.no_streams = calls.handle(None)

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from shardlang import compat
 from shardlang.communication.bucket_buffer import BucketBuffer
 from shardlang.errors import refuse
 from shardlang.language.mesh_shape import MeshShape
@@ -39,10 +40,13 @@ class Backend:
         """A plain tensor as the shards of an `I` value."""
         return (whole,)
 
-    def fan_in(self, shards: Shards) -> torch.Tensor:
-        """The shards of an `I` value as one plain tensor."""
-        return shards[0]
+    def fan_in(self, shards: Shards, stored: Shards = ()) -> torch.Tensor:
+        """The shards of an `I` value as one plain tensor, which is a copy if it would share memory with `stored`."""
+        return shards[0].clone() if stored and compat.same_storage(shards[0], stored[0]) else shards[0]
 
-    def share(self, local: Sequence[_T]) -> list[_T]:
-        """Every rank's Python object, in rank order, given those of the local ranks."""
+    def share(self, local: Sequence[_T], purpose: str = "") -> list[_T]:
+        """Every rank's Python object, in rank order, given those of the local ranks.
+
+        Processes first check that they all share for one `purpose`, or without one from the same line of the user's.
+        """
         return list(local)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,9 +17,17 @@ from shardlang.language.mesh_shape import Coords
 Tensors = Sequence[torch.Tensor]
 
 
+def _nothing() -> None:
+    pass
+
+
 class BucketBuffer:
+    """Packs the tensors that share one collective into a buffer, and unpacks the reply, for one rank."""
+
     def __init__(self, transfers: Sequence[Transfer], coords: Coords, spare: bool = False) -> None:
         """A `spare` tensor is one that nothing else reads."""
+        self.before: Callable[[], Any] = _nothing
+        """A backend calls this each time that it is about to run the collective."""
         self.parts = [LocalTransfer(transfer, coords) for transfer in transfers]
         self.first, self.spare = self.parts[0], spare
         self.ways = transfers[0].source.mesh.size(*self.first.group)
@@ -35,6 +44,12 @@ class BucketBuffer:
         even = all(chunker.regular and chunker.blocks == 1 for chunker in (self.first.old, self.first.new) if chunker)
         self.plain = len(transfers) == 1 and first.combine == "sum" and as_it_is and first.dtype.itemsize > 1 and even
         """Whether it is one tensor of floats that needs no cast or padding, as most of tensor parallelism is."""
+
+    def with_hook(self, before: Callable[[], Any]) -> BucketBuffer:
+        """A copy for one place in a program, since many places share a bucket's layout."""
+        hooked = copy.copy(self)
+        hooked.before = before
+        return hooked
 
     def may_overwrite(self) -> bool:
         # A selective checkpoint around the call keeps products, and hands them out again.

@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-import attrs
 import torch
 import torch.distributed as dist
 
@@ -15,9 +14,9 @@ from shardlang import compat
 from shardlang.communication.autograd_functions import Runner, Wait, local_runner
 from shardlang.communication.backend import Backend
 from shardlang.communication.bucket_buffer import BucketBuffer, Tensors
+from shardlang.communication.call_stacks import users_stack
 from shardlang.communication.local_transfer import LocalTransfer
-from shardlang.communication.process_groups import Groups
-from shardlang.language.mesh_shape import MeshShape
+from shardlang.communication.process_groups import Group, Groups
 
 _T = TypeVar("_T")
 _COMBINE = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
@@ -34,45 +33,47 @@ def _real(buffer: torch.Tensor) -> torch.Tensor:
     return (torch.view_as_real(buffer) if buffer.is_complex() else buffer).view(-1)
 
 
-@attrs.frozen(eq=False)
-class Group:
-    """The collectives of one process group, on contiguous buffers whose first dimension counts members.
+# Each collective takes a contiguous buffer, whose first dimension counts members where it holds a part for each. It
+# returns the buffer that the reply lands in, and the work to wait for if it was asked to return `early`.
 
-    Each gives the buffer that the reply lands in, and the work to wait for if it was asked to return `early`.
-    """
 
-    process_group: Any
-    order: list[int]
-    """The process group's rank for each member. They differ where a mesh's ranks are not in increasing order."""
+def _all_reduce(group: Group, part: LocalTransfer, buffer: torch.Tensor, early: bool) -> tuple[torch.Tensor, Any]:
+    return buffer, dist.all_reduce(buffer, _COMBINE[part.combine], group.process_group, early)
 
-    @property
-    def in_order(self) -> bool:
-        return self.order == sorted(self.order)
 
-    def all_reduce(self, part: LocalTransfer, buffer: torch.Tensor, early: bool) -> tuple[torch.Tensor, Any]:
-        return buffer, dist.all_reduce(buffer, _COMBINE[part.combine], self.process_group, early)
+def _all_gather(group: Group, part: LocalTransfer, buffer: torch.Tensor, early: bool) -> tuple[torch.Tensor, Any]:
+    out = buffer.new_empty(len(group.order), *buffer.shape)
+    return out, getattr(dist, compat.ALL_GATHER)(_flat(out), _flat(buffer), group.process_group, early)
 
-    def all_gather(self, part: LocalTransfer, buffer: torch.Tensor, early: bool) -> tuple[torch.Tensor, Any]:
-        out = buffer.new_empty(len(self.order), *buffer.shape)
-        return out, getattr(dist, compat.ALL_GATHER)(_flat(out), _flat(buffer), self.process_group, early)
 
-    def reduce_scatter(self, part: LocalTransfer, buffer: torch.Tensor, early: bool) -> tuple[torch.Tensor, Any]:
-        out, scatter = buffer.new_empty(buffer.shape[1:]), getattr(dist, compat.REDUCE_SCATTER)
-        return out, scatter(_real(out), _real(buffer), group=self.process_group, async_op=early)
+def _reduce_scatter(group: Group, part: LocalTransfer, buffer: torch.Tensor, early: bool) -> tuple[torch.Tensor, Any]:
+    out, scatter = buffer.new_empty(buffer.shape[1:]), getattr(dist, compat.REDUCE_SCATTER)
+    return out, scatter(_real(out), _real(buffer), group=group.process_group, async_op=early)
 
-    def all_to_all(self, part: LocalTransfer, buffer: torch.Tensor, early: bool) -> tuple[torch.Tensor, Any]:
-        out = buffer.new_empty(buffer.shape)
-        return out, dist.all_to_all_single(_flat(out), _flat(buffer), group=self.process_group, async_op=early)
 
-    def ppermute(self, part: LocalTransfer, buffer: torch.Tensor, early: bool) -> tuple[torch.Tensor, Any]:
-        # One all-to-all with empty parts, because NCCL's first send or receive in a group needs every rank.
-        out, sent = buffer.new_zeros(buffer.shape), _flat(buffer)
-        sends, receives = [0] * len(self.order), [0] * len(self.order)
-        for start, to in part.transfer.pairs:
-            sends[self.order[to]] += len(sent) * (start == part.member)
-            receives[self.order[start]] += len(sent) * (to == part.member)
-        buffers = _flat(out)[: sum(receives)], sent[: sum(sends)]
-        return out, dist.all_to_all_single(*buffers, receives, sends, self.process_group, early)
+def _all_to_all(group: Group, part: LocalTransfer, buffer: torch.Tensor, early: bool) -> tuple[torch.Tensor, Any]:
+    out = buffer.new_empty(buffer.shape)
+    return out, dist.all_to_all_single(_flat(out), _flat(buffer), group=group.process_group, async_op=early)
+
+
+def _ppermute(group: Group, part: LocalTransfer, buffer: torch.Tensor, early: bool) -> tuple[torch.Tensor, Any]:
+    # One all-to-all with empty parts, because NCCL's first send or receive in a group needs every rank.
+    out, sent = buffer.new_zeros(buffer.shape), _flat(buffer)
+    sends, receives = [0] * len(group.order), [0] * len(group.order)
+    for start, to in part.transfer.pairs:
+        sends[group.order[to]] += len(sent) * (start == part.member)
+        receives[group.order[start]] += len(sent) * (to == part.member)
+    buffers = _flat(out)[: sum(receives)], sent[: sum(sends)]
+    return out, dist.all_to_all_single(*buffers, receives, sends, group.process_group, early)
+
+
+_COLLECTIVES = {
+    "all_reduce": _all_reduce,
+    "all_gather": _all_gather,
+    "reduce_scatter": _reduce_scatter,
+    "all_to_all": _all_to_all,
+    "ppermute": _ppermute,
+}
 
 
 class _CollectiveRunner(Runner):
@@ -81,17 +82,19 @@ class _CollectiveRunner(Runner):
     def __init__(self, bucket: BucketBuffer, group: Group) -> None:
         super().__init__([bucket])
         part, order = bucket.first, group.order
-        self.send, self.receive = bucket.send, bucket.receive
-        self.collective = functools.partial(getattr(group, part.action), part)
+        self.before, self.send, self.receive = bucket.before, bucket.send, bucket.receive
+        self.collective = functools.partial(_COLLECTIVES[part.action], group, part)
         if not group.in_order and part.new:
             self.send = lambda tensors: bucket.send(tensors)[[order.index(i) for i in sorted(order)]].contiguous()
         if not group.in_order and part.old:
             self.receive = lambda buffer: bucket.receive(buffer[order])
 
     def __call__(self, tensors: Tensors) -> Tensors:
+        self.before()
         return self.receive(self.collective(self.send(tensors), False)[0])
 
     def start(self, tensors: Tensors) -> Wait:
+        self.before()
         sent = self.send(tensors)
         return functools.partial(self._wait, sent, *self.collective(sent, True))
 
@@ -107,7 +110,7 @@ class _Plain(_CollectiveRunner):
 
     def __init__(self, bucket: BucketBuffer, group: Group) -> None:
         super().__init__(bucket, group)
-        self.may_overwrite, self.process_group = bucket.may_overwrite, group.process_group
+        self.may_overwrite, self.group = bucket.may_overwrite, group
         self.ways, (self.shape, _) = bucket.ways, bucket.results[0]
         piece, chunker = bucket.first.piece, bucket.first.old or bucket.first.new
         dim = chunker.dim if chunker else 0
@@ -124,28 +127,32 @@ class _Sum(_Plain):
     options.asyncOp = False
 
     def __call__(self, tensors: Tensors) -> Tensors:
+        self.before()
         (x,) = tensors
         x = x.contiguous() if self.may_overwrite() else x.clone(memory_format=torch.contiguous_format)
         # NCCL gives no work for a call that runs on the current stream.
-        if (work := self.process_group.allreduce([x], self.options)) is not None:
+        if (work := self.group.process_group.allreduce([x], self.options)) is not None:
             work.wait()
         return (x,)
 
 
 class _Gather(_Plain):
     def __call__(self, tensors: Tensors) -> Tensors:
+        self.before()
         (x,) = tensors
         out = x.new_empty(self.joined)
-        getattr(dist, compat.ALL_GATHER)(out, x.resolve_neg().contiguous(), self.process_group)
+        getattr(dist, compat.ALL_GATHER)(out, x.resolve_neg().contiguous(), self.group.process_group)
         return (out.view(self.ways, self.outer, self.inner).transpose(0, 1).contiguous().view(self.shape),)
 
 
 class _Scatter(_Plain):
     def __call__(self, tensors: Tensors) -> Tensors:
+        self.before()
         (x,) = tensors
         out = x.new_empty(self.shape)
         pieces = x.resolve_neg().reshape(self.outer, self.ways, self.inner).transpose(0, 1)
-        getattr(dist, compat.REDUCE_SCATTER)(out, pieces.contiguous().view(self.joined), group=self.process_group)
+        sent = pieces.contiguous().view(self.joined)
+        getattr(dist, compat.REDUCE_SCATTER)(out, sent, group=self.group.process_group)
         return (out,)
 
 
@@ -155,11 +162,9 @@ _PLAIN = {"all_reduce": _Sum, "all_gather": _Gather, "reduce_scatter": _Scatter}
 class Distributed(Backend):
     kind = "distributed"
 
-    def __init__(self, shape: MeshShape, device: torch.device, processes: Sequence[int], groups: Groups) -> None:
-        """`processes` gives the global rank of each rank of the mesh."""
-        super().__init__(shape, device, [list(processes).index(dist.get_rank())])
-        self.processes = tuple(processes)
-        self.groups = {axes: Group(*group) for axes, group in groups.items()}
+    def __init__(self, groups: Groups) -> None:
+        super().__init__(groups.shape, groups.device, [groups.rank])
+        self.groups, self.processes = groups, groups.processes
 
     @property
     def everyone(self) -> Group:
@@ -179,9 +184,10 @@ class Distributed(Backend):
     def run(self, functions: Sequence[Callable[..., Any]], inputs: Sequence[Sequence[Any]]) -> list[Any]:
         return [functions[0](*inputs[0])]
 
-    def share(self, local: Sequence[_T]) -> list[_T]:
-        if not self.groups:
+    def share(self, local: Sequence[_T], purpose: str = "") -> list[_T]:
+        if self.shape.ranks == 1:
             return list(local)
+        self.everyone.expect(purpose or "an exchange of Python objects", () if purpose else users_stack())
         shared: list[Any] = [None] * self.shape.ranks
         dist.all_gather_object(shared, local[0], self.everyone.process_group)
         return [shared[rank] for rank in self.everyone.order]

@@ -50,6 +50,7 @@ class _CollectiveRunner(Runner):
     """A step that communicates, for all the ranks of a group."""
 
     def __call__(self, tensors: Tensors) -> Tensors:
+        self.buckets[0].before()
         replies = _collective(self.buckets[0].first, [bucket.send(own) for bucket, own in self.by_rank(tensors)])
         return [out for bucket, reply in zip(self.buckets, replies) for out in bucket.receive(reply)]
 
@@ -172,7 +173,7 @@ class Simulator(Backend):
             return _FanOut.apply(whole, len(self.ranks))
         return (whole,) * len(self.ranks)
 
-    def fan_in(self, shards: Shards) -> torch.Tensor:
+    def fan_in(self, shards: Shards, stored: Shards = ()) -> torch.Tensor:
         return _FanIn.apply(*shards)
 
 

@@ -41,7 +41,8 @@ class Exporter:
         self.wrap = None if device_mesh is None else Wrapper(device_mesh, placements, shape, spec.dtype)
 
     def __call__(self, x: Sharded) -> torch.Tensor:
-        local = (x.shards if self.spec is self._source else relayout(self._source, x.shards, self.spec.layout))[0]
+        same = self.spec is self._source
+        local = (x.shards if same else relayout(self._source, x.shards, self.spec.layout, x.mesh.checks))[0]
         if self.wrap is None:
             return local
         if local.requires_grad and torch.is_grad_enabled():
@@ -70,7 +71,8 @@ class _Export(torch.autograd.Function):
             return None, None, None
         # DTensor's ops may hand back a gradient in any placements.
         given = importer_of(gradient, ctx.mesh, ctx.exporter.lacking, "The gradient")
-        return relayout(given.spec, [given.data(gradient)], ctx.exporter.spec.layout.dual)[0], None, None
+        layout = ctx.exporter.spec.layout.dual
+        return relayout(given.spec, [given.data(gradient)], layout, ctx.mesh.checks)[0], None, None
 
 
 def without_varying(layout: Layout, device_meshes: Sequence[DeviceMesh]) -> DeviceMesh | None:

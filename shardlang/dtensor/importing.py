@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 from shardlang import compat
 from shardlang.communication.backend import Backend
 from shardlang.communication.local_transfer import check_first_order
+from shardlang.communication.recording import add_record
 from shardlang.communication.shared_memory import shares_memory
 from shardlang.dtensor.conversion import REMEMBERED, Lacking, Wrapper, axes_in, check_fits
 from shardlang.dtensor.placements import exportable, layout_of, placements_of
@@ -64,6 +65,8 @@ class Importer:
 
     def data(self, dt: DTensor) -> torch.Tensor:
         """The DTensor's local data in the layout of `spec`. It may be the same tensor object that `dt` holds."""
+        for transfer, placement in self.reductions:
+            add_record("all_reduce", transfer.group, transfer.bytes, f"{placement} to Replicate")
         if self._reduced is not None:
             dt = cast(DTensor, dt.detach()).redistribute(placements=self._reduced)
         local = compat.local_of(dt)

@@ -121,7 +121,7 @@ def _laid_like(x: torch.Tensor, target: Sharded) -> Sharded:
     if x is target:
         return target
     if type(x) is Sharded:
-        shards = relayout(x.spec, [shard.detach() for shard in x.shards], spec.layout)
+        shards = relayout(x.spec, [shard.detach() for shard in x.shards], spec.layout, x.mesh.checks)
     else:
         shards = [chunk_of(x.detach(), spec.layout, coords) for coords in spec.backend.coords]
     return wrap(target.mesh, spec.with_dtype_of(shards[0]), shards)

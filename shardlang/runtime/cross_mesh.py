@@ -11,8 +11,10 @@ import torch
 import torch.distributed as dist
 
 from shardlang.communication.backend import Backend, Shards
+from shardlang.communication.call_stacks import Frame, innermost, users_stack
 from shardlang.communication.distributed import Distributed
 from shardlang.communication.local_transfer import check_first_order
+from shardlang.communication.recording import add_record, logs
 from shardlang.errors import refuse
 from shardlang.language.chunks import Ranges, held_ranges
 from shardlang.language.layout import Layout
@@ -95,15 +97,24 @@ class _Route:
             for rank in self.peers[0]
         )
 
-    def run(self, shards: Shards) -> tuple[torch.Tensor, ...]:
+    def run(self, shards: Shards, stack: Sequence[Frame], checks: bool) -> tuple[torch.Tensor, ...]:
+        """Returns the target's shards. `stack` is where the user asked for the move."""
         backend, device = self.source.backend, self.target.device
+        communicates = self.communicates and not shards[0].is_meta
+        what = f"the move of {self.source} to {self.target.layout} on ({self.target.layout.mesh})"
+        if communicates and checks and isinstance(backend, Distributed):
+            backend.groups[self.axes].expect(what, stack)
+        if communicates and logs:
+            first, *_ = backend.ranks
+            sent = sum(self.common(first, peer)[0].numel for peer in self.peers[0] if peer != first)
+            add_record("all_to_all", self.axes, sent * self.source.dtype.itemsize, what, innermost(stack))
         results = tuple(shards[0].new_empty(shape, device=device) for shape in self.shapes)
         for rank, peers, result in zip(backend.ranks, self.peers, results):
             for peer, shard in ((p, shards[backend.ranks.index(p)]) for p in peers if p in backend.ranks):
                 there, here = self.common(peer, rank)
                 if here.numel:
                     here.write(result, there.read(shard).to(device))
-        if isinstance(backend, Distributed) and self.communicates and not shards[0].is_meta:
+        if isinstance(backend, Distributed) and communicates:
             self._exchange(backend, shards[0], results[0])
         return results
 
@@ -136,14 +147,14 @@ class _Move(torch.autograd.Function):
     """`S` and `I` are their own duals, so the gradient takes the opposite route."""
 
     @staticmethod
-    def forward(ctx: Any, source: Spec, target: Spec, *shards: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        ctx.specs = target, source
-        return _route(source, target).run(shards)
+    def forward(ctx: Any, source: Spec, target: Spec, checks: bool, *shards: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.specs, ctx.stack, ctx.checks = (target, source), users_stack(), checks
+        return _route(source, target).run(shards, ctx.stack, checks)
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         check_first_order()
-        return None, None, *_route(*ctx.specs).run(gradients)
+        return None, None, None, *_route(*ctx.specs).run(gradients, ctx.stack, ctx.checks)
 
 
 def check_movable(x: Sharded, mesh: Mesh, layout: Layout, subject: str) -> None:
@@ -169,5 +180,5 @@ def moved(x: Sharded, mesh: Mesh, layout: Layout) -> Sharded:
     if mesh.backend.kind == "abstract":
         shards = [x.shards[0].new_empty(layout.largest_shape(x.shape)).requires_grad_(x.requires_grad)]
     else:
-        shards = _Move.apply(x.spec, spec, *x.shards)
+        shards = _Move.apply(x.spec, spec, x.mesh.checks and mesh.checks, *x.shards)
     return Sharded(mesh, spec, shards).in_layout(layout)

@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from shardlang import compat
 from shardlang.communication.backend import Backend
 from shardlang.communication.distributed import Distributed
-from shardlang.communication.process_groups import group_of_one, groups_of, make_groups
+from shardlang.communication.process_groups import Groups, lazy_gloo
 from shardlang.communication.simulator import Simulator
 from shardlang.display.meshes import mesh_html
 from shardlang.errors import refuse
@@ -51,7 +51,9 @@ class Mesh:
     force with `with mesh:`.
     """
 
-    def __init__(self, backend: Backend, check_ranks: bool = False, device_mesh: DeviceMesh | None = None) -> None:
+    def __init__(
+        self, backend: Backend, check_ranks: bool | None = None, device_mesh: DeviceMesh | None = None
+    ) -> None:
         if not isinstance(backend, Backend):
             raise refuse("Say what kind of mesh this is.", "Use Mesh.simulated(...) or Mesh.distributed(...).")
         self.backend, self.check_ranks, self._device_mesh = backend, check_ranks, device_mesh
@@ -74,7 +76,7 @@ class Mesh:
     @staticmethod
     def distributed(
         shape: Mapping[str, int],
-        check_ranks: bool = False,
+        check_ranks: bool | None = None,
         *,
         device: str | torch.device | None = None,
         timeout: float | datetime.timedelta | None = None,
@@ -82,8 +84,11 @@ class Mesh:
         """A mesh with one rank in each process, under torchrun. One size may be -1.
 
         It starts the process group unless one exists: NCCL for tensors on CUDA, and Gloo for the rest. `device`
-        defaults to the GPU of LOCAL_RANK where NCCL is in use. `check_ranks` compares the ranks' calls before
-        each one runs. `timeout` is how many seconds a collective waits for the other ranks.
+        defaults to the GPU of LOCAL_RANK where NCCL is in use. `timeout` is how many seconds a collective
+        waits for the other ranks, by default as many as `init_process_group` was given.
+
+        By default, ranks compare their early calls, and each collective outside a `shard_fn`. `check_ranks=True` also
+        compares every call exactly, and False compares nothing.
         """
         limit = _time_limit(timeout)
         if not dist.is_initialized() and "RANK" not in os.environ:
@@ -92,25 +97,25 @@ class Mesh:
         grid = MeshShape.of(shape, dist.get_world_size() if dist.is_initialized() else int(os.environ["WORLD_SIZE"]))
         place = _local_device(device)
         if not dist.is_initialized():
-            dist.init_process_group("cpu:gloo,cuda:nccl" if place.type == "cuda" else "gloo", timeout=limit)
+            with lazy_gloo(place):
+                dist.init_process_group("cpu:gloo,cuda:nccl" if place.type == "cuda" else "gloo", timeout=limit)
         made, processes = _made.setdefault(dist.group.WORLD, {}), tuple(range(grid.ranks))
         key = (grid, place, processes, limit)
         if key not in made:
-            groups = make_groups(grid, processes, limit)
-            alone = group_of_one() if 1 in grid.sizes else None
-            lines: list[Any] = [groups[axis,][0] if (axis,) in groups else alone for axis in grid.axes]
+            groups = Groups(grid, place, processes, limit)
+            lines = [groups[axis,].process_group for axis in grid.axes]
             ranks = torch.tensor(processes, device="cpu").view(grid.sizes)
             device_mesh = DeviceMesh.from_group(lines, place.type, ranks, mesh_dim_names=grid.axes)
-            made[key] = Mesh(Distributed(grid, place, processes, groups), device_mesh=device_mesh)
+            made[key] = Mesh(Distributed(groups), device_mesh=device_mesh)
             made[_identity(device_mesh)] = made[key]
         return Mesh(made[key].backend, check_ranks, made[key].device_mesh)
 
     @staticmethod
-    def from_device_mesh(device_mesh: DeviceMesh, check_ranks: bool = False) -> Mesh:
+    def from_device_mesh(device_mesh: DeviceMesh, check_ranks: bool | None = None) -> Mesh:
         """The mesh with the axes and ranks of a named `DeviceMesh`, or of a slice of one, on its process groups.
 
-        Every rank of it must call this, since groups that span several axes may have to be made. Without
-        `check_ranks` it is the very mesh on which DTensors of that `DeviceMesh` run, so its seed is theirs.
+        It communicates nothing. Unless `check_ranks` is True, it is the very mesh on which DTensors of that
+        `DeviceMesh` run, so its seed is theirs, and False turns their checks off too.
         """
         grid, processes = grid_of(device_mesh), processes_of(device_mesh)
         made, name = _made.setdefault(dist.group.WORLD, {}), _identity(device_mesh)
@@ -118,9 +123,11 @@ class Mesh:
             place = _device_of(device_mesh)
             key = (grid, place, processes, None)
             if key not in made:
-                backend = Distributed(grid, place, processes, groups_of(device_mesh, grid, processes))
+                backend = Distributed(Groups(grid, place, processes, given=_groups_of(device_mesh, grid)))
                 made[key] = Mesh(backend, device_mesh=device_mesh)
             made[name] = Mesh(made[key].backend, device_mesh=device_mesh)
+        if check_ranks is not None and not check_ranks:
+            made[name].check_ranks = False
         return Mesh(made[name].backend, True, device_mesh) if check_ranks else made[name]
 
     @property
@@ -153,6 +160,11 @@ class Mesh:
         """Where this process keeps its shards."""
         return self.backend.device
 
+    @property
+    def checks(self) -> bool:
+        """Whether ranks check that they agree, as they do unless `check_ranks` is False."""
+        return self.check_ranks is None or bool(self.check_ranks)
+
     def manual_seed(self, seed: int) -> None:
         """Seeds the random ops inside a `shard_fn`. Every process must give the same seed; it starts as 0."""
         self.random = RandomState(int(seed))
@@ -184,6 +196,19 @@ class Mesh:
 def _identity(device_mesh: DeviceMesh) -> tuple[Any, ...]:
     """Equal DeviceMeshes may have different axes beside them, and process groups with different time-outs."""
     return device_mesh, compat.root_mesh(device_mesh), *device_mesh.get_all_groups()
+
+
+def _groups_of(device_mesh: DeviceMesh, grid: MeshShape) -> dict[tuple[str, ...], Any]:
+    """The process groups that PyTorch has already: one for each axis, and the world if the mesh spans it."""
+    groups: dict[tuple[str, ...], Any] = {(axis,): device_mesh.get_group(i) for i, axis in enumerate(grid.axes)}
+    real = grid.real(grid.axes)
+    if (
+        len(real) > 1
+        and grid.ranks == dist.get_world_size()
+        and dist.get_backend(groups[real[:1]]) == dist.get_backend()
+    ):
+        groups[real] = dist.group.WORLD
+    return groups
 
 
 def _time_limit(timeout: Any) -> datetime.timedelta | None:

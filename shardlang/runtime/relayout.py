@@ -21,26 +21,28 @@ _NO_RANDOM_OPS = RandomState()
 
 @functools.lru_cache(maxsize=1024)
 def _program(spec: Spec, target: Layout, differentiable: bool) -> Program:
+    why = f"reshard from {spec.layout} to {target}"
+
     def graph(shape: Shape) -> Graph:
         values, nodes = [Value(shape, spec.dtype, spec.device, spec.layout, differentiable)], []
         for axes, layout in path(spec.layout, target):
             transfer = Transfer(axes, values[-1].layout, layout, shape, spec.dtype)
             values.append(Value(shape, spec.dtype, spec.device, layout, differentiable))
             step = Reshard(
-                inputs=(values[-2],), outputs=(values[-1],), source=Source("", 0), transfer=transfer, reason=""
+                inputs=(values[-2],), outputs=(values[-1],), source=Source("", 0), transfer=transfer, reason=why
             )
             nodes.append(step)
         return Graph(target.mesh, (values[0],), tuple(nodes), (values[-1],))
 
     graphs = {shape: graph(shape) for shape in set(spec.shapes)}
-    return Program(spec.backend, [graphs[shape] for shape in spec.shapes], "reshard")
+    return Program(spec.backend, [graphs[shape] for shape in spec.shapes], "reshard", ["the value"], builtin=True)
 
 
-def relayout(spec: Spec, shards: Shards, target: Layout) -> Shards:
+def relayout(spec: Spec, shards: Shards, target: Layout, checks: bool = True) -> Shards:
     """The shards of the same value in `target`, which must be `V` on the same axes. Differentiable."""
     if target == spec.layout:
         return shards
     if spec.backend.kind == "abstract":
         return [shards[0].new_empty(target.largest_shape(spec.shapes[0])).requires_grad_(shards[0].requires_grad)]
     program = _program(spec, target, shards[0].requires_grad and torch.is_grad_enabled())
-    return [outputs[0] for outputs in program.run([(shard,) for shard in shards], _NO_RANDOM_OPS)]
+    return [outputs[0] for outputs in program.run([(shard,) for shard in shards], _NO_RANDOM_OPS, checks)]

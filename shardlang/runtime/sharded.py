@@ -238,7 +238,8 @@ class Sharded(Checkpointable, torch.Tensor):
 
     def in_layout(self, layout: Layout) -> Sharded:
         """The same value in a layout that is `V` on the same axes."""
-        return wrap(self.mesh, self.spec.with_layout(layout), relayout(self.spec, self.shards, layout))
+        shards = relayout(self.spec, self.shards, layout, self.mesh.checks)
+        return wrap(self.mesh, self.spec.with_layout(layout), shards)
 
     def full(self) -> torch.Tensor:
         """The whole value as a plain tensor. It is differentiable, and every rank must call it."""
@@ -248,7 +249,8 @@ class Sharded(Checkpointable, torch.Tensor):
                 f"This value is {layout.type_on(varying)}, so there is no whole to return.",
                 f'Look at its .shards, or combine them with sl.all_gather or sl.all_reduce over "{varying[0]}".',
             )
-        return self.spec.backend.fan_in(relayout(self.spec, self.shards, Layout.whole(layout.mesh, self.ndim)))
+        gathered = relayout(self.spec, self.shards, Layout.whole(layout.mesh, self.ndim), self.mesh.checks)
+        return self.spec.backend.fan_in(gathered, self.shards)
 
     def seeds(self, gradient: torch.Tensor | None) -> Shards:
         """Each shard's cotangent, given the whole value's. None stands for the 1 that a scalar starts from."""
@@ -388,4 +390,4 @@ def _seeds(mesh: Mesh, spec: Spec, gradient: torch.Tensor) -> Shards:
         return [chunk_of(gradient.to(spec.device), dual, coords) for coords in backend.coords]
     if gradient.mesh != mesh or gradient.spec.layout.axes("V") != dual.axes("V"):
         raise refuse(f"The gradient must be {dual} on {mesh}, but is {gradient.type} on {gradient.mesh}.")
-    return list(relayout(gradient.spec, [shard.detach() for shard in gradient.shards], dual))
+    return list(relayout(gradient.spec, [shard.detach() for shard in gradient.shards], dual, mesh.checks))

@@ -36,6 +36,8 @@ class Body:
     signature: Signature
     options: Options
     tuning: Tuning = attrs.field(factory=Tuning)
+    builtin: bool = False
+    """Whether it is one of shardlang's own ops, which users call outside their functions."""
     plain_results: bool = False
     """Whether a result that is whole, or this process's own piece, is returned as a plain tensor."""
     keeps_pending: bool = False

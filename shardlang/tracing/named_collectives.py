@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import attrs
 import torch
 
-from shardlang.graph.nodes import Op, Value
+from shardlang.graph.nodes import Op, Ref, Value
 from shardlang.graph.per_rank import Held
 from shardlang.language.chunks import Split, local_sizes
 from shardlang.language.layout import Layout
@@ -31,6 +32,15 @@ def require_varying(trace: Trace, name: str, x: Tracer, axes: Sequence[str]) -> 
                 f"sl.{name} takes a value that is <{axis}: V>, but got {x.sharding.type_on([axis])}.",
                 f'This is one value, not a piece on each rank. Change its layout with sl.reshard(..., "<{axis}: I>").',
             )
+
+
+def copied_if_returned(trace: Trace, x: Tracer) -> Tracer:
+    """What a collective over one rank starts from. It costs nothing, unless a result would share the memory of `x`."""
+    before, after = x.value, attrs.evolve(x.value, requires_grad=x.value.requires_grad and torch.is_grad_enabled())
+    call: dict[str, Any] = {"name": "alias", "target": torch.ops.aten.alias.default, "args": (Ref(0),), "copies": True}
+    reaches = ((0,) * after.requires_grad,)
+    trace.add(Op(inputs=(before,), outputs=(after,), reaches=reaches, source=trace.source, region=trace.region, **call))
+    return Tracer.of(trace, after)
 
 
 def _splits(trace: Trace, axes: Sequence[str]) -> list[Split]:

@@ -1,0 +1,165 @@
+"""What happens in front of each collective of a program: `record` lists it, and the ranks check that they agree."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from shardlang import compat
+from shardlang.communication.agreement import Intent, Schedule, Step, Whole, digest, is_capturing
+from shardlang.communication.backend import Backend
+from shardlang.communication.call_stacks import Frame, innermost, users_stack
+from shardlang.communication.checksums import sketch, tolerances
+from shardlang.communication.distributed import Distributed
+from shardlang.communication.process_groups import Group
+from shardlang.communication.recording import add_record, logs
+from shardlang.errors import Source
+from shardlang.graph.nodes import Graph
+from shardlang.graph.provenance import Provenance, inputs_read
+from shardlang.graph.transfers import bytes_sent
+from shardlang.planning.schedule import Scheduled, schedule
+
+
+@attrs.frozen
+class _Call:
+    """What a check needs to know about one call of a program."""
+
+    stack: Sequence[Frame] = ()
+    wholes: dict[tuple[str, ...], dict[str, Whole]] = attrs.field(factory=dict)
+    """For each group that is due for a check, the inputs that it takes as whole."""
+
+
+class Monitor:
+    """Watches the collectives of the first local rank's `graph`. `labels` names the graph's inputs.
+
+    A user's function is checked on a schedule that thins out. A `builtin` program is one op outside any function,
+    which a rank may run by mistake at any time, so each of its collectives is checked.
+    """
+
+    def __init__(self, backend: Backend, graph: Graph, name: str, labels: Sequence[str], builtin: bool) -> None:
+        self.graph, self.name, self.labels, self.builtin = graph, name, labels, builtin
+        calls = [call for call in schedule(graph) if call.transfer.communicates]
+        self.communicates, self._in_backward = bool(calls), any(call.phase == "backward" for call in calls)
+        self.checks, self.call = True, _Call()
+        self._sequences: dict[tuple[str, ...], _Sequence] = {}
+        for axes in dict.fromkeys(call.transfer.group for call in calls):
+            if isinstance(backend, Distributed) and backend.groups[axes].agreement:
+                own = [call for call in calls if call.transfer.group == axes]
+                self._sequences[axes] = _Sequence(backend.groups[axes], graph, labels, own, builtin)
+        self._schedules = [sequence.schedule for sequence in self._sequences.values()]
+
+    def hook(self, call: Scheduled) -> Any:
+        """Returns the function that runs in front of one collective."""
+        sequence = self._sequences.get(call.transfer.group)
+        if sequence is None:
+            return lambda: logs and self._record(call)
+        agreement, due, always = sequence.agreement, sequence.schedule, self.builtin
+
+        def before() -> None:
+            if (always or due.unchecked <= 0) and self.checks:
+                self._check(sequence, call)
+            due.unchecked -= 1
+            agreement.position += 1
+            if logs:
+                self._record(call)
+
+        return before
+
+    def begin(self, inputs: Sequence[torch.Tensor], checks: bool) -> bool:
+        """Starts a call. Returns whether it noted anything for its backward, which `attach` must then be given."""
+        self.checks = checks
+        for due in self._schedules:
+            if due.unchecked < due.length and checks:
+                break
+        else:
+            if not self.builtin:
+                return False
+        wholes = {
+            axes: sequence.wholes(inputs)
+            for axes, sequence in self._sequences.items()
+            if checks and sequence.schedule.unchecked < sequence.schedule.length and not is_capturing(sequence.device)
+        }
+        self.call = _Call(users_stack() if self.builtin else (), wholes)
+        return self._in_backward
+
+    def attach(self, outputs: Sequence[Sequence[torch.Tensor]]) -> None:
+        """Has the backward of these outputs use this call's notes, even if the program is called again before it."""
+        resume = functools.partial(self._resume, self.call)
+        for output in outputs[0]:
+            if output.grad_fn is not None:
+                output.grad_fn.register_prehook(resume)
+
+    def _resume(self, call: _Call, _: Any) -> None:
+        self.call = call
+
+    def _line(self, call: Scheduled) -> Source:
+        return innermost(self.call.stack) or call.node.source
+
+    def _record(self, call: Scheduled) -> None:
+        if call.node.region and not call.occasion and compat.in_backward():
+            call = attrs.evolve(call, occasion="checkpoint repeats")
+        add_record(call.transfer.action, call.transfer.group, bytes_sent(call.transfers), call.reason, self._line(call))
+
+    def _check(self, sequence: _Sequence, call: Scheduled) -> None:
+        if is_capturing(sequence.device):
+            return
+        is_due = sequence.schedule.unchecked <= 0
+        wholes = self.call.wholes.get(sequence.group.axes, {}) if is_due else {}
+        if self.builtin:
+            step = Step(_describe(call), origin=f", at {self._line(call)}")
+            sequence.group.check(Intent(step.what, [step], wholes, self.call.stack), self._line(call))
+        else:
+            sequence.group.check(Intent(f"{self.name}()", sequence.steps, wholes))
+        if is_due:
+            sequence.schedule.passed()
+
+
+class _Sequence:
+    """The collectives that one call runs on one group, forward and backward."""
+
+    def __init__(
+        self, group: Group, graph: Graph, labels: Sequence[str], calls: Sequence[Scheduled], builtin: bool
+    ) -> None:
+        assert group.agreement
+        self.group, self.agreement, self.device = group, group.agreement, group.device
+        provenance = Provenance(graph, labels, group.axes)
+        self.steps = []
+        for call in calls:
+            operands = [part.inputs[0] for part in call.parts]
+            carries, inputs = digest(*map(provenance.of, operands)), digest(*map(provenance.inputs_of, operands))
+            self.steps.append(Step(_describe(call), carries, inputs, f" ({call.reason}), at {call.node.source}"))
+        key = digest(builtin, [(step.what, step.carries) for step in self.steps])
+        self.schedule = self.agreement.schedules.setdefault(key, Schedule(len(calls)))
+        read = inputs_read(graph)
+        self._wholes = [
+            (index, label, axes)
+            for index, (label, value) in enumerate(zip(labels, graph.inputs))
+            if value in read and (axes := [axis for axis in group.axes if value.layout.kind(axis) in "IR"])
+        ]
+
+    def wholes(self, inputs: Sequence[torch.Tensor]) -> dict[str, Whole]:
+        """Summaries of the inputs that some ranks of the group must have equal."""
+        return {
+            label: Whole(axes, _form(x.dtype, x.shape), sketch(x), tolerances(x, self.schedule.runs))
+            for index, label, axes in self._wholes
+            for x in [inputs[index]]
+        }
+
+
+def _form(dtype: torch.dtype, shape: Sequence[int]) -> str:
+    return f"{str(dtype).removeprefix('torch.')}{list(shape)}"
+
+
+def _describe(call: Scheduled) -> str:
+    """Such as "the all_gather of float32[8, 4] from <tp: S(0)>". It has all that the ranks must have in common."""
+    first = call.transfer
+    forms = [f"{_form(t.wire_dtype, t.shape)} from {t.source.type_on(t.group)}" for t in call.transfers]
+    splits = [f"to {t.target.type_on(t.group)}" for t in call.transfers if t.target.kind(t.group[0]) == "S"]
+    details = [first.combine] * (first.combine != "sum") + [str(list(first.pairs))] * bool(first.pairs)
+    more = f" and {len(forms) - 2} more (hash {digest(forms, splits) % 10**8})" if len(forms) > 2 else ""
+    text = f"the {first.action}{' of gradients' * (call.occasion == 'gradient')} of {' and '.join(forms[:2])}"
+    return " ".join([text, *dict.fromkeys(splits[:2]), *details]) + more

@@ -409,6 +409,15 @@ def saved_tensor_slots(node: Any) -> Any:
     return node._raw_saved_tensors
 
 
+def compiler_is_loaded() -> bool:
+    """Whether any function can be under `torch.compile` yet."""
+    return "torch._dynamo" in sys.modules
+
+
+hide_from_compiler = torch._disable_dynamo
+"""`torch.compiler.disable`, which imports the compiler only when the function is first called."""
+
+
 def keep_every_call(op: OpOverload) -> None:
     """Tells the compiler never to drop, merge or repeat the calls of an op, or move them to the other phase."""
     from torch._higher_order_ops import effects

@@ -19,6 +19,7 @@ _checked: weakref.WeakKeyDictionary[torch.optim.Optimizer, int] = weakref.WeakKe
 """How many parameter groups each optimiser had when it was found to be sound."""
 _originals: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 """By `id`, the parameters that a sharded module has copied."""
+_replacements: weakref.WeakValueDictionary[int, Sharded] = weakref.WeakValueDictionary()
 _REPLACED = "_replaced_by_parallelize"
 """The attribute that holds the name of a tensor which `parallelize` has taken out of its module."""
 
@@ -69,10 +70,15 @@ def note_originals(parameters: Iterable[torch.Tensor]) -> None:
     _originals.update((id(parameter), parameter) for parameter in parameters)
 
 
-def note_replaced(tensor: torch.Tensor, name: str) -> None:
+def note_replaced(tensor: torch.Tensor, new: Sharded, name: str) -> None:
     """Records that a `Sharded` has taken this tensor's place in its module, so that using it by mistake is refused."""
     _watch_optimizers()
-    vars(tensor)[_REPLACED] = name
+    vars(tensor)[_REPLACED], _replacements[id(tensor)] = name, new
+
+
+def replacement(tensor: torch.Tensor) -> Sharded | None:
+    """The value that `parallelize` has put in a tensor's place, or None."""
+    return _replacements.get(id(tensor)) if replaced_name(tensor) else None
 
 
 def replaced_name(tensor: Any) -> str | None:

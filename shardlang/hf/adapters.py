@@ -9,7 +9,9 @@ from typing import Any
 import attrs
 from torch import nn
 
+from shardlang.errors import refuse
 from shardlang.language.types import Type
+from shardlang.modules.retrace import Retrace
 
 # For each of LoRA's weights: its dimension that stands for the base layer's inputs, and the one for its outputs.
 _LORA = {
@@ -62,3 +64,11 @@ def adapter_types(module: nn.Module, known: Mapping[str, Type]) -> dict[str, Typ
             if not name.startswith("base_layer."):
                 types[prefix + name] = Type((axis, attrs.evolve(p, dim=d)) for axis, p, d in splits if d is not None)
     return types
+
+
+def unmerge_disabled_adapters(module: nn.Module) -> None:
+    """A layer whose adapter is merged and disabled unmerges it in `forward`, where weights cannot be written."""
+    layers = (layer for _, layer in _instances(module, "peft.tuners.tuners_utils", "BaseTunerLayer"))
+    if merged := [layer for layer in layers if layer.disable_adapters and layer.merged]:
+        refusal = refuse("A merged adapter cannot be disabled here.", "Call unmerge_adapter() first.")
+        raise Retrace(lambda: [layer.unmerge() for layer in merged], "unmerge", refusal)

@@ -17,6 +17,7 @@ from shardlang.api.local_tensors import replaced_name
 from shardlang.errors import Source, refuse
 from shardlang.language.types import Type
 from shardlang.modules.patterns import Boundary
+from shardlang.modules.retrace import Retrace
 from shardlang.modules.weights import named_tensors
 from shardlang.runtime.weight import Weight
 from shardlang.signatures.body import verbatim
@@ -27,16 +28,6 @@ from shardlang.tracing.retyping import enforce
 from shardlang.tracing.tracer import Tracer
 
 _swapping = threading.RLock()
-
-
-class Conversion(BaseException):
-    """Ends a trace in which `forward` converts a submodule's weights, as `self.head.to(dtype)` does.
-
-    It is no `Exception`, so that nothing on the way catches it. The caller converts the real weights, and retraces.
-    """
-
-    def __init__(self, submodule: nn.Module, convert: Callable[[Any], Any]) -> None:
-        self.submodule, self.convert, self.source = submodule, convert, Source.here()
 
 
 class _Slots(dict[str, Any]):
@@ -65,13 +56,16 @@ def is_being_traced(module: nn.Module) -> bool:
 
 @contextlib.contextmanager
 def _conversions_caught(trace: Trace) -> Iterator[None]:
+    """Has the real weights converted where `forward` calls `self.head.to(dtype)`, unless that changes nothing."""
     real = getattr(nn.Module, compat.CONVERT)
 
     def convert(module: nn.Module, function: Callable[[Any], Any], recurse: bool = True) -> nn.Module:
         if active.trace is not trace or not is_being_traced(module):
             return real(module, function, recurse)
         if any(function(x) is not x for x in (*module.parameters(recurse), *module.buffers(recurse))):
-            raise Conversion(module, function)
+            what = f"forward changes the dtype or the device of the weights of a {type(module).__name__}."
+            advice = "Convert them before the call, or use a converted copy, such as self.weight.to(dtype)."
+            raise Retrace(lambda: getattr(module, compat.CONVERT)(function, recurse), module, refuse(what, advice))
         return module
 
     setattr(nn.Module, compat.CONVERT, convert)

@@ -18,8 +18,9 @@ from torch import nn
 
 from shardlang import compat, trees
 from shardlang.cache.keys import flatten
-from shardlang.errors import is_users
+from shardlang.errors import is_users, refuse
 from shardlang.modules.objects import Objects, is_ours
+from shardlang.modules.retrace import Retrace
 from shardlang.tracing.builder import Trace
 from shardlang.tracing.tracer import Tracer
 
@@ -36,10 +37,6 @@ class _Placeholder(torch.Tensor):
 
 with compat.plain_eager():
     _PLACEHOLDER = torch.empty(()).as_subclass(_Placeholder)
-
-
-class Reread(BaseException):
-    """Ends a trace that reads what an earlier call kept. The caller retraces with the real tensors in place."""
 
 
 class _Cell:
@@ -90,11 +87,11 @@ def _leaves(value: Any) -> list[Any]:
 class Snapshot:
     """Notes the containers that `roots` reach. On exit, `stores` has each place that gained a tracer, and its value."""
 
-    def __init__(self, trace: Trace, roots: Sequence[Any]) -> None:
+    def __init__(self, trace: Trace, roots: Sequence[Any], kept: KeptTensors) -> None:
         self.stores: list[tuple[Place, Any]] = []
         self.weights: dict[int, tuple[Any, Any]] = {}
         """For `Forward.run` to fill."""
-        self._trace, self._active = trace, bool(roots)
+        self._trace, self._kept = trace, kept if roots else None
         self._copies: dict[int, tuple[Any, Any]] = {}
         seen: dict[int, Any] = {}
         level = [part for root in roots for part in (root.modules() if isinstance(root, nn.Module) else [root])]
@@ -142,8 +139,9 @@ class Snapshot:
             for place, value in _undo(holder, old):
                 rereads |= id(holder) in _placeholder_trees or any(leaf is _PLACEHOLDER for leaf in _leaves(value))
                 self.stores.append((place, trees.map_leaves(self._by_reference, value)))
-        if rereads and self._active:
-            raise Reread
+        if rereads and self._kept is not None:
+            refusal = refuse("forward reads a tensor that another call, which is still running, is about to replace.")
+            raise Retrace(self._kept.stop_hiding, _Placeholder, refusal)
 
     def _by_reference(self, leaf: Any) -> Any:
         return _WeightItself(self.weights[id(leaf)][1]) if id(leaf) in self.weights else leaf
@@ -227,6 +225,7 @@ class KeptTensors:
                 _placeholder_trees.pop(id(tree), None)
 
     def stop_hiding(self) -> None:
+        """For a `forward` that reads what it kept, which must therefore be traced in each call."""
         self._hides = False
         self._latest.clear()
 

@@ -25,7 +25,7 @@ from shardlang.modules.forward import Forward, is_being_traced
 from shardlang.modules.patterns import Boundary, match_inputs, type_for
 from shardlang.modules.settings import Settings
 from shardlang.modules.traced_call import TracedCall
-from shardlang.modules.weights import Attribute, attributes, one_type, saved_names, splits_of, tied, uses_of
+from shardlang.modules.weights import Attribute, attributes, check_ties, one_type, saved_names, splits_of, tied, uses_of
 from shardlang.runtime.blank import is_blank
 from shardlang.runtime.sharded import Sharded
 from shardlang.runtime.weight import Weight
@@ -33,6 +33,8 @@ from shardlang.tracing.builder import active
 
 ON_PARALLELIZE: list[Callable[[nn.Module], None]] = []
 """Functions that adapt a library's modules. `parallelize` calls each on every submodule."""
+BEFORE_TRACE: list[Callable[[nn.Module], None]] = []
+"""Functions that are given a module as each trace of it begins, and may raise `Retrace`."""
 TYPE_RULES: list[Callable[[nn.Module, Mapping[str, Type]], Mapping[str, Type]]] = []
 """Functions that are given a module and its weights' types by name, and derive types for others, such as adapters."""
 
@@ -113,11 +115,13 @@ class Part:
         wrapped = self._forward.__wrapped__
         return types.MethodType(wrapped, self.module) if isinstance(self._forward, types.MethodType) else wrapped
 
-    def require_filled(self) -> None:
+    def run(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if not self._filled and (names := unfilled(self.module)):
             advice = "Load it, with load_state_dict, sl.load_safetensors or sl.load_checkpoint, or initialise it."
             raise refuse(f"Nothing has been written into {listed(names)}, which came from the meta device.", advice)
         self._filled = True
+        result = self.traced(forward)(args, kwargs)
+        return result if _thread.finish is None or active.trace is not None else _thread.finish(result)
 
     def __getstate__(self) -> Any:
         return self.module, self.settings, self.path, self.types, self.boundary
@@ -148,9 +152,11 @@ def _run(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs
     part = part_of(module)
     if part is None or (active.trace is not None and is_being_traced(module)):
         return forward(*args, **kwargs)
-    part.require_filled()
-    result = part.traced(forward)(args, kwargs)
-    return result if _thread.finish is None or active.trace is not None else _thread.finish(result)
+    # `torch.compile` must not look into the tracer. `compile=True` compiles each rank's code instead.
+    return (_run_uncompiled if compat.compiler_is_loaded() else Part.run)(part, forward, args, kwargs)
+
+
+_run_uncompiled = compat.hide_from_compiler(Part.run)
 
 
 def part_of(module: nn.Module) -> Part | None:
@@ -209,7 +215,10 @@ def derived_types(module: nn.Module, known: Mapping[str, Type]) -> dict[str, Typ
 def _describe(part: Part) -> Forward:
     """The module as it is now, with any weights and submodules that have been added or replaced."""
     module, settings = part.module, part.settings
+    for check in BEFORE_TRACE:
+        check(module)
     found, weights = list(attributes(module)), []
+    check_ties(found)
     recorded = {a.name: wanted for a in found if (wanted := recorded_type(a)) is not None}
     added = {a.name: f"{part.path}.{a.name}".lstrip(".") for a in found if a.name not in recorded}
     matched = {name: wanted for name, path in added.items() if (wanted := type_for(path, settings.types)) is not None}

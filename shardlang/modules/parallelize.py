@@ -17,7 +17,16 @@ from shardlang.language.types import Type
 from shardlang.modules.parallel import ON_PARALLELIZE, Part, derived_types, part_of, recorded_type, settings_of
 from shardlang.modules.patterns import match_types
 from shardlang.modules.settings import Settings
-from shardlang.modules.weights import Attribute, attributes, computed_buffers, one_type, place, stored_layout, tied
+from shardlang.modules.weights import (
+    Attribute,
+    attributes,
+    check_ties,
+    computed_buffers,
+    one_type,
+    place,
+    stored_layout,
+    tied,
+)
 from shardlang.runtime.mesh import Mesh
 from shardlang.runtime.sharded import Sharded
 
@@ -53,6 +62,7 @@ def parallelize(
         advice = "Leave pipeline= out, and split the layers' weights with types or fsdp."
         raise refuse("sl.parallelize cannot place layers on the stages of a pipeline yet.", advice)
     settings = Settings.of("parallelize", module, types, inputs, fsdp, mesh, options)
+    check_ties(list(attributes(module)))
     placed, boundaries = match_types(module, [a.name for a in attributes(module)], settings.types)
     # A submodule that was parallelised by itself keeps what this call leaves unsaid.
     inner = {} if part_of(module) else {sub: part for sub in module.modules() if (part := part_of(sub))}
@@ -94,7 +104,7 @@ def _replace(group: list[Attribute], layout: Layout, computed: Mapping[str, torc
             vars(new).update(vars(old))
         if old.grad is not None and new.device.type != "meta":
             new.grad, old.grad = place(old.grad, layout, mesh), None
-    note_replaced(old, first.name)
+    note_replaced(old, new, first.name)
     for attribute in group:
         setattr(attribute.owner, attribute.key, new)
 

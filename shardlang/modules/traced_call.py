@@ -11,16 +11,17 @@ import attrs
 import torch
 from torch import nn
 
-from shardlang import compat, trees
+from shardlang import trees
 from shardlang.api.plan import Plan
 from shardlang.api.shard_fn import ShardFn, shard_fn
 from shardlang.errors import Source, refuse
 from shardlang.language.layout import Layout
 from shardlang.language.types import Type
-from shardlang.modules.forward import Conversion, Forward, typed
-from shardlang.modules.kept import KeptTensors, Reread, Snapshot
+from shardlang.modules.forward import Forward, typed
+from shardlang.modules.kept import KeptTensors, Snapshot
 from shardlang.modules.objects import Objects, Packed, differs
 from shardlang.modules.patterns import positional_names
+from shardlang.modules.retrace import Retrace
 from shardlang.modules.settings import Settings
 from shardlang.runtime.sharded import Sharded
 from shardlang.runtime.spec import Spec
@@ -38,7 +39,18 @@ class TracedCall:
         strict: Whether `settings.inputs` was written for this `forward`. If not, a type applies only where it fits.
     """
 
-    __slots__ = ("_function", "_kept", "_positions", "_typed", "call", "in_place", "module", "settings", "strict")
+    __slots__ = (
+        "_function",
+        "_positions",
+        "_typed",
+        "call",
+        "in_place",
+        "kept",
+        "module",
+        "overwritten",
+        "settings",
+        "strict",
+    )
 
     def __init__(
         self,
@@ -54,19 +66,25 @@ class TracedCall:
         # A wrapper that takes `*args` hands them to the class's own `forward`.
         self._positions = positional_names(forward) or positional_names(types.MethodType(type(module).forward, module))
         self._typed = dict.fromkeys(settings.inputs) if strict else {}
-        self._kept = KeptTensors()
+        self.kept = KeptTensors()
+        self.overwritten: set[str] = set()
+        """The names of the tensor arguments that `forward` writes into, as `nn.ReLU(inplace=True)` does."""
         self._function = _as_shard_fn(self, describe, forward)
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         objects = Objects()
-        changes, result, stores, has_objects = self._run(self._function, objects, args, kwargs)
+        changes, result, stores, written, has_objects = self._run(self._function, objects, args, kwargs)
         if changes and active.trace is not None:
             what = f"The module changes a {changes[0].kind.__name__}, which it cannot do inside another shard_fn."
             raise refuse(what, "Call the sharded module directly, and pass its result to the shard_fn.")
         if has_objects:
             _, result, stores = objects.unpack((changes, result, stores))
         if stores:
-            self._kept.replay(stores)
+            self.kept.replay(stores)
+        if written is not None:
+            new, is_returned = written
+            argument = next(x for x in (*args, *kwargs.values()) if torch.is_tensor(x)).copy_(new)
+            return argument if is_returned else result
         return result
 
     def plan(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Plan:
@@ -80,19 +98,22 @@ class TracedCall:
         outermost = self.in_place and active.trace is None
         if outermost and self.settings.varying_axes and self.settings.mesh.backend.kind == "distributed":
             inputs = {n: self._as_pieces(x) if type(x) is Packed or not self.strict else x for n, x in inputs.items()}
-        converted: list[nn.Module] = []
+        causes: list[Any] = []
         while True:
-            hidden = self._kept.hide() if outermost else ()
+            hidden = self.kept.hide() if outermost else ()
+            # Backward may need what an argument held before it is overwritten.
+            copies = {n: inputs[n].clone() for n in self.overwritten if outermost and torch.is_tensor(inputs.get(n))}
             try:
                 with self.settings.mesh:
-                    return function(inputs, names, tuple(kwargs), self.module, self.call, outermost)
-            except Reread:
-                self._kept.stop_hiding()
-            except Conversion as conversion:
-                self._convert(conversion, converted, outermost)
+                    return function(inputs | copies, names, tuple(kwargs), self.module, self.call, outermost)
+            except Retrace as signal:
+                if not outermost or signal.cause in causes:
+                    raise signal.refusal from None
+                causes.append(signal.cause)
+                signal.prepare()
             finally:
                 if hidden:
-                    self._kept.reveal(hidden)
+                    self.kept.reveal(hidden)
 
     def _as_pieces(self, tree: Any) -> Any:
         """Marks each plain tensor as `V`. This process's pieces leave the module as plain tensors, and come back so."""
@@ -106,18 +127,15 @@ class TracedCall:
 
         return trees.map_leaves(piece, tree)
 
-    def _convert(self, conversion: Conversion, converted: list[nn.Module], outermost: bool) -> None:
-        submodule = conversion.submodule
-        if not outermost or submodule in converted:
-            what = f"forward changes the dtype or the device of the weights of a {type(submodule).__name__}."
-            advice = "Convert them before the call, or use a converted copy, such as self.weight.to(dtype)."
-            raise refuse(what, advice, conversion.source) from None
-        converted.append(submodule)
-        getattr(submodule, compat.CONVERT)(conversion.convert)
-
 
 def _writable(leaf: Any) -> Any:
     return Tracer.of(leaf.builder, leaf.value) if isinstance(leaf, Tracer) else leaf
+
+
+def _only_tensor(inputs: Mapping[str, Any]) -> str | None:
+    """The name of the one tensor among the arguments. It may be written into, since it can alias no other."""
+    names = [name for name, value in inputs.items() for leaf in trees.leaves(value) if isinstance(leaf, Tracer)]
+    return names[0] if len(names) == 1 and isinstance(inputs[names[0]], Tracer) else None
 
 
 def _typed_where_it_fits(trace: Trace, x: Any, wanted: Any, name: str) -> Any:
@@ -144,13 +162,24 @@ def _as_shard_fn(traced: TracedCall, describe: Callable[[], Forward], forward: C
             inputs = {n: _typed_where_it_fits(trace, x, settings.inputs.get(n), n) for n, x in inputs.items()}
         before, contents = objects.snapshot(), {name: list(trees.leaves(value)) for name, value in inputs.items()}
         args, kwargs = [inputs[n] for n in by_position], {n: inputs[n] for n in by_name}
-        with Snapshot(trace, [module, call] if keep else []) as state:
+        target = _only_tensor(inputs) if keep else None
+        if target is not None:
+            inputs[target].memory.owner = ""
+        with Snapshot(trace, [module, call] if keep else [], traced.kept) as state:
             result = describe().run(trace, call, args, kwargs, state.weights)
+        written = None
+        if target is not None and inputs[target].memory.writes:
+            if target not in traced.overwritten:
+                refusal = refuse(f"forward writes into its argument {target}.")
+                raise Retrace(lambda: traced.overwritten.add(target), target, refusal)
+            written = (new := inputs.pop(target)), new is result
+            result = None if new is result else result
         for name, value in inputs.items():
             if value is not result and differs(value, contents[name]):
                 advice = "It works on a copy. Return the new value, or keep it in an attribute of an object."
                 raise refuse(f"forward changes the {type(value).__name__} that it is given as {name}.", advice)
-        return objects.changes(before), objects.pack(result), objects.pack(state.stores), bool(objects.by_number)
+        changes, result, stores = objects.changes(before), objects.pack(result), objects.pack(state.stores)
+        return changes, result, stores, written, bool(objects.by_number)
 
     run.__name__ = run.__qualname__ = type(traced.module).__name__
     code = getattr(inspect.unwrap(forward), "__code__", None)

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from shardlang import compat
+from shardlang.api.local_tensors import replacement
 from shardlang.api.values import shard
 from shardlang.checkpoint.state_dicts import copy_into
 from shardlang.errors import refuse
@@ -62,6 +63,15 @@ def tied(found: Iterable[Attribute]) -> list[list[Attribute]]:
     for attribute in found:
         groups.setdefault(id(attribute.tensor), []).append(attribute)
     return list(groups.values())
+
+
+def check_ties(found: Sequence[Attribute]) -> None:
+    """Refuses a tied parameter that `parallelize` has replaced under only some of its names."""
+    names = {id(attribute.tensor): attribute.name for attribute in found if not attribute.is_buffer}
+    for attribute in found:
+        if other := names.get(id(replacement(attribute.tensor))):
+            what = f"{attribute.name} was tied to {other}, which sl.parallelize has sharded without it."
+            raise refuse(what, "Give sl.parallelize a module that holds both, or tie them again.")
 
 
 def saved_names(module: nn.Module) -> dict[int, list[str]]:

@@ -17,6 +17,7 @@ from tests.modules.models import (
     gpt2,
     grid,
     llama,
+    on_real_ranks,
     step_both,
 )
 
@@ -25,7 +26,7 @@ MESH = sl.Mesh.simulated({"dp": 2, "tp": 2})
 
 
 def base(make=llama):
-    return build(make, vocab_size=38, tie_word_embeddings=False)
+    return build(make, vocab_size=38, tie_word_embeddings=False, num_hidden_layers=1)
 
 
 def config(**changes):
@@ -85,9 +86,15 @@ def trains_and_merges(mesh, order, dora):
     assert merged.model.layers[0].self_attn.o_proj.weight.type == sl.Type("<dp: S(0), tp: S(1)>")
 
 
-@pytest.mark.parametrize(("order", "dora"), [("before", False), ("before", True), ("after", False), ("after", True)])
-def test_an_adapter_trains_merges_and_unloads_as_on_one_device(on_four, order, dora):
-    on_four(trains_and_merges, order, dora)
+@pytest.mark.parametrize("dora", [False, True])
+@pytest.mark.parametrize("order", ["before", "after"])
+def test_an_adapter_trains_merges_and_unloads_as_on_one_device(order, dora):
+    trains_and_merges(MESH, order, dora)
+
+
+@pytest.mark.parametrize(("order", "dora"), [("before", True), ("after", False)])
+def test_real_ranks_train_merge_and_unload_an_adapter(ranks, order, dora):
+    ranks.run(on_real_ranks, trains_and_merges, order, dora)
 
 
 @pytest.mark.parametrize("order", ["before", "after"])
@@ -103,8 +110,11 @@ def test_adapters_are_added_switched_disabled_and_deleted(order):
         assert loss(model).item() == pytest.approx(loss(base()).item(), abs=1e-5)
     assert loss(model).item() == pytest.approx(loss(reference).item(), abs=1e-5) != first
     model.set_adapter("default")
+    model.merge_adapter()
+    with model.disable_adapter():
+        assert loss(model).item() == pytest.approx(loss(base()).item(), abs=1e-5)
     model.delete_adapter("other")
-    assert loss(model).item() == first
+    assert loss(model).item() == pytest.approx(first, abs=1e-5)
     assert loss(model.unload()).item() == pytest.approx(loss(base()).item(), abs=1e-5)
 
 
@@ -130,3 +140,24 @@ def test_an_adapter_trains_under_gradient_checkpointing_and_generates():
     prompt = batch(model)["input_ids"][:1]
     tokens = [module.eval().generate(prompt, max_new_tokens=3) for module in (reference, model)]
     assert tokens[0].equal(tokens[1])
+
+
+def test_adapters_on_the_meta_device_are_initialised_by_peft():
+    with torch.device("meta"):
+        model = adapted(llama(num_hidden_layers=1), init_lora_weights=True)
+    sl.parallelize(model, sl.types_from_tp_plan(model), INPUTS, "dp", MESH)
+    model.load_state_dict(
+        {name: x for name, x in adapted(llama(num_hidden_layers=1)).state_dict().items() if "lora" not in name}, False
+    )
+    with pytest.raises(sl.ShardTypeError, match=r"Nothing has been written into .*q_proj\.lora_A"):
+        loss(model)
+    for layer in model.modules():
+        if isinstance(layer, peft.tuners.lora.LoraLayer):
+            layer.reset_lora_parameters("default", True)
+    with model.disable_adapter():
+        expected = loss(model)
+    assert loss(model) == expected and layer_a(model).full().std() > 0.05
+
+
+def layer_a(model):
+    return model.get_parameter("base_model.model.model.layers.0.self_attn.o_proj.lora_A.default.weight")

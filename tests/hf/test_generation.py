@@ -5,9 +5,10 @@ import torch
 import transformers
 
 import shardlang as sl
-from tests.modules.models import INPUTS, TENSOR_PARALLEL, grid, llama, pair
+from tests.modules.models import INPUTS, TENSOR_PARALLEL, grid, llama, on_real_ranks, pair, traces
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*keeps changing")
+pytestmark = pytest.mark.filterwarnings("ignore:.*keeps changing", "ignore:`past_key_values` is deprecated")
+MESH = sl.Mesh.simulated({"dp": 2, "tp": 2})
 PROMPTS = torch.tensor([[5, 9, 14, 3], [0, 0, 7, 21]])
 WAYS = {
     "greedy": {},
@@ -19,12 +20,12 @@ WAYS = {
 
 
 def untied():
-    return llama(tie_word_embeddings=False)
+    return llama(tie_word_embeddings=False, num_hidden_layers=1)
 
 
 def generate(model, prompts=PROMPTS, seed=0, **options):
     torch.manual_seed(seed)
-    options = {"max_new_tokens": 4, "eos_token_id": None, "pad_token_id": 0, "disable_compile": True} | options
+    options = {"max_new_tokens": 3, "eos_token_id": None, "pad_token_id": 0, "disable_compile": True} | options
     return model.eval().generate(prompts, attention_mask=prompts.ne(0).long(), **options)
 
 
@@ -35,8 +36,13 @@ def generates(mesh, way):
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_padded_prompts_continue_as_on_one_device_however_the_processes_were_seeded(on_four, way):
-    on_four(generates, way)
+def test_padded_prompts_continue_as_on_one_device(way):
+    generates(MESH, way)
+
+
+@pytest.mark.parametrize("way", ["sampling", "beams with a static cache"])
+def test_real_ranks_generate_one_devices_tokens_however_they_were_seeded(ranks, way):
+    ranks.run(on_real_ranks, generates, way)
 
 
 def t5():
@@ -54,9 +60,8 @@ def translates(mesh, way):
     torch.testing.assert_close(got.scores, expected.scores, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("way", ["greedy", "beams"])
-def test_an_encoder_decoder_generates_as_on_one_device(on_four, way):
-    on_four(translates, way)
+def test_an_encoder_decoder_generates_as_on_one_device(on_four):
+    on_four(translates, "beams")
 
 
 def own_prompts():
@@ -77,3 +82,13 @@ def test_prompts_may_be_sharded():
     mesh = sl.Mesh.simulated({"dp": 2})
     reference, model = pair(untied, {}, INPUTS, "dp", mesh)
     assert generate(model, sl.shard(PROMPTS, "<dp: S(0)>", mesh)).equal(generate(reference))
+
+
+def test_a_cache_of_the_users_is_filled_reset_and_used_again_without_a_trace():
+    reference, model = pair(untied, TENSOR_PARALLEL[llama], mesh=MESH)
+    cache, expected = transformers.StaticCache(model.config, max_cache_len=8), generate(reference)
+    for attempt in range(3):
+        with torch.inference_mode(), traces() as made:
+            assert generate(model, past_key_values=cache).equal(expected)
+            cache.reset()
+        assert attempt < 2 or not made

@@ -168,3 +168,7 @@ def traces():
     """Yields a list that gains an item for each trace."""
     with mock.patch.object(entry, "trace_rank", wraps=entry.trace_rank) as tracing:
         yield tracing.call_args_list
+
+
+def on_real_ranks(check, *args):
+    check(sl.Mesh.distributed({"dp": 4}), *args)

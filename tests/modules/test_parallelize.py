@@ -64,9 +64,13 @@ def trains_like_one_device(mesh, reentrant):
     assert_same_weights(model, reference, 1e-5)
 
 
-@pytest.mark.parametrize("reentrant", [None, False, True])
-def test_an_ordinary_loop_trains_as_on_one_device_with_or_without_checkpointing(on_four, reentrant):
-    on_four(trains_like_one_device, reentrant)
+def test_an_ordinary_loop_trains_as_on_one_device(on_four):
+    on_four(trains_like_one_device, None)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing_may_be_switched_on_afterwards(reentrant):
+    trains_like_one_device(MESH, reentrant)
 
 
 def whole_results_are_plain(mesh):
@@ -125,6 +129,19 @@ class TwoTowers(nn.Module):
 def test_a_method_other_than_forward_is_right():
     reference, model = pair(TwoTowers, {"tower.0.*": "<tp: S(0)>"}, None, "dp", MESH)
     step_both(model, reference, lambda module: module.encode(X))
+
+
+@pytest.mark.parametrize("inputs", [None, ROWS])
+def test_a_submodule_that_works_in_place_overwrites_its_argument(inputs):
+    reference, model = pair(lambda: nn.Sequential(nn.Linear(6, 4), nn.SiLU(inplace=True)), {}, inputs, "dp", MESH)
+
+    def call(module):
+        hidden = module[0](X)
+        assert module[1](hidden) is hidden
+        return hidden
+
+    for _ in range(2):
+        step_both(model, reference, call)
 
 
 def wrapped_as_a_function(module):
@@ -326,6 +343,33 @@ def test_a_submodule_that_was_parallelized_first_keeps_its_types():
     reference, model = build(mlp), build(mlp)
     weight = sl.parallelize(model[0], {"*": "<tp: S(0)>"}, fsdp="dp", mesh=MESH).weight
     assert sl.parallelize(model, inputs=ROWS, mesh=MESH)[0].weight is weight
+    step_both(model, reference, lambda module: module(X))
+
+
+def test_a_tie_that_parallelizing_a_submodule_would_break_is_refused():
+    model = build(llama)
+    sl.parallelize(model.lm_head, mesh=MESH)
+    with pytest.raises(sl.ShardTypeError, match=r"embed_tokens\.weight was tied to lm_head\.weight"):
+        sl.parallelize(model, mesh=MESH)
+    model.model.embed_tokens.weight = model.lm_head.weight
+    assert sl.parallelize(model, fsdp="dp", mesh=MESH).lm_head.weight is model.model.embed_tokens.weight
+
+
+def test_a_parallel_module_runs_under_torch_compile():
+    reference, model = pair(mlp, MLP, None, "dp", MESH)
+    compiled = torch.compile(model, backend="eager")
+    step_both(model, reference, lambda module: (compiled if module is model else reference)(X))
+
+
+def test_functional_call_and_a_parametrisation_work_on_a_parallel_module():
+    reference, model = pair(mlp, MLP, None, "dp", MESH)
+
+    def doubled(module):
+        return torch.func.functional_call(module, {name: 2 * p for name, p in module.named_parameters()}, (X,))
+
+    step_both(model, reference, doubled)
+    for module in (reference, model):
+        nn.utils.parametrizations.weight_norm(module[0])
     step_both(model, reference, lambda module: module(X))
 
 

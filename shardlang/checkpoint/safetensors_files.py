@@ -66,8 +66,10 @@ def weight_files(path: pathlib.Path) -> list[pathlib.Path]:
         path = _chosen_by_transformers(path) or path
     if path.is_dir():
         files = _all_files(path)
+    elif not path.exists():
+        files = []
     else:
-        files = [] if not path.exists() else _indexed_files(path) if path.suffix == ".json" else [path]
+        files = _indexed_files(path) if path.suffix.lower() == ".json" else [path]
     if not files:
         advice = "Give a file, or a folder of them such as huggingface_hub.snapshot_download returns."
         raise refuse(f"There is no safetensors file at {str(path)!r}.", advice)

@@ -19,7 +19,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import attrs
-from torch.distributed.checkpoint import FileSystemReader, Metadata
+from torch.distributed.checkpoint import FileSystemReader, Metadata, TensorStorageMetadata
 
 from shardlang.errors import Source, refuse
 from shardlang.runtime.mesh import Mesh
@@ -132,9 +132,13 @@ def _inspect(path: pathlib.Path, files: slice = slice(None)) -> _Contents:
             return _Contents(metadata, f"{name} has only {size:,} of its {end:,} bytes")
     for key, entry in metadata.state_dict_metadata.items():
         # PyTorch would load the rest of such a tensor from nowhere, and say nothing.
-        if hasattr(entry, "chunks") and sum(math.prod(chunk.sizes) for chunk in entry.chunks) < math.prod(entry.size):
+        if isinstance(entry, TensorStorageMetadata) and _has_gaps(entry):
             return _Contents(metadata, f"it holds only some ranks' shards of {key}")
     return _Contents(metadata)
+
+
+def _has_gaps(tensor: TensorStorageMetadata) -> bool:
+    return sum(math.prod(chunk.sizes) for chunk in tensor.chunks) < math.prod(tensor.size)
 
 
 def _was_finished(path: pathlib.Path) -> bool:

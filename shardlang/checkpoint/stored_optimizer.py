@@ -87,7 +87,7 @@ class StoredOptimizer:
 
     def _flattened(self, part: str) -> dict[str, Path]:
         """The keys that `flatten_optimizer_state_dict` makes of "state" or "param_groups", with their true paths."""
-        start, paths = f"{self.prefix}{part}.", {}
+        start, paths = f"{self.prefix}{part}.", dict[str, Path]()
         for key in self.checkpoint.stored:
             words = key.removeprefix(start).split(".") if key.startswith(start) else []
             if ends := [n for n in range(1, len(words)) if ".".join(words[:n]) in self.first_names]:

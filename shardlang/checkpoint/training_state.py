@@ -48,7 +48,7 @@ class ModuleState:
 def save(module: ModuleState, folder: Path, optimizer: Optimizers, extra: Any, keep: int) -> str:
     """Writes a new checkpoint in `folder`, and returns its path."""
     # A rank with an empty shard cannot tell, so the ranks decide together.
-    on_every_rank(module.mesh, lambda: [require_filled(weight, name) for name, weight in module.weights.items()])
+    on_every_rank(module.mesh, lambda: _require_filled(module.weights))
     model = {name: storable(entry) for name, entry in {**module.weights, **module.extra_state}.items()}
     # A checkpoint stores a tuple as one object, whatever is inside it.
     saved = {"model": model, "random": distributed_checkpoint.random_state(module.mesh), "extra": (extra,)}
@@ -83,6 +83,11 @@ def load(module: ModuleState, folder: Path, optimizer: Optimizers) -> Any:
     if checkpoint.is_own:
         distributed_checkpoint.load_random_state(module.mesh, checkpoint.read_tree("random"))
     return extra
+
+
+def _require_filled(weights: Mapping[str, Any]) -> None:
+    for name, weight in weights.items():
+        require_filled(weight, name)
 
 
 def _listed(optimizer: Optimizers) -> list[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -63,7 +64,7 @@ def load_safetensors(
     mismatch = safetensors_loading.load(weights, path, getattr(module, "base_model_prefix", ""), strict, rename)
     missing = {id(weights[name]) for name in mismatch.missing_keys}
     # A state-dict hook may have given out copies, and a load hook may have work to do.
-    module.load_state_dict({name: w for name, w in weights.items() if id(w) not in missing}, strict=False)
+    _load_state_dict(module, {name: w for name, w in weights.items() if id(w) not in missing}, strict=False)
     return mismatch
 
 
@@ -83,7 +84,15 @@ def _module_state(module: Any, usage: str) -> ModuleState:
     # A wrapper's hooks change names in the state dict. Those are the ones to store, since they outlast the wrapper.
     params = {name: weight for name, weight in weights.items() if isinstance(weight, nn.Parameter)}
     params |= {name: p for name, p in module.named_parameters(remove_duplicate=False) if name not in params}
-    return ModuleState(mesh, weights, params, extra_state, module.load_state_dict)
+    return ModuleState(mesh, weights, params, extra_state, functools.partial(_load_state_dict, module))
+
+
+def _load_state_dict(module: nn.Module, entries: dict[str, Any], strict: bool = True) -> None:
+    # The module's own dict carries its submodules' versions, without which they take the entries for an old format.
+    state = module.state_dict(keep_vars=True)
+    state.clear()
+    state.update(entries)
+    module.load_state_dict(state, strict=strict)
 
 
 def _loadable(weights: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A parallel module resumes on another mesh, with any optimiser, as if one device had never stopped."""
 
 import collections
+import pathlib
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 import shardlang as sl
 from tests.modules.models import INPUTS, TENSOR_PARALLEL, build, gpt2, mlp
 from tests.reference import randn
+from tests.releases.v1 import write as released
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 TYPES = {"0.*": "<tp: S(0)>", "2.weight": "<tp: S(1)>"}
@@ -156,6 +158,18 @@ def test_a_parallel_module_and_a_sharded_module_read_each_others_checkpoints(tmp
         train(model, optimizers, 1)
         sl.save_checkpoint(tmp_path, model, optimizers[0], step + 1)
     torch.testing.assert_close(whole(model), one_device("AdamW", 4))
+
+
+@pytest.mark.cpu_only("the stored run drew its random numbers on the CPU")
+def test_a_parallel_module_resumes_a_run_of_the_first_release():
+    reference = released.Net()
+    torch.manual_seed(released.SEED)
+    released.train(reference, released.make_optimizer(reference), range(4))
+    model = sl.parallelize(released.Net(), fsdp="dp", mesh=sl.Mesh.simulated({"dp": 3}), rng="whole")
+    optimizer = torch.optim.AdamW(model.parameters())
+    extra = sl.load_checkpoint(pathlib.Path(released.__file__).parent / "stored" / "checkpoint_whole", model, optimizer)
+    released.train(model, optimizer, range(extra["step"], 4))
+    torch.testing.assert_close(whole(model), reference.state_dict())
 
 
 class Counting(nn.Tanh):

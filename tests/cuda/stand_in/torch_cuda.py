@@ -97,6 +97,14 @@ def install():
 
     _on_gpu_storages("resize_", resize)
     _on_gpu_storages("clone", lambda storage: _bytes_of(storage).clone().untyped_storage())
+
+    def copy(storage, source, non_blocking=False):
+        if storage.device == source.device:
+            return copy_on_one_device(storage, source, non_blocking=non_blocking)
+        _bytes_of(storage).copy_(_bytes_of(source))
+        return storage
+
+    copy_on_one_device, torch.UntypedStorage.copy_ = torch.UntypedStorage.copy_, copy
     # Loading moves each storage to the GPU that it was saved from.
     torch.serialization.register_package(
         0,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -23,6 +24,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch.utils import _pytree
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 _C: Any = torch._C
@@ -151,6 +153,27 @@ CONVERT = "_apply"
 """The method behind a module's `to`, `float`, `cuda` and their kin."""
 UNSAVED_BUFFERS = "_non_persistent_buffers_set"
 MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+# Global settings
+
+function_mode_count = _C._len_torch_function_stack
+_FLAG_GETTERS = (torch.get_num_threads, torch.is_anomaly_enabled)
+_FP32_SETTINGS = [("generic", "all"), *((b, op) for b in ("cuda", "mkldnn") for op in ("all", "matmul", "conv", "rnn"))]
+
+
+def default_device() -> torch.device | None:
+    """The device of `torch.set_default_device` or `with torch.device(...)`, if one is in force."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return next((mode.device for mode in reversed(modes) if isinstance(mode, DeviceContext)), None)
+
+
+def flag_readers(builtin: Any) -> list[Any]:
+    """Calls without arguments that give the settings which one of PyTorch's native functions reads, if any."""
+    if builtin is _C._get_fp32_precision_getter:
+        return [functools.partial(builtin, *setting) for setting in _FP32_SETTINGS]
+    is_getter = builtin.__name__.startswith("_get_") and vars(_C).get(builtin.__name__) is builtin
+    return [builtin] if is_getter or builtin in _FLAG_GETTERS else []
 
 
 # Modes and dispatch

@@ -1,10 +1,13 @@
-"""Walks nested arguments and results: tuples, lists, dicts, dataclasses and PyTorch's registered pytrees."""
+"""Walks nested arguments and results: tuples, lists, mappings, dataclasses and PyTorch's registered pytrees."""
 
 from __future__ import annotations
 
+import collections
 import copy
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import functools
+import types
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -12,6 +15,8 @@ import torch
 
 from shardlang import compat
 from shardlang.errors import refuse
+
+_SETTINGS = (int, float, str, bytes, type(None), torch.dtype, torch.device)
 
 
 @attrs.frozen
@@ -23,6 +28,8 @@ class Branch:
     rebuild: Callable[[list[Any]], Any]
     context: Hashable = None
     """What else tells two branches of one class apart."""
+    unkeyed: Sequence[str] = ()
+    """The attributes that are neither children nor part of the context, which a rebuilt branch shares."""
 
 
 def branch(node: Any) -> Branch | None:
@@ -43,8 +50,64 @@ def branch(node: Any) -> Branch | None:
         return Branch(names, children, lambda children: entry.unflatten_fn(children, context), repr(context))
     if dataclasses.is_dataclass(kind):
         fields = [field.name for field in dataclasses.fields(node) if hasattr(node, field.name)]
-        return Branch(fields, [getattr(node, f) for f in fields], lambda children: _copy(node, fields, children))
-    return None
+        children = [getattr(node, field) for field in fields]
+        return Branch(
+            fields, children, lambda children: _copy(node, fields, children), *_other_attributes(node, fields)
+        )
+    return _mapping_branch(node) if _is_mapping(kind) else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_mapping(kind: type) -> bool:
+    # A `Type` is a mapping too, from axes to placements.
+    return issubclass(kind, Mapping) and not kind.__module__.startswith("shardlang.")
+
+
+def _mapping_branch(node: Any) -> Branch | None:
+    """A subclass of dict, or a mapping that keeps its items in one, as `UserDict` and `BatchEncoding` do."""
+    kind, own = type(node), getattr(node, "__dict__", {})
+    keys = tuple(node)
+    if kind is types.MappingProxyType or kind is collections.ChainMap:
+        return Branch(keys, list(node.values()), lambda children: kind(dict(zip(keys, children))))
+    if isinstance(node, dict):
+        base: Any = next(b for b in (collections.OrderedDict, collections.defaultdict, dict) if isinstance(node, b))
+        keys, items = tuple(base.keys(node)), list(base.values(node))
+        # Some classes keep each item in an attribute too.
+        mirrored = [key for key, item in zip(keys, items) if key in own and own[key] is item]
+
+        def rebuild(children: list[Any]) -> Any:
+            new = base.__new__(kind)
+            for key, child in zip(keys, children):
+                base.__setitem__(new, key, child)
+            if base is collections.defaultdict:
+                base.default_factory.__set__(new, node.default_factory)
+            if own:
+                attributes = new if own is node else {**own, **{key: base.__getitem__(new, key) for key in mirrored}}
+                object.__setattr__(new, "__dict__", attributes)
+            return new
+
+        return Branch(keys, items, rebuild, *_other_attributes(node, mirrored))
+    store = next((name for name, value in own.items() if isinstance(value, dict) and tuple(value) == keys), None)
+    if store is None or (inner := branch(own[store])) is None:
+        return None
+
+    def around(children: list[Any]) -> Any:
+        new = object.__new__(kind)
+        vars(new).update(own, **{store: inner.rebuild(children)})
+        return new
+
+    return Branch(keys, inner.children, around, *_other_attributes(node, [store]))
+
+
+def _other_attributes(node: Any, children: Sequence[Any]) -> tuple[Hashable, Sequence[str]]:
+    """Of the attributes beside a node's children, the plain ones with their values, and the names of the rest."""
+    others = {name: value for name, value in getattr(node, "__dict__", {}).items() if name not in children}
+    plain = {name: repr(value) for name, value in others.items() if _is_setting(value)}
+    return tuple(plain.items()), [name for name in others if name not in plain]
+
+
+def _is_setting(value: Any) -> bool:
+    return isinstance(value, _SETTINGS) or (type(value) in (tuple, list) and all(map(_is_setting, value)))
 
 
 def _copy(node: Any, fields: Sequence[str], children: Sequence[Any]) -> Any:
@@ -70,6 +133,14 @@ def leaves(tree: Any) -> Iterator[Any]:
             yield from leaves(child)
 
 
+def branches(tree: Any) -> Iterator[tuple[Any, Branch]]:
+    """Each container in a tree, with its top level."""
+    if level := branch(tree):
+        yield tree, level
+        for child in level.children:
+            yield from branches(child)
+
+
 def map_with_prefix(function: Callable[[Any, Any, str], Any], tree: Any, prefix: Any, path: str) -> Any:
     """Maps `function(leaf, entry, path)`, where an entry of `prefix` covers every leaf beneath its place.
 
@@ -77,12 +148,14 @@ def map_with_prefix(function: Callable[[Any, Any, str], Any], tree: Any, prefix:
     """
     level, above = branch(tree), branch(prefix)
     if level is None:
+        if prefix is not None and isinstance(tree, Mapping) and any(map(torch.is_tensor, tree.values())):
+            raise refuse(f"{path} is a {type(tree).__name__}, whose tensors cannot be given types.", "Pass dict(...).")
         if above is not None and tree is not None:
             raise refuse(f"The types for {path} are a {type(prefix).__name__}, but {path} is a single value.")
         return function(tree, None if above else prefix, path)
     if above is None:
         entries = [prefix] * len(level.children)
-    elif isinstance(prefix, dict):
+    elif isinstance(prefix, Mapping):
         if unknown := [key for key in prefix if key not in level.keys]:
             raise refuse(f"The types for {path} name {unknown[0]!r}, but it has only {list(level.keys)[:20]}.")
         entries = [prefix.get(key) for key in level.keys]

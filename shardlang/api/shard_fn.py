@@ -42,6 +42,7 @@ class ShardFn:
         self._cache: dict[Any, list[CacheEntry]] = {}
         self._latest: CacheEntry | None = None
         self._traces = 0
+        self._warned_of: set[str] = set()
         self._lock = threading.Lock()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -105,6 +106,9 @@ class ShardFn:
             if (changed := entry.stale(tensors)) is None:
                 return entry
         entry = DTensorEntry(self._body, args, kwargs) if has_dtensors else CacheEntry(self._body, mesh, args, kwargs)
+        if unguarded := [state for state in entry.unguarded if state not in self._warned_of]:
+            self._warned_of.update(unguarded)
+            _warn_of_unguarded(entry.name, unguarded)
         if not runs:
             entry.rewind()
         with self._lock:
@@ -142,6 +146,15 @@ def _warn_of_retracing(before: CacheEntry, now: CacheEntry, changed: str | None)
     message = (
         f"{now.name}() has been traced {_TRACES_BEFORE_WARNING} times, because {cause} keeps changing. "
         "Pad shapes to a few sizes, and pass numbers that change as tensors."
+    )
+    source = Source.here()
+    warnings.warn_explicit(message, UserWarning, source.file, source.line)
+
+
+def _warn_of_unguarded(name: str, states: list[str]) -> None:
+    message = (
+        f"{name}() uses {'; and '.join(states)}. Later calls will not notice if that changes. "
+        "Read it outside the shard_fn, and pass in the numbers or a tensor."
     )
     source = Source.here()
     warnings.warn_explicit(message, UserWarning, source.file, source.line)
@@ -198,6 +211,6 @@ def shard_fn(  # type: ignore[misc]
 
 
 def builtin(function: Callable[..., Any], out_types: Any = None, keeps_pending: bool = False) -> ShardFn:
-    """One of shardlang's own functions as a `shard_fn`. Many shapes pass through it, so it never warns."""
+    """One of shardlang's own functions as a `shard_fn`. It has no guards, and never warns that it retraces."""
     signature = Signature.of(function, None, out_types, {})
     return ShardFn(Body(function, signature, Options(), builtin=True, keeps_pending=keeps_pending), warns=False)

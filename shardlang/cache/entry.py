@@ -8,14 +8,15 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import attrs
 import torch
 from torch.distributed.tensor import DTensor
 
 from shardlang import compat, trees
-from shardlang.cache import guards
 from shardlang.cache.compare_traces import check_traces
 from shardlang.cache.input_labels import input_labels
 from shardlang.cache.keys import leaf_key
+from shardlang.cache.snapshot import Snapshot
 from shardlang.cache.trace_call import RankTrace, Slot, name_arguments, trace_rank
 from shardlang.dtensor.importing import imported
 from shardlang.errors import Source, refuse
@@ -35,24 +36,45 @@ class CacheEntry:
         self.paths = [argument.path for argument in arguments]
         self.keys = {a.path: leaf_key(a.value) for a in arguments} | {path: leaf_key(s) for path, s in statics}
         """What the cache key says of each argument."""
-        watched = guards.Snapshot(body.function, statics)
-        self.rewind, random = watched.rewind, mesh.random
-        self._repeats = _repeats([a.value for a in arguments]) if watched.compares_identity else None
+        random, values = mesh.random, [argument.value for argument in arguments]
+        snapshot = None if body.builtin else Snapshot(body.function, statics, (args, kwargs))
+        observed = attrs.evolve(body, function=snapshot.observation.run) if snapshot else body
+        self._repeats: list[int] | None = None
         """For each tensor, the first place at which it was passed, if the function can tell."""
 
         def attempt(index: int) -> RankTrace:
-            watched.rewind()
-            return trace_rank(body, mesh, index, slots, arguments, self._repeats)
+            if snapshot is None:
+                return trace_rank(body, mesh, index, slots, arguments, None)
+            snapshot.rewind()
+            try:
+                return trace_rank(observed, mesh, index, slots, arguments, self._repeats)
+            finally:
+                snapshot.compare()
+
+        def learns_of_repeats() -> bool:
+            """Whether the function has turned out to use `is`, and one tensor was passed twice."""
+            if snapshot is None or self._repeats is not None or not snapshot.observation.compares_identity:
+                return False
+            self._repeats = _repeats(values)
+            return len(set(self._repeats)) < len(values)
 
         def trace(index: int) -> RankTrace:
-            return retry_as_compiling(functools.partial(attempt, index))
+            try:
+                traced = retry_as_compiling(functools.partial(attempt, index))
+            except Exception:
+                if not learns_of_repeats():
+                    raise
+            else:
+                if not learns_of_repeats():
+                    return traced
+            return trace(index)
 
         self.traces: list[RankTrace] = []
         """For each local rank. Ranks whose pieces have the same shapes share one."""
         grad_enabled, by_shapes = torch.is_grad_enabled(), dict[Any, list[RankTrace]]()
         with torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
             for index, coords in enumerate(self.backend.coords):
-                known = by_shapes.setdefault(_shapes([a.value for a in arguments], index), [])
+                known = by_shapes.setdefault(_shapes(values, index), [])
                 fitting = (
                     traced
                     for traced in known
@@ -61,17 +83,19 @@ class CacheEntry:
                 )
                 if (traced := next(fitting, None)) is None:
                     known.append(traced := trace(index))
-                    if index == 0:
-                        watched.check_pure(self.name, functools.partial(trace, 0))
+                    if index == 0 and snapshot:
+                        snapshot.check_pure(self.name, functools.partial(trace, 0))
                 self.traces.append(traced)
-        if draws(self.traces[0].graph) and (watched.seeds or mesh.random is not random):
+        if draws(self.traces[0].graph) and ((snapshot and snapshot.seeds()) or mesh.random is not random):
             what = f"{self.name}() seeds a generator, which would happen only once, when it is traced."
             raise refuse(what, "Call mesh.manual_seed(n) outside the shard_fn.", body.signature.source)
-        self.guards = guards.Guards(watched.guards)
-        self._advanced = next((guard.name for guard in watched.advanced()), None)
-        """Only tracing runs the function's Python, so a trace that advanced what it reads serves one call."""
         self.closed_over = list({id(t): t for traced in set(self.traces) for t in traced.closed_over}.values())
         self._closed_over_keys = [leaf_key(tensor) for tensor in self.closed_over]
+        self.guards = snapshot and snapshot.guards(self.closed_over)
+        self.unguarded = snapshot.unguarded() if snapshot else []
+        self._advanced = snapshot.advanced() if snapshot else []
+        self._single_use = snapshot and snapshot.single_use()
+        """Only tracing runs the function's Python, so a trace that advanced what it reads serves one call."""
         first = self.traces[0]
         if len(set(self.traces)) > 1:
             check_traces(self.name, self.backend.shape, self.traces)
@@ -114,7 +138,12 @@ class CacheEntry:
             return "which of its arguments are one tensor"
         if self.closed_over and [leaf_key(tensor) for tensor in self.closed_over] != self._closed_over_keys:
             return "a tensor from outside the function"
-        return self._advanced or self.guards.broken()
+        return self._single_use or (self.guards and self.guards.broken())
+
+    def rewind(self) -> None:
+        """Undoes what tracing did to the state that the function reads, since a plan is no call."""
+        for guard in self._advanced:
+            guard.restore()
 
     def run(self, mesh: Mesh, tensors: list[Any]) -> Any:
         if compat.functorch_is_active():

@@ -1,102 +1,268 @@
-"""Checks the guards of a trace, so that a change to what it read causes a new trace, and an impure one is refused."""
+"""The kinds of guard, each of which remembers one piece of Python state, and the check of them in a cached call."""
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import itertools
 import operator
-import pickle
+import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import attrs
+import numpy
 import torch
 
-from shardlang import trees
-from shardlang.cache.guard_discovery import Guard, GuardCollector
-from shardlang.errors import ShardTypeError, refuse
-from shardlang.tracing.tracer import Tracer
+MISSING: Any = object()
+PLAIN = (int, float, complex, str, bytes, type(None), range, torch.dtype, torch.device, numpy.generic)
+"""Immutable types, whose values are compared rather than their identities."""
 
 
-def _last_name(path: str) -> str:
-    return path.rpartition(".")[2]
+def same(a: Any, b: Any) -> bool:
+    """Whether no program could tell two values apart, short of `is`."""
+    if a is b or type(a) is not type(b):
+        return a is b
+    if isinstance(a, tuple):
+        return len(a) == len(b) and all(map(same, a, b))
+    if isinstance(a, bytes | str | types.MethodType | types.BuiltinMethodType):
+        return a == b
+    return isinstance(a, PLAIN) and (a == b or a != a) and repr(a) == repr(b)
 
 
-def _holds_tracer(guard: Guard) -> bool:
-    return any(isinstance(leaf, Tracer) for leaf in trees.leaves(guard.read()))
+@attrs.define(eq=False)
+class Guard:
+    name: str
+    """How the user would write the state, such as `config.scale`."""
+    value: Any
+    is_read: bool
+    """Whether the function may read the state, rather than only record in it."""
+
+    def now(self) -> Any:
+        """The state's present value, for the kinds that remember one."""
+        return None
+
+    def holds(self) -> bool:
+        return same(self.now(), self.value)
+
+    def restore(self) -> None:
+        """Puts the remembered value back, if the state can be written."""
 
 
-class Snapshot:
-    """All that a function and its static arguments reach, as it is before the function is traced."""
+@attrs.define(eq=False)
+class EntryGuard(Guard):
+    """One entry of a dict, or its absence: a global, or an attribute of an instance, a class or a module."""
 
-    def __init__(self, function: Any, statics: Iterable[tuple[str, Any]]) -> None:
-        collector = GuardCollector()
-        collector.run(function, statics)
-        self.guards, self._generators = collector.guards, collector.generators
-        self.compares_identity = collector.compares_identity
-        self._read = [guard for guard in collector.guards if _last_name(guard.name) in collector.read]
-        self._consumed = [name for name in collector.iterators if _last_name(name) in collector.advanced]
-        reaches_generator = "default_generator" in collector.names or id(torch.default_generator) in collector.seen
-        self.seeds = reaches_generator and not collector.names.isdisjoint(("manual_seed", "seed", "set_state"))
-        """Whether it seeds PyTorch's generator by that object's own method, which cannot be intercepted."""
+    table: dict[Any, Any]
+    key: Any
+    owner: type | None = None
+    """The class whose dict the table is."""
 
-    def advanced(self) -> list[Guard]:
-        """The state that the function both reads and has changed, such as a step count that scales its result."""
-        return [guard for guard in self._read if not guard.holds() and not _holds_tracer(guard)]
+    def now(self) -> Any:
+        return dict.get(self.table, self.key, MISSING)
 
-    def rewind(self) -> None:
-        """Puts that state back, since one call may be traced several times, and a plan is no call."""
-        for guard in self.advanced():
-            guard.write(guard.value)
+    def restore(self) -> None:
+        if self.owner is not None:
+            _assign(self.owner, self.key, self.value)
+        elif self.value is MISSING:
+            self.table.pop(self.key, None)
+        else:
+            self.table[self.key] = self.value
 
-    def check_pure(self, name: str, trace_again: Callable[[], Any]) -> None:
-        """Refuses a function whose trace drew a random number in Python, or stored a tensor for its next call."""
-        for subject, generator, state in self._generators:
-            if pickle.dumps(generator) != state:
-                advice = "Use PyTorch's random ops, or draw outside and pass the number in."
-                raise refuse(f"{name}() draws from {subject}, which would happen only once, when it is traced.", advice)
-        if self._consumed:
-            what = f"{name}() calls next({self._consumed[0]}), which would happen only once, when it is traced."
-            raise refuse(what, "Take the item outside, and pass it in.")
-        changed = [guard for guard in self.guards if not guard.holds()]
-        stores = [guard for guard in changed if _holds_tracer(guard)]
-        if not stores:
-            return
-        try:
-            trace_again()
-        except ShardTypeError:
-            for guard in changed:
-                guard.write(guard.value)
-            raise refuse(
-                f"{name}() stores a tensor in {stores[0].name}, which its next call would read.",
-                "A shard_fn is pure: take it as an argument, and return the new value. "
-                "Under shard_module, keep it in a buffer.",
-            ) from None
+
+@attrs.define(eq=False)
+class AttributeGuard(Guard):
+    """An attribute that is in no dict: a slot, a cell's contents, or a function's code."""
+
+    holder: Any
+    attribute: str
+
+    def now(self) -> Any:
+        return read_attribute(self.holder, self.attribute)
+
+    def restore(self) -> None:
+        _assign(self.holder, self.attribute, self.value)
+
+
+@attrs.define(eq=False)
+class InstanceGuard(Guard):
+    """That an object keeps its class, which is `value`, and its `__dict__`. A thread-local has one for each thread."""
+
+    holder: Any
+    table: dict[str, Any]
+
+    def holds(self) -> bool:
+        return type(self.holder) is self.value and self.holder.__dict__ is self.table
+
+
+@attrs.define(eq=False)
+class CallGuard(Guard):
+    """The result of a call without arguments, such as a context variable's value or an array's bytes."""
+
+    read: Callable[[], Any]
+    write: Callable[[Any], Any] | None = None
+
+    def now(self) -> Any:
+        return self.read()
+
+    def restore(self) -> None:
+        if self.write is not None:
+            self.write(self.value)
+
+
+@attrs.define(eq=False)
+class ContentsGuard(Guard):
+    """All the items of a list, set or deque, or the keys and then the values of a dict."""
+
+    container: Any
+
+    def now(self) -> tuple[Any, ...]:
+        return contents(self.container)
+
+    def restore(self) -> None:
+        base = builtin_base(type(self.container))
+        base.clear(self.container)
+        if issubclass(base, dict):
+            for key, value in zip(self.value, self.value[len(self.value) // 2 :]):
+                base.__setitem__(self.container, key, value)
+        else:
+            (base.update if base is set else base.extend)(self.container, self.value)
+
+
+@attrs.define(eq=False)
+class ParametersGuard(Guard):
+    """A module's parameters, by `id`. Those that the trace used are its inputs, so their `id` is never reused."""
+
+    container: dict[str, Any]
+    names: tuple[str, ...]
+
+    def holds(self) -> bool:
+        return list(map(id, contents(self.container))) == self.value
+
+
+@attrs.define(eq=False)
+class NewAttributeGuard(Guard):
+    """That an object gains no attribute which the function looked for. `value` is the names that it had."""
+
+    table: dict[Any, Any]
+    matters: Callable[[Any], bool]
+
+    def added(self) -> list[Any]:
+        return [key for key in self.table.keys() - self.value if self.matters(key)]
+
+    def holds(self) -> bool:
+        return not self.added()
+
+
+def read_attribute(holder: Any, attribute: str) -> Any:
+    try:
+        return getattr(holder, attribute)
+    except (AttributeError, ValueError):  # An empty cell raises ValueError.
+        return MISSING
+
+
+def _assign(holder: Any, attribute: str, value: Any) -> None:
+    with contextlib.suppress(AttributeError):
+        if value is MISSING:
+            delattr(holder, attribute)
+        else:
+            setattr(holder, attribute, value)
+
+
+CONTAINERS = (collections.OrderedDict, dict, list, set, collections.deque, tuple, frozenset)
+
+
+def builtin_base(kind: type) -> Any:
+    """The built-in container that a class derives from, whose methods run none of the user's code."""
+    return next(base for base in CONTAINERS if issubclass(kind, base))
+
+
+def contents(container: Any) -> tuple[Any, ...]:
+    base = builtin_base(type(container))
+    items = tuple(base.__iter__(container))
+    return items + tuple(base.values(container)) if issubclass(base, dict) else items
 
 
 class Guards:
-    """Checks many guards at once. Those that the traced function changed itself are dropped."""
+    """The guards of one cache entry, laid out so that checking them all makes few Python calls."""
 
     def __init__(self, guards: Iterable[Guard]) -> None:
-        self.guards = [guard for guard in guards if guard.holds()]
-        self._reads = [guard.read for guard in self.guards if guard.container is None]
-        self._containers = [guard.container for guard in self.guards if guard.container is not None]
-        self._filled = [container for container in self._containers if container]
-        self._filled += [container.values() for container in self._filled if isinstance(container, dict)]
-        self._sizes, self._objects = self._now()
+        self.guards = list(guards)
+        self._last_broken: list[Guard] = []
+        self._lay_out()
 
-    def _now(self) -> tuple[list[int], list[Any]]:
-        objects = [read() for read in self._reads]
-        objects += itertools.chain.from_iterable(self._filled)
-        return list(map(len, self._containers)), objects
+    def _lay_out(self) -> None:
+        entries, absent, attributes, tables, empty, filled, others = [], [], [], [], [], [], []
+        instances, parameters, ids = [], [], []
+        for guard in self.guards:
+            if type(guard) is EntryGuard and type(guard.table) is dict:
+                if (now := guard.now()) is MISSING:
+                    absent.append((guard.table, guard.key))
+                else:
+                    entries.append((guard.table, guard.key, now))
+            elif type(guard) is AttributeGuard and (now := guard.now()) is guard.now() and now is not MISSING:
+                attributes.append((guard.holder, guard.attribute, now))
+            elif type(guard) is InstanceGuard:
+                instances.append((guard.holder, guard.value, guard.table))
+            elif type(guard) is NewAttributeGuard:
+                if guard.table:
+                    tables.append((guard.table, len(guard.table), next(reversed(guard.table))))
+                else:
+                    empty.append(guard.table)
+            elif type(guard) is ContentsGuard and type(guard.container) in CONTAINERS:
+                (filled if guard.container else empty).append(guard.container)
+            elif type(guard) is ParametersGuard:
+                parameters += [guard.container, guard.container.values()]
+                ids += guard.value
+            else:
+                others.append(guard)
+        views = filled + [container.values() for container in filled if isinstance(container, dict)]
+        containers = (filled, list(map(len, filled)), views, list(itertools.chain(*views))) if filled else None
+        # One assignment, since another thread may be checking.
+        self._layout = entries, absent, attributes, instances, tables, empty, containers, parameters, ids, others
+
+    def _untouched(self) -> bool:
+        entries, absent, attributes, instances, tables, empty, containers, parameters, ids, others = self._layout
+        try:
+            for table, key, value in entries:
+                if table[key] is not value:
+                    return False
+            for holder, attribute, value in attributes:
+                if getattr(holder, attribute) is not value:
+                    return False
+            for holder, kind, table in instances:
+                if type(holder) is not kind or holder.__dict__ is not table:
+                    return False
+            # A dict keeps its order, so a key that takes the place of another shows at the end.
+            for table, size, last in tables:
+                if len(table) != size or next(reversed(table)) is not last:
+                    return False
+        except (KeyError, AttributeError, ValueError):
+            return False
+        for table, key in absent:
+            if key in table:
+                return False
+        if containers:
+            filled, sizes, views, items = containers
+            if list(map(len, filled)) != sizes or not all(map(operator.is_, itertools.chain(*views), items)):
+                return False
+        if ids and list(map(id, itertools.chain(*parameters))) != ids:
+            return False
+        for guard in others:
+            if not guard.holds():
+                return False
+        return not (empty and any(empty))
 
     def broken(self) -> str | None:
-        """The name of something that has changed."""
-        if not self.guards:
+        """The name of some state that has changed, or None."""
+        if self._untouched():
             return None
-        sizes, objects = self._now()
-        if sizes == self._sizes and all(map(operator.is_, objects, self._objects)):
-            return None
-        name = next((guard.name for guard in self.guards if not guard.holds()), None)
-        if name is None:
-            # Equal numbers or strings have taken the place of the old ones.
-            self._objects = objects
-        return name
+        # Calls that alternate between two traces, as training and evaluation do, find the same guard broken.
+        for guard in itertools.chain(self._last_broken, self.guards):
+            if not guard.holds():
+                self._last_broken = [guard]
+                added = guard.added() if isinstance(guard, NewAttributeGuard) else ()
+                return ".".join([guard.name, *map(str, added[:1])])
+        # Equal numbers have taken the place of the old ones, or an object has a new attribute that is not read.
+        self._lay_out()
+        return None

@@ -85,4 +85,5 @@ def ambient() -> Hashable:
     autocast = compat.any_autocast() and tuple(
         torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in ("cpu", "cuda")
     )
-    return torch.is_grad_enabled(), autocast, torch.get_default_dtype(), len(REGISTERED)
+    device = compat.default_device() if compat.function_mode_count() else None
+    return torch.is_grad_enabled(), autocast, torch.get_default_dtype(), device, len(REGISTERED)

@@ -22,6 +22,7 @@ from shardlang.modules.weights import named_tensors
 from shardlang.runtime.weight import Weight
 from shardlang.signatures.body import verbatim
 from shardlang.tracing.builder import Trace, active
+from shardlang.tracing.call_hook import observed
 from shardlang.tracing.functionalize import write
 from shardlang.tracing.lifting import lift
 from shardlang.tracing.retyping import enforce
@@ -106,11 +107,11 @@ class Forward:
         own, name = self.boundaries.get(""), type(self.module).__name__
         with _swapping, self._weights_swapped(trace, seen), self._boundaries_hooked(trace), _conversions_caught(trace):
             if own is None or call is self.module:
-                return call(*args, **kwargs)
+                return observed(call, *args, **kwargs)
             # `forward` by itself runs no hooks.
             if own.entering:
                 args, kwargs = _type_first_tensor(trace, (args, kwargs), own.entering, f"the input of {name}", True)
-            result = call(*args, **kwargs)
+            result = observed(call, *args, **kwargs)
             return (
                 _type_first_tensor(trace, result, own.leaving, f"the output of {name}", False)
                 if own.leaving

@@ -26,6 +26,7 @@ from shardlang.modules.settings import Settings
 from shardlang.runtime.sharded import Sharded
 from shardlang.runtime.spec import Spec
 from shardlang.tracing.builder import Trace, active
+from shardlang.tracing.call_hook import unobserved
 from shardlang.tracing.tracer import Tracer
 
 
@@ -153,6 +154,7 @@ def _typed_where_it_fits(trace: Trace, x: Any, wanted: Any, name: str) -> Any:
 def _as_shard_fn(traced: TracedCall, describe: Callable[[], Forward], forward: Callable[..., Any]) -> ShardFn:
     settings = traced.settings
 
+    @unobserved
     def run(inputs: dict[str, Any], by_position: Any, by_name: Any, module: nn.Module, call: Any, keep: bool) -> Any:
         # `module` and `call` are arguments so that the guards watch them.
         trace, objects = active.trace, Objects()

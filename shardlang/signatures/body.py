@@ -15,6 +15,7 @@ from shardlang.graph.tuning import Tuning
 from shardlang.language.types import Type
 from shardlang.signatures.signature import Signature
 from shardlang.tracing.builder import Options, Trace
+from shardlang.tracing.call_hook import observed, unobserved
 from shardlang.tracing.lifting import lift
 from shardlang.tracing.retyping import enforce
 
@@ -43,6 +44,7 @@ class Body:
     keeps_pending: bool = False
     """Whether a result that is `P` stays so, although the signature does not say it."""
 
+    @unobserved
     def enter(self, trace: Trace, args: Any, kwargs: Any) -> Any:
         """Inlines a call of the function into `trace`. Arguments may be tracers, or real tensors."""
         name, call_site = self.signature.name, Source.here()
@@ -69,7 +71,7 @@ class Body:
         try:
             bound = self.signature.bind(args, kwargs, argument)
             containers = [(path, *found) for path, value in bound.arguments.items() for found in _containers(value)]
-            returned = self.function(*bound.args, **bound.kwargs)
+            returned = observed(self.function, *bound.args, **bound.kwargs)
             self._check_unchanged(containers, returned)
             return trees.map_with_prefix(result, returned, self.signature.result, "result")
         finally:

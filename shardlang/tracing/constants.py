@@ -15,6 +15,7 @@ import torch
 from shardlang import compat
 from shardlang.graph.nodes import Value, map_args
 from shardlang.rules.table import ops_named
+from shardlang.tracing.call_hook import unobserved
 
 _READ_NOTHING = frozenset(ops_named("zeros_like ones_like full_like new_zeros new_ones new_full fill zero"))
 
@@ -107,6 +108,7 @@ class Constants:
                 known.update({output: tensor.to(output.dtype) for output, tensor in results})
         return known[value]
 
+    @unobserved
     def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Calls a function on the real values of its tensor arguments, which are all constants."""
         args, kwargs = with_leaves(_value, args, kwargs)

@@ -17,6 +17,7 @@ from shardlang.rules.factoring import named
 from shardlang.rules.table import RULES, look_up
 from shardlang.tracing.apply import apply
 from shardlang.tracing.builder import Trace
+from shardlang.tracing.call_hook import unobserved
 from shardlang.tracing.constants import tensors_in, with_leaves
 from shardlang.tracing.custom_op_shapes import LocalShapes
 from shardlang.tracing.custom_ops import CustomOpCall, Output, autocasting
@@ -244,6 +245,7 @@ def _from_real_tensors(trace: Trace, custom: CustomOpCall, given: Any, operands:
     )
 
 
+@unobserved
 def apply_custom(trace: Trace, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """The results of an `autograd.Function` or of a custom op."""
     autocast = dict(trace.autocast) if trace.depth == 1 else {}

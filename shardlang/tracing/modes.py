@@ -15,6 +15,7 @@ from shardlang.graph.nodes import map_args
 from shardlang.rules.table import REWRITES, RULES, STAND_INS, aten
 from shardlang.tracing.apply import apply
 from shardlang.tracing.builder import Trace, active
+from shardlang.tracing.call_hook import unobserved
 from shardlang.tracing.constants import tensors_in
 from shardlang.tracing.custom_op_probing import apply_custom
 from shardlang.tracing.functionalize import mutate, raw_data, written
@@ -51,6 +52,7 @@ class _FunctionMode(TorchFunctionMode):
         super().__init__()
         self.trace = trace
 
+    @unobserved
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         trace, kwargs = self.trace, kwargs or {}
         if function in _UNTRACEABLE:
@@ -65,6 +67,8 @@ class _FunctionMode(TorchFunctionMode):
             return lift(trace, args[0]).read(lambda tensor: _read_only(function(tensor, *args[1:], **kwargs)), what)
         if function in _SHARES_DATA:
             raise needs_data(f"{function.__name__}()")
+        if function == _Tensor.requires_grad.__get__ and isinstance(args[0], Tracer):
+            return args[0].requires_grad
         if function in _SETS_FLAG:
             return lift(trace, args[0]).requires_grad_(*args[1:], **kwargs)
         if function == _Tensor.data.__get__:
@@ -104,6 +108,7 @@ class _DispatchMode(compat.DispatchMode):
         super().__init__()
         self.trace = trace
 
+    @unobserved
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         trace, kwargs = self.trace, kwargs or {}
         if not isinstance(op, compat.OpOverload):

@@ -11,6 +11,7 @@ from shardlang.language.layout import Layout, resolve
 from shardlang.language.types import Type
 from shardlang.language.varying import varying_advice
 from shardlang.tracing.builder import Trace
+from shardlang.tracing.call_hook import unobserved
 from shardlang.tracing.tracer import Tracer, View
 
 
@@ -19,6 +20,7 @@ def note_axes(trace: Trace, wanted: Type) -> None:
         trace.named_axes.setdefault(trace.mesh.find(name) or name, set()).add(placement.kind)
 
 
+@unobserved
 def enforce(trace: Trace, x: Tracer, wanted: Type, subject: str, mismatch: str, parameter: bool = False) -> Tracer:
     """Reshards `x` to the type `wanted`.
 

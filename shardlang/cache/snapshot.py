@@ -1,0 +1,123 @@
+"""What a function did to the Python state around it while it was traced, and the guards that follow from that."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from shardlang import compat, trees
+from shardlang.cache.guards import (
+    ContentsGuard,
+    EntryGuard,
+    Guard,
+    Guards,
+    ParametersGuard,
+    contents,
+    same,
+)
+from shardlang.cache.observation import Observation
+from shardlang.cache.outside_state import position
+from shardlang.errors import ShardTypeError, refuse
+from shardlang.tracing.tracer import Tracer
+
+
+class Snapshot:
+    """The state that a function reaches, as it was before the first of a call's traces."""
+
+    def __init__(self, function: Any, statics: Iterable[tuple[str, Any]], arguments: Any) -> None:
+        containers = [
+            (node, level) for node, level in trees.branches(arguments) if type(node) not in (tuple, list, dict)
+        ]
+        classes = [(type(node).__name__, type(node)) for node, _ in containers]
+        self._unkeyed = {name: type(node).__name__ for node, level in containers for name in level.unkeyed}
+        self.observation = Observation(function, [*statics, *classes])
+        self._state = self.observation.state
+        self._guards: list[Guard] = []
+        self._changed: list[Guard] = []
+
+    def compare(self) -> None:
+        """Finds what has changed. It is called after each trace."""
+        self._guards = list(self._state.all_guards())
+        self._changed = [guard for guard in self._guards if not guard.holds()]
+
+    def advanced(self) -> list[Guard]:
+        """The state that the function both reads and has changed, such as a step count that scales its result."""
+        return [guard for guard in self._changed if guard.is_read and not _holds_tracer(guard)]
+
+    def rewind(self) -> None:
+        """Puts that state back, since one call may be traced several times."""
+        for guard in self.advanced():
+            guard.restore()
+
+    def single_use(self) -> str | None:
+        """The state, if any, that keeps the trace from serving a second call."""
+        unkeyed = [f"{kind}.{name}" for name, kind in self._unkeyed.items() if name in self.observation.names]
+        return next(iter([guard.name for guard in self.advanced()] + unkeyed), self.observation.single_use)
+
+    def seeds(self) -> bool:
+        """Whether the function seeds PyTorch's generator by that object's own method, which cannot be intercepted."""
+        reaches_generator = id(torch.default_generator) in self._state.reached
+        return reaches_generator and not self.observation.names.isdisjoint(("manual_seed", "seed", "set_state"))
+
+    def unguarded(self) -> list[str]:
+        """The mutable state that the function reached and no guard covers."""
+        files = [f"the file {name}" for name in self._state.files_read(self.observation.names)]
+        return list(dict.fromkeys([*self._state.unguarded, *files]))
+
+    def check_pure(self, name: str, trace_again: Callable[[], Any]) -> None:
+        """Refuses a function whose trace drew a random number in Python, or stored a tensor for its next call."""
+        for subject, generator, state in self._state.generators:
+            if pickle.dumps(generator) != state:
+                advice = "Use PyTorch's random ops, or draw outside and pass the number in."
+                raise refuse(f"{name}() draws from {subject}, which would happen only once, when it is traced.", advice)
+        for subject, iterator, before in self._state.iterators:
+            if subject.rpartition(".")[2] in self.observation.given_to_next or position(iterator) != before:
+                what = f"{name}() calls next({subject}), which would happen only once, when it is traced."
+                raise refuse(what, "Take the item outside, and pass it in.")
+        changed = self._changed
+        stores = [guard for guard in changed if _holds_tracer(guard)]
+        if not stores:
+            return
+        try:
+            trace_again()
+        except ShardTypeError:
+            for guard in changed:
+                guard.restore()
+            raise refuse(
+                f"{name}() stores a tensor in {stores[0].name}, which its next call would read.",
+                "A shard_fn is pure: take it as an argument, and return the new value. "
+                "Under shard_module, keep it in a buffer.",
+            ) from None
+
+    def guards(self, inputs: Sequence[Any]) -> Guards:
+        """The guards for later calls. `inputs` are the closed-over tensors, which the cache entry checks itself."""
+        changed = set(self._changed)
+        kept = [_without_parameters(guard) for guard in self._guards if guard not in changed]
+        parts = [part for guard in self._changed for part in _unchanged_parts(guard)]
+        return Guards([*kept, *parts, *self._state.later_guards({id(tensor) for tensor in inputs})])
+
+
+def _holds_tracer(guard: Guard) -> bool:
+    return any(isinstance(leaf, Tracer) for leaf in trees.leaves(guard.now()))
+
+
+def _without_parameters(guard: Guard) -> Guard:
+    """A guard must not keep a module's old parameters in memory."""
+    is_table = guard.name.endswith(f".{compat.PARAMETERS}")
+    if is_table and isinstance(guard, ContentsGuard) and type(guard.container) is dict and guard.container:
+        return ParametersGuard(guard.name, list(map(id, guard.value)), False, guard.container, tuple(guard.container))
+    return guard
+
+
+def _unchanged_parts(guard: Guard) -> Iterator[Guard]:
+    """What is still to be guarded in a container that the function both reads and stores in."""
+    if isinstance(guard, ContentsGuard) and guard.is_read:
+        if isinstance(guard.container, dict):
+            for key, value in zip(guard.value, guard.value[len(guard.value) // 2 :]):
+                if same(dict.get(guard.container, key), value):
+                    yield EntryGuard(f"{guard.name}[{key!r}]", value, True, guard.container, key)
+        else:
+            yield ContentsGuard(guard.name, contents(guard.container), True, guard.container)

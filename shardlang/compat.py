@@ -416,6 +416,8 @@ def dtensor_maker(device_mesh: DeviceMesh, placements: Any, like: torch.Tensor) 
 
 # The compiler
 
+COMPILER_MODULES = ("torch._dynamo.convert_frame", "torch._higher_order_ops")
+
 
 def stance_class() -> Any:
     """The class of the compiler's process-wide stance, or None while no function can be under `torch.compile`."""

@@ -70,7 +70,8 @@ class Observation:
         self._uncertain: dict[types.FrameType, _Function] = {}
         """The running frames that look up unknown names on unknown objects."""
         self._imports: list[tuple[str, int, str]] = []
-        self._importing: types.FrameType | None = None
+        self._skipped: types.FrameType | None = None
+        """The frame of an import or a compilation that is under way. What runs within it is not observed."""
         self._heard = False
         for name, value in (("the function", function), ("Tensor", torch.Tensor), *statics):
             self.state.reach(name, value)
@@ -83,7 +84,7 @@ class Observation:
                 return self._function(*args, **kwargs)
         finally:
             self._uncertain.clear()
-            self._importing = None
+            self._skipped = None
             # Python calls no hook from inside another, as at a debugger's prompt.
             if hook.lost or not self._heard:
                 self.single_use = "the profiler or debugger"
@@ -93,9 +94,9 @@ class Observation:
                     self.single_use = space.label(changed[0])
 
     def _listen(self, frame: types.FrameType, event: str, argument: Any) -> None:
-        if self._importing is not None:
-            if event == "return" and frame is self._importing:
-                self._importing = None
+        if self._skipped is not None:
+            if event == "return" and frame is self._skipped:
+                self._skipped = None
                 self._reach_imports()
         elif event == "call":
             self._heard = True
@@ -118,8 +119,9 @@ class Observation:
     def _first_call(self, frame: types.FrameType) -> _Function | None:
         code, module = frame.f_code, frame.f_globals.get("__name__")
         package = str(module).partition(".")[0]
-        if code.co_name == "_find_and_load" and "importlib" in str(module):
-            self._importing = frame
+        is_import = code.co_name == "_find_and_load" and "importlib" in str(module)
+        if is_import or str(module).startswith(compat.COMPILER_MODULES):
+            self._skipped = frame
             return None
         if package == "os" and frame.f_locals.get("self") is _ENVIRONMENT:
             self._read_environment(frame)

@@ -227,7 +227,9 @@ class OutsideState:
         """The guards whose values are taken once tracing is over."""
         for space in self.namespaces.values():
             if space.table is not _NO_DICT:
-                matters = functools.partial(_matters, space.table, space.used, self._anywhere, space.is_whole)
+                # Libraries mark a module with a new attribute when they rework it, as when they merge an adapter.
+                any_name = space.is_whole or isinstance(space.holder, torch.nn.Module)
+                matters = functools.partial(_matters, space.table, space.used, self._anywhere, any_name)
                 yield NewAttributeGuard(space.name, frozenset(space.table), False, space.table, matters)
         for value, _ in self.reached.values():
             for read in compat.flag_readers(value) if type(value) is types.BuiltinFunctionType else ():

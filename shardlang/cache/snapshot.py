@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -27,12 +27,13 @@ from shardlang.tracing.tracer import Tracer
 class Snapshot:
     """The state that a function reaches, as it was before the first of a call's traces."""
 
-    def __init__(self, function: Any, statics: Iterable[tuple[str, Any]], arguments: Any) -> None:
+    def __init__(self, function: Any, statics: Sequence[tuple[str, Any]], arguments: Any) -> None:
         containers = [
             (node, level) for node, level in trees.branches(arguments) if type(node) not in (tuple, list, dict)
         ]
         classes = [(type(node).__name__, type(node)) for node, _ in containers]
         self._unkeyed = {name: type(node).__name__ for node, level in containers for name in level.unkeyed}
+        self._statics = {id(value) for _, value in statics}
         self.observation = Observation(function, [*statics, *classes])
         self._state = self.observation.state
         self._guards: list[Guard] = []
@@ -55,7 +56,8 @@ class Snapshot:
     def single_use(self) -> str | None:
         """The state, if any, that keeps the trace from serving a second call."""
         unkeyed = [f"{kind}.{name}" for name, kind in self._unkeyed.items() if name in self.observation.names]
-        return next(iter([guard.name for guard in self.advanced()] + unkeyed), self.observation.single_use)
+        iterators = [name for name, iterator, _ in self._state.iterators if id(iterator) in self._statics]
+        return next(iter([guard.name for guard in self.advanced()] + unkeyed + iterators), self.observation.single_use)
 
     def seeds(self) -> bool:
         """Whether the function seeds PyTorch's generator by that object's own method, which cannot be intercepted."""
@@ -74,7 +76,8 @@ class Snapshot:
                 advice = "Use PyTorch's random ops, or draw outside and pass the number in."
                 raise refuse(f"{name}() draws from {subject}, which would happen only once, when it is traced.", advice)
         for subject, iterator, before in self._state.iterators:
-            if subject.rpartition(".")[2] in self.observation.given_to_next or position(iterator) != before:
+            has_moved = id(iterator) not in self._statics and position(iterator) != before
+            if has_moved or subject.rpartition(".")[2] in self.observation.given_to_next:
                 what = f"{name}() calls next({subject}), which would happen only once, when it is traced."
                 raise refuse(what, "Take the item outside, and pass it in.")
         changed = self._changed

@@ -108,7 +108,6 @@ class _DispatchMode(compat.DispatchMode):
         super().__init__()
         self.trace = trace
 
-    @unobserved
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         trace, kwargs = self.trace, kwargs or {}
         if not isinstance(op, compat.OpOverload):

@@ -1,4 +1,4 @@
-"""Kinds of change between two calls. Each row is a module's source, a factor that the function computes, and the change.
+"""Kinds of change between two calls. A row is a module's source, a factor that the function computes, and the change.
 
 The function is `lambda x: x * (factor)`. `library(name, source)` makes another module, and `later` undoes a change to
 the process's own state.
@@ -270,7 +270,8 @@ ATTRIBUTES = {
     "reduce with getattr": ("b = Box(a=Box(k=2))", "functools.reduce(getattr, 'a.k'.split('.'), b)", "b.a.k = 3"),
     "a format string": ("b = Box(k=2)", "int('{0.k}'.format(b))", "b.k = 3"),
     "a dotted path": (
-        "b = Box(a=Box(c=Box(k=2)))\ndef f(at, path):\n    for name in path.split('.'): at = getattr(at, name)\n    return at",
+        "b = Box(a=Box(c=Box(k=2)))\ndef f(at, path):\n"
+        "    for name in path.split('.'): at = getattr(at, name)\n    return at",
         "f(b, 'a.c.k')",
         "b.a.c.k = 3",
     ),
@@ -460,7 +461,7 @@ UNREAD = {
     "a helper that did not run": ("K = 2\ndef f(): return K", "2 if len(x) else f()", "K = 3"),
     "another variable of the environment": ("", "int(os.getenv('SCALE', 2))", "later.setenv('OTHER', '3')"),
     "another entry of a cache": ("f = functools.lru_cache(lambda k: k)", "f(2)", "f(3)"),
-    "a module's log": (net("return self.fc(x)") + "\nm.losses = []", "m(x)", "m.losses.append(1); m.step = 1"),
+    "a module's log": (net("return self.fc(x)") + "\nm.losses, m.step = [], 0", "m(x)", "m.losses.append(1); m.step = 1"),
     "a logger": (
         "import logging; log = logging.getLogger('a')",
         "log.debug('') or 2",

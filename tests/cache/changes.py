@@ -290,7 +290,7 @@ CONTAINERS = {
     "an empty list": ("a = []", "1 + len(a)", "a.append(2)"),
     "a list's order": ("a = [2, 3]", "a[0]", "a.reverse()"),
     "a list in a tuple": ("a = ([2],)", "a[0][0]", "a[0][0] = 3"),
-    "an object in a long list": ("a = [Box(k=2) for _ in range(5000)]", "a[-1].k", "a[-1].k = 3"),
+    "an object in a long list": ("a = [0] * 5000 + [Box(k=2)]", "a[-1].k", "a[-1].k = 3"),
     "a named tuple's object": ("a = collections.namedtuple('T', 'b')(Box(k=2))", "a.b.k", "a.b.k = 3"),
     "a set": ("a = {1}", "1 + (2 in a)", "a.clear(); a.add(2)"),
     "a deque": ("a = collections.deque([2], 1)", "a[0]", "a.append(3)"),
@@ -461,7 +461,11 @@ UNREAD = {
     "a helper that did not run": ("K = 2\ndef f(): return K", "2 if len(x) else f()", "K = 3"),
     "another variable of the environment": ("", "int(os.getenv('SCALE', 2))", "later.setenv('OTHER', '3')"),
     "another entry of a cache": ("f = functools.lru_cache(lambda k: k)", "f(2)", "f(3)"),
-    "a module's log": (net("return self.fc(x)") + "\nm.losses, m.step = [], 0", "m(x)", "m.losses.append(1); m.step = 1"),
+    "a module's log": (
+        net("return self.fc(x)") + "\nm.losses, m.step = [], 0",
+        "m(x)",
+        "m.losses.append(1); m.step = 1",
+    ),
     "a logger": (
         "import logging; log = logging.getLogger('a')",
         "log.debug('') or 2",

@@ -10,7 +10,8 @@ import torch
 from shardlang.api.values import as_sharded
 from shardlang.eager.views import View
 from shardlang.errors import refuse
-from shardlang.language.layout import Layout
+from shardlang.language.chunks import local_sizes
+from shardlang.language.layout import Layout, Shape
 from shardlang.runtime.sharded import Sharded, wrap
 
 Function = Callable[..., Any]
@@ -94,17 +95,25 @@ def check_plain_data(x: torch.Tensor, data: torch.Tensor) -> None:
         raise refuse("The .data of a plain tensor cannot be set to a Sharded.", "Use copy_(), or assign its .full().")
 
 
+def _can_hold(layout: Layout, shape: Shape) -> bool:
+    fits = len(shape) == len(layout.splits) and "V" not in layout.kinds
+    return fits and all(local_sizes(n, splits) is not None for n, splits in zip(shape, layout.splits))
+
+
 def set_data(x: Sharded, data: torch.Tensor) -> None:
-    """`x.data = data`. A value keeps its layout, unless its shape changes."""
+    """`x.data = data`. The value keeps its type, unless that cannot hold the new shape or the data is split itself."""
     new = as_sharded(data.detach(), x.mesh)
     if new.mesh != x.mesh:
         raise refuse(f"The data is on {new.mesh}, and the value on {x.mesh}.", "Move it with sl.reshard(..., mesh=).")
     if new.spec.shapes == x.spec.shapes and new.spec.layout != x.spec.layout:
         new = torch.empty_like(x.detach(), dtype=new.dtype, device=new.device).copy_(new)
+    elif new.spec.is_whole and _can_hold(x.spec.layout, new.spec.shapes[0]):
+        new = new.in_layout(x.spec.layout)
     new.unshare()
-    shards = list(x.shards)
+    shards, resized = list(x.shards), new.spec.shapes != x.spec.shapes
     for rank, (shard, contents) in enumerate(zip(shards, new.shards)):
-        if shard.is_meta != contents.is_meta or any(shard is earlier for earlier in shards[:rank]):
+        # Autograd's accumulator for a leaf is made for one shape.
+        if resized or shard.is_meta != contents.is_meta or any(shard is earlier for earlier in shards[:rank]):
             shards[rank] = contents.detach().requires_grad_(shard.requires_grad)
         else:
             shard.data = contents

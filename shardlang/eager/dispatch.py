@@ -30,7 +30,7 @@ _Tensor: Any = torch.Tensor
 _ELEMENTWISE = frozenset(
     """
     to type type_as float double half bfloat16 int long short char byte bool cfloat cdouble cpu cuda pin_memory clone
-    contiguous zeros_like ones_like empty_like full_like copy fill zero where floor_divide masked_fill isclose isfinite
+    contiguous zeros_like ones_like full_like copy fill zero where floor_divide masked_fill isclose isfinite
     multiply divide subtract true_divide negative absolute clip square fix not_equal greater greater_equal less
     less_equal __rsub__ __rdiv__ __rtruediv__ __rpow__ __floordiv__ __rfloordiv__ __rmod__ __and__ __or__ __xor__
     __rand__ __ror__ __rxor__ __invert__ __lshift__ __rshift__
@@ -95,7 +95,10 @@ _BY_NAME: dict[str, Handler] = {
     **_each(data_access.read_all, "tolist numpy __array__"),
     **_each(data_access.memory, "data_ptr const_data_ptr untyped_storage storage storage_offset __dlpack__"),
     **_each(data_access.alias, "detach data"),
-    **_each(local.new_tensor, "new new_empty new_zeros new_ones new_full new_tensor new_empty_strided"),
+    **_each(local.new_tensor, "new new_zeros new_ones new_full new_tensor"),
+    # Uninitialised memory would make replicas differ.
+    "empty_like": _replaced_by(torch.zeros_like),
+    "new_empty": _replaced_by(_Tensor.new_zeros),
     **_each(random_fills.fill, "normal_ uniform_ bernoulli_ exponential_ random_ cauchy_ log_normal_ geometric_"),
     **_each(random_fills.random_like, "rand_like randn_like randint_like"),
     **_each(foreach.tensor_by_tensor, "_foreach_max _foreach_powsum _foreach_mm"),

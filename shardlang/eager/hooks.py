@@ -60,7 +60,8 @@ class SimulatedHooks:
             if not is_joined(x.shards):
                 advice = "Register it on the pieces, or on the result of an op such as clone()."
                 raise refuse("On a simulated mesh, a hook cannot go on a value that sl.from_local has made.", advice)
-            x.grad_fn.register_prehook(lambda gradients: tuple(self.run(gradients)))
+            node: Any = next(shard.grad_fn for shard in x.shards if shard.grad_fn is not None)
+            node.register_prehook(lambda gradients: tuple(self.run(gradients)))
             return
         # A leaf's accumulator lives only as long as something holds it.
         self._accumulators = [torch.autograd.graph.get_gradient_edge(shard).node for shard in x.shards]

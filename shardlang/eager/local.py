@@ -183,5 +183,8 @@ def new_tensor(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any
     if type(like) is not Sharded or any(isinstance(x, Sharded) for x in trees.leaves((rest, kwargs))):
         return NotImplemented
     shards = [function(shard, *rest, **kwargs) for shard in like.shards]
+    if function.__name__ == "new" and all(isinstance(arg, int | torch.Size) for arg in rest):
+        # Given sizes it leaves the memory uninitialised, and replicas would differ.
+        shards = [shard.zero_() for shard in shards]
     layout = like.spec.layout
     return wrap_pieces(like, Layout.whole(layout.mesh, shards[0].ndim).with_kind(layout.axes("V"), "V"), shards)

@@ -58,7 +58,8 @@ class Sharded(Checkpointable, torch.Tensor):
     must make it. `item()` and `repr` never communicate.
     """
 
-    mesh: Mesh
+    mesh: Mesh = None  # type: ignore[assignment]
+    """The mesh that it is on."""
     spec: Spec
     shards: Shards = _ComputedShards()  # type: ignore[assignment]
     """This process's local tensors, in rank order."""
@@ -75,6 +76,8 @@ class Sharded(Checkpointable, torch.Tensor):
     keeps_gradient = True
     """Whether `grad` may hold on to its result. Not where an optimiser frees the shards' gradients behind its back."""
     _gradient: Sharded | None = None
+    function_node: Any = None
+    """The node of the `autograd.Function` that returned it, if one did."""
 
     dispatch: ClassVar[Callable[..., Any]]
     """Runs a function on arguments among which is a `Sharded`. `eager/dispatch.py` sets it."""
@@ -90,6 +93,8 @@ class Sharded(Checkpointable, torch.Tensor):
     def link(self, join: bool = True) -> None:
         """Gives the wrapper the autograd history that its shards have now. `join=False` keeps those very tensors."""
         shards = self.shards
+        if self.function_node is not None:
+            self.function_node = None
         if len(shards) > 1 and join and not all(shard.is_leaf for shard in shards):
             self.set_shards(shards := joined(shards))
             self.gradient_hooks = None
@@ -176,8 +181,9 @@ class Sharded(Checkpointable, torch.Tensor):
 
     @property
     def grad_fn(self) -> Any:  # type: ignore[override]
-        """The autograd node of the first local shard."""
-        return self.shards[0].grad_fn
+        """The autograd node of the first local shard, or of the `autograd.Function` that returned this value."""
+        first = self.shards[0]
+        return self.function_node or first.grad_fn
 
     @property
     def requires_grad(self) -> bool:
@@ -366,11 +372,12 @@ def wrap(
 
 def _follow_wrapper(before: Any, otherwise: Callable[[Sharded], Shards] | None, value: Sharded) -> Shards:
     """The shards of a value that an `autograd.Function` may have returned since `expect_history`."""
-    if compat.wrapper_grad_fn(value) is not before:
+    if (node := compat.wrapper_grad_fn(value)) is not before:
         cotangent = functools.partial(wrap, value.mesh, value.spec.dual)
         with compat.plain_eager():
             value.view_of, value.shards = None, link_shards(value, value.stored_shards, cotangent)
             value.link()
+        value.function_node = node
         return value.shards
     if otherwise is not None:
         return otherwise(value)

@@ -145,7 +145,22 @@ def writing_gradients(x, y):
     return x.grad is x.grad
 
 
+def resizing_a_leaf(x, y):
+    energy(x, y).backward()
+    x.grad, x.data = None, matrix(2, (10, 6))
+    (x.sum(0) * y).sum().backward()
+
+
+def a_modules_backward_hook(x, y):
+    seen, layer = [], torch.nn.Tanh()
+    layer.register_full_backward_hook(lambda _, of_input, of_output: seen.extend([*of_input, *of_output]))
+    energy(layer(x), y).backward()
+    return seen
+
+
 PROGRAMS = [
+    resizing_a_leaf,
+    a_modules_backward_hook,
     ops,
     a_plain_operand,
     writes_with_a_gradient,

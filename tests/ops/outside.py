@@ -7,6 +7,7 @@ import random
 import sys
 import traceback
 
+import attrs
 import torch
 from torch.utils import _pytree as pytree
 from tqdm import tqdm
@@ -31,9 +32,11 @@ def _is_random(sample):
 
 def _check_values(sample, mesh, types, comparable):
     """Random numbers match one device only in distribution, so their replicas and shapes are checked alone."""
-    results, gradients = reference(sample)
     args = [place(tensor, mesh, text) for tensor, text in zip(sample.tensors, types)]
-    got = pytree.tree_map(whole if sample.defined else sl.Sharded.full, sample.function(*args))
+    # Terms over two axes may add up to a neighbouring float, which an op such as a hash tells apart.
+    sample = attrs.evolve(sample, tensors=[x.detach().full().requires_grad_(x.requires_grad) for x in args])
+    results, gradients = reference(sample)
+    got = pytree.tree_map_only(sl.Sharded, whole if sample.defined else sl.Sharded.full, sample.function(*args))
     for number, (a, b) in enumerate(zip(pytree.tree_leaves(got), pytree.tree_leaves(results), strict=True)):
         same(a, b, f"result {number}", comparable)
         assert getattr(a, "requires_grad", False) == getattr(b, "requires_grad", False), f"requires_grad of {number}"
@@ -71,7 +74,7 @@ def sweep(name, count=2, seed=0, most=4):
     rng, problems, runs = random.Random(f"{name} {seed}"), {}, 0
     with quietly():
         chosen = [*samples(name, count, seed, DTYPES), *samples(name, 1, seed, DTYPES, in_place=True)]
-        for sample in chosen:
+        for sample in (sample for sample in chosen if sample.tensors):
             first, *others = layouts(sample.tensors, rng)
             comparable = sample.defined and not _is_random(sample)
             for number, (sizes, types) in enumerate([first, *rng.sample(others, min(most, len(others)))]):

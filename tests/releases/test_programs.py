@@ -61,13 +61,17 @@ def test_only_an_added_optional_parameter_counts_as_compatible(current, broken):
     assert broken_parameters(parameters(lambda x, dim=0, *, seed=0: None), parameters(current)) == broken
 
 
+NEW_DEFAULTS = {"Mesh.distributed": ["check_ranks"], "Mesh.from_device_mesh": ["check_ranks"]}
+"""Ranks are now checked by default, which stops only programs with wrong results. True and False are as before."""
+
+
 @pytest.mark.parametrize("name", API["names"])
 def test_a_released_name_takes_the_same_arguments(name):
     *path, last = name.split(".")
     owner = functools.reduce(getattr, path, sl)
     assert last in (owner.__all__ if inspect.ismodule(owner) else dir(owner))
     if (released := API["names"][name]) is not None:
-        assert broken_parameters(released, parameters(getattr(owner, last))) == []
+        assert broken_parameters(released, parameters(getattr(owner, last))) == NEW_DEFAULTS.get(name, [])
 
 
 def test_the_tuning_options_keep_their_names_and_defaults():

@@ -48,6 +48,14 @@ def pytest_configure():
     Ranks.backend, Ranks.prepare = "cpu:gloo,cuda:nccl", staticmethod(_prepare_a_rank)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """A run without real ranks also has the tensors and meshes that modules make at import on the GPU."""
+    moves = collector.config.option.markexpr == "not real_ranks" and collector.path.parent.name != "cuda"
+    with _on_the_gpu() if moves and isinstance(collector, pytest.Module) else contextlib.nullcontext():
+        return (yield)
+
+
 @pytest.fixture(autouse=True)
 def on_the_gpu(request):
     if marker := request.node.get_closest_marker("cpu_only"):

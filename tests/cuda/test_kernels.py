@@ -40,6 +40,20 @@ def test_a_kernel_on_raw_pointers_runs_only_on_real_memory_of_a_ranks_size(devic
     assert torch.equal(result, whole * 2) and torch.equal(x.grad.full(), whole * 2) and set(shapes) == sizes
 
 
+def raw_copy_on_real_ranks(device):
+    kernel = raw_copy(shapes := [])
+    sl.register_rule(kernel, "n d -> n d")
+    whole = torch.arange(28.0, device=device).view(7, 4)
+    x = sl.shard(whole, "<dp: S(0)>", sl.Mesh.distributed({"dp": 2}))
+    assert torch.equal(sl.shard_fn(lambda x: kernel.apply(x))(x).full(), whole)
+    return set(shapes)
+
+
+@HOST_MEMORY
+def test_every_real_rank_probes_a_kernel_at_the_first_ranks_size(pair, device):
+    assert pair.run(raw_copy_on_real_ranks, device) == [{(4, 4)}, {(4, 4), (3, 4)}]
+
+
 def test_a_kernel_on_raw_pointers_is_refused_where_there_is_no_memory():
     kernel = raw_copy([])
     x = sl.shard(torch.empty(8, 4, device="meta"), "<dp: S(0)>", sl.Mesh.abstract({"dp": 2}))

@@ -30,10 +30,19 @@ def scaled_mm(a, b, *args, **kwargs):
     return on_host(aten._scaled_mm.default, a, b, *args, **kwargs)
 
 
+def set_storage(tensor, storage):
+    """`torch.save` copies a storage through this."""
+    return tensor.set_(storage, 0, (storage.nbytes() // tensor.itemsize,))
+
+
 def install():
     for name in ("_softmax", "_log_softmax"):
         forward, backward = getattr(aten, name).default, getattr(aten, f"{name}_backward_data").default
         _library.impl(forward, functools.partial(softmax, forward), "CUDA")
         _library.impl(backward, functools.partial(softmax_backward, backward), "CUDA")
     _library.impl("_scaled_mm", scaled_mm, "CUDA")
+    for name in ("_use_cudnn_ctc_loss", "_use_miopen_ctc_loss"):
+        for overload in getattr(aten, name).overloads() if hasattr(aten, name) else ():
+            _library.impl(getattr(getattr(aten, name), overload), lambda *args: False, "CUDA")
+    _library.impl("set_.source_Storage", set_storage, "CUDA")
     _library.impl("record_stream", lambda tensor, stream: None, "CUDA")

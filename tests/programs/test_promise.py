@@ -76,7 +76,7 @@ def test_a_program_prints_as_a_script_that_reproduces_it():
 
 
 def test_the_blocks_of_a_generated_type_fit_without_its_varying_axes():
-    mesh = sl.Mesh.abstract({"dp": 2, "tp": 2, "cp": 2})
+    mesh = sl.Mesh.abstract({"dp": 2, "tp": 3, "cp": 2})
     writer, whole = Writer(random.Random(0), mesh, ["dp"], []), Layout.whole(mesh.backend.shape, 1)
-    types = [sl.Type(writer.full_type([18], ["dp"])) for _ in range(2000)]
-    assert sum("blocks" in str(resolve(type, whole, [18], "The value")) for type in types) > 100
+    types = [sl.Type(writer.full_type([8], ["dp"])) for _ in range(2000)]
+    assert sum("blocks" in str(resolve(type, whole, [8], "The value")) for type in types) > 100

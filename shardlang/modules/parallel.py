@@ -41,22 +41,25 @@ TYPE_RULES: list[Callable[[nn.Module, Mapping[str, Type]], Mapping[str, Type]]] 
 
 class _Thread(threading.local):
     finish: Callable[[Any], Any] | None = None
+    inputs: tuple[tuple[str, Type], ...] | None = None
 
 
 _thread = _Thread()
 
 
 @contextlib.contextmanager
-def called_by_a_library(finish: Callable[[Any], Any]) -> Iterator[None]:
+def called_by_a_library(finish: Callable[[Any], Any], inputs: Mapping[str, Type] | None = None) -> Iterator[None]:
     """Within this, parallel modules get arguments that `inputs` was not written for, as from `generate`.
 
-    They take them as a submodule does, and each result passes through `finish`.
+    They take them as a submodule does, and each result passes through `finish`. If the library gives `inputs`, those
+    replace the module's own, and the name "*" among them stands for every other argument.
     """
-    before, _thread.finish = _thread.finish, finish
+    before = _thread.finish, _thread.inputs
+    _thread.finish, _thread.inputs = finish, None if inputs is None else tuple(inputs.items())
     try:
         yield
     finally:
-        _thread.finish = before
+        _thread.finish, _thread.inputs = before
 
 
 class Part:
@@ -104,10 +107,11 @@ class Part:
         vars(module)["forward"] = self._forward
 
     def traced(self, forward: Callable[..., Any]) -> TracedCall:
-        key = forward, strict = forward, not self.path and _thread.finish is None
+        key = forward, strict, inputs = forward, not self.path and _thread.finish is None, _thread.inputs
         if key not in self._calls:
-            describe = functools.partial(_describe, self)
-            self._calls[key] = TracedCall(self.module, forward, describe, self.settings, True, strict)
+            settings = self.settings if inputs is None else attrs.evolve(self.settings, inputs=dict(inputs))
+            describe = functools.partial(_describe, self, settings)
+            self._calls[key] = TracedCall(self.module, forward, describe, settings, True, strict)
         return self._calls[key]
 
     def untraced_forward(self) -> Callable[..., Any]:
@@ -212,9 +216,9 @@ def derived_types(module: nn.Module, known: Mapping[str, Type]) -> dict[str, Typ
     return {name: wanted for rule in TYPE_RULES for name, wanted in rule(module, known).items()}
 
 
-def _describe(part: Part) -> Forward:
+def _describe(part: Part, settings: Settings) -> Forward:
     """The module as it is now, with any weights and submodules that have been added or replaced."""
-    module, settings = part.module, part.settings
+    module = part.module
     for check in BEFORE_TRACE:
         check(module)
     found, weights = list(attributes(module)), []

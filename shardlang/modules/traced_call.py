@@ -161,7 +161,8 @@ def _as_shard_fn(traced: TracedCall, describe: Callable[[], Forward], forward: C
         assert trace is not None
         inputs = objects.unpack(inputs, _writable)
         if not traced.strict:
-            inputs = {n: _typed_where_it_fits(trace, x, settings.inputs.get(n), n) for n, x in inputs.items()}
+            others = settings.inputs.get("*")
+            inputs = {n: _typed_where_it_fits(trace, x, settings.inputs.get(n, others), n) for n, x in inputs.items()}
         before, contents = objects.snapshot(), {name: list(trees.leaves(value)) for name, value in inputs.items()}
         args, kwargs = [inputs[n] for n in by_position], {n: inputs[n] for n in by_name}
         target = _only_tensor(inputs) if keep else None

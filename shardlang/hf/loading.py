@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import inspect
 import os
@@ -27,6 +28,8 @@ from shardlang.graph.tuning import Tuning
 from shardlang.hf.model_folder import finish_save
 from shardlang.hf.patching import replaced
 from shardlang.hf.tp_plan import has_tp_plan, types_from_tp_plan
+from shardlang.modules.checkpoints import load_safetensors
+from shardlang.modules.parallel import settings_of
 from shardlang.modules.parallelize import parallelize
 from shardlang.modules.weights import Attribute, attributes, named_tensors, tied
 from shardlang.runtime.boxes import boxes
@@ -81,6 +84,23 @@ def from_pretrained(
             # An initialiser has assigned a new tensor.
             parallelize(model, mesh=mesh, **options)
     return loader.result
+
+
+def load_weights(model: Any, folder: str) -> None:
+    """Fills a parallel module, in place, from a folder that `save_pretrained` wrote for it. Every rank must call it."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    if not get_model_conversion_mapping(model, add_legacy=False):
+        load_safetensors(model, folder)
+        return
+    # Only transformers knows how the files rename and join the weights, so it loads a second model, without data.
+    mesh, loader = settings_of(model).mesh, _Loader()
+    options = {"config": copy.deepcopy(model.config), "dtype": model.dtype, "output_loading_info": True}
+    on_every_rank(mesh, lambda: loader.run(type(model), folder, options))
+    twin, info = loader.result
+    if info["missing_keys"]:
+        raise refuse(f"{folder!r} lacks {listed(sorted(info['missing_keys']))}.")
+    on_every_rank(mesh, lambda: _read(model, loader.move_to_meta(twin)))
 
 
 def _check(cls: Any, kwargs: Mapping[str, Any]) -> None:

@@ -6,9 +6,10 @@ from shardlang.hf.generation import adapt_generate as _adapt_generate
 from shardlang.hf.loading import from_pretrained
 from shardlang.hf.saving import adapt_save_pretrained as _adapt_save_pretrained
 from shardlang.hf.saving import save_pretrained
+from shardlang.hf.trainer import TrainerMixin
 from shardlang.modules import parallel as _parallel
 
-__all__ = ["from_pretrained", "save_pretrained"]
+__all__ = ["TrainerMixin", "from_pretrained", "save_pretrained"]
 
 _parallel.ON_PARALLELIZE.append(_adapt_save_pretrained)
 _parallel.ON_PARALLELIZE.append(_adapt_generate)

@@ -1,0 +1,120 @@
+"""`TrainerMixin` over TRL's trainers, against the plain ones on the same global batch."""
+
+import datasets
+import huggingface_hub.constants
+import peft
+import pytest
+import trl
+
+import shardlang as sl
+from shardlang.modules.forward import Forward
+from tests.hf.trainers import GRID, Run, arguments, on_real_ranks, sequences, tiny, tokenizer, trainer_class
+
+# TRL reports each trainer that is made to the Hub.
+huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True
+
+COMMON = {"eval_strategy": "epoch", "pad_to_multiple_of": 16}
+
+
+def texts(count, seed):
+    return ["".join(f"w{token} " for token in ids) for ids in sequences(count, seed, longest=6)]
+
+
+def table(count, *columns):
+    return datasets.Dataset.from_dict({name: texts(count, count + seed) for seed, name in enumerate(columns)})
+
+
+def lora():
+    return peft.LoraConfig(r=2, target_modules=["v_proj", "down_proj"], task_type="CAUSAL_LM")
+
+
+def make_sft(mesh, folder, rows, adapter=False, **changes):
+    return trainer_class(trl.SFTTrainer, mesh)(
+        tiny(mesh),
+        arguments(folder, rows, trl.SFTConfig, **COMMON | changes),
+        train_dataset=table(11, "prompt", "completion"),
+        eval_dataset=table(3, "prompt", "completion"),
+        processing_class=tokenizer(),
+        peft_config=lora() if adapter else None,
+    )
+
+
+def sft(*args, **changes):
+    trainer = make_sft(*args, gradient_accumulation_steps=2, **changes)
+    trainer.train()
+    return Run.of(trainer)
+
+
+def dpo(mesh, folder, rows, reference, **changes):
+    model = tiny(mesh)
+    if reference == "ref adapter":
+        model = peft.get_peft_model(model, lora())
+    trainer = trainer_class(trl.DPOTrainer, mesh)(
+        model,
+        {"parallel": tiny(mesh), "plain": tiny(None)}.get(reference),
+        arguments(folder, rows, trl.DPOConfig, **COMMON | changes),
+        train_dataset=table(9, "prompt", "chosen", "rejected"),
+        eval_dataset=table(4, "prompt", "chosen", "rejected"),
+        processing_class=tokenizer(),
+        peft_config=lora() if reference == "no adapter" else None,
+    )
+    trainer.train()
+    if mesh is not None and trainer.ref_model is not None:
+        assert trainer.ref_model.lm_head.weight.type == trainer.model.lm_head.weight.type
+    return Run.of(trainer)
+
+
+@pytest.mark.parametrize("adapter", [False, True])
+def test_supervised_fine_tuning_matches_one_process(adapter, tmp_path):
+    sft(sl.Mesh.simulated(GRID), tmp_path, 2, adapter).assert_same(sft(None, tmp_path, 4, adapter))
+
+
+@pytest.mark.parametrize(
+    ("reference", "changes"),
+    [
+        # This loss sorts the rows of the batch, so no average of the ranks' losses equals it.
+        ("parallel", {"loss_type": ["sigmoid", "aot"]}),
+        ("plain", {"precompute_ref_log_probs": True}),
+        ("no adapter", {}),
+        ("ref adapter", {"save_strategy": "epoch"}),
+    ],
+)
+def test_preference_tuning_matches_one_process(reference, changes, tmp_path):
+    expected = dpo(None, tmp_path, 4, reference, **changes)
+    dpo(sl.Mesh.simulated(GRID), tmp_path, 2, reference, **changes).assert_same(expected)
+
+
+def both(mesh, folder, rows):
+    return sft(mesh, folder, rows, adapter=True), dpo(mesh, folder, rows, "plain")
+
+
+def test_real_ranks_match_one_process(ranks, tmp_path):
+    expected = both(None, tmp_path, 4)
+    for runs in ranks.run(on_real_ranks, both, GRID, tmp_path, 2, timeout=300):
+        for run, wanted in zip(runs, expected):
+            run.assert_same(wanted)
+
+
+def test_later_steps_are_not_traced_and_run_the_fused_head_on_a_ranks_own_tokens(tmp_path, monkeypatch):
+    mesh, traced, tokens, fold = sl.Mesh.simulated({"dp": 2}), [], [], trl.kernels.chunked_logprob._forward_tile
+    trainer = trainer_class(trl.DPOTrainer, mesh)(
+        tiny(mesh),
+        args=arguments(tmp_path, 2, trl.DPOConfig, pad_to_multiple_of=16),
+        train_dataset=table(16, "prompt", "chosen", "rejected"),
+        processing_class=tokenizer(),
+        peft_config=lora(),
+    )
+    trace = Forward.run
+    monkeypatch.setattr(Forward, "run", lambda *args: traced.append(trainer.state.global_step) or trace(*args))
+    counted = lambda tile, *args, **kwargs: tokens.append(len(tile)) or fold(tile, *args, **kwargs)  # noqa: E731
+    monkeypatch.setattr(trl.kernels.chunked_logprob, "_forward_tile", counted)
+    trainer.train()
+    assert trainer.model.is_activation_checkpointing and trainer.state.global_step == 4 and max(traced) <= 1
+    # Two ranks run the model and the reference, each on two chosen and two rejected rows.
+    assert tokens[-4:] == [4 * 15] * 4
+
+
+def test_indexing_by_a_mask_as_on_a_gpu_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("trl.trainer.utils._use_triton", lambda device: True)
+    with pytest.raises(sl.ShardTypeError, match="TRL's fused head picks out the labelled tokens by a mask"):
+        sft(sl.Mesh.simulated(GRID), tmp_path, 2)

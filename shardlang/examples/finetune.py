@@ -1,15 +1,18 @@
-"""Fine-tune a pretrained Hugging Face language model, with a save and a resume halfway, and print a sample.
+"""Fine-tune a pretrained Hugging Face language model with LoRA and the Trainer.
 
-python -m shardlang.examples.finetune --model distilbert/distilgpt2 --mesh dp=2,tp=2
+It saves and resumes halfway, merges the adapter into a model that plain transformers loads, and prints a sample.
+
+python -m shardlang.examples.finetune --model distilbert/distilgpt2 --mesh dp=2,tp=2 --export tuned
 torchrun --nproc-per-node 4 -m shardlang.examples.finetune --model distilbert/distilgpt2 --mesh dp=2,tp=2
 """
 
 import argparse
 import contextlib
+import glob
 import importlib.util
-import inspect
 import itertools
 import os
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -20,14 +23,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 import shardlang as sl
+from shardlang import hf
 from shardlang.examples import launch, options, text
 from shardlang.examples.launch import say
 
 BATCH_SIZE = 4
 LENGTH = 64
-LEARNING_RATE = 1e-4
+LEARNING_RATE = 5e-4
 SAMPLE_TOKENS = 32
-INPUTS = {"input_ids": "<dp: S(0)>", "labels": "<dp: S(0)>"}
 # GPT-2 carries no tensor-parallel plan. Its weights are [inputs, outputs], and `c_attn` fuses q, k and v.
 GPT2_TYPES = {
     "*.wte.weight": "<tp: S(0)>",
@@ -39,37 +42,32 @@ GPT2_TYPES = {
 
 @attrs.frozen
 class Pretrained:
-    """A model on the meta device, with its tokeniser, its types, and the folder that holds its weights."""
+    """Where a model's weights are, with its configuration and its tokeniser."""
 
-    folder: str
-    model: Any
+    name: str
+    config: Any
     tokenizer: Any
-    types: dict[str, str]
 
     @staticmethod
     def fetch(name: str) -> "Pretrained":
         """The model in a folder, or on the Hugging Face Hub. Raises `ValueError` with the cause if there is none."""
-        import huggingface_hub
         import transformers
 
-        folder = os.path.expanduser(name.strip())
-        if os.path.isfile(folder):
+        place = os.path.expanduser(name.strip())
+        if os.path.isfile(place):
             raise ValueError(f"{name!r} is a file; give the folder that holds the model")
         try:
-            if not os.path.isdir(folder):
-                wanted = ["*.json", "*.txt", "*.model", "model*.safetensors"]
-                folder = huggingface_hub.snapshot_download(folder, allow_patterns=wanted, ignore_patterns="*/*")
-            config = transformers.AutoConfig.from_pretrained(folder)
-            tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-            with torch.device("meta"):
-                model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+            config = transformers.AutoConfig.from_pretrained(place)
+            return Pretrained(place, config, transformers.AutoTokenizer.from_pretrained(place))
         except (OSError, ValueError) as error:
             raise ValueError(f"cannot load the model {name!r}: {error}") from None
-        if config.model_type != "gpt2" and not model.tp_plan:
-            raise ValueError(f"{name!r} carries no tensor-parallel plan; give a GPT-2, or a model such as Llama")
-        types = GPT2_TYPES if config.model_type == "gpt2" else sl.types_from_tp_plan(model)
-        # Without dropout, every mesh gives the losses of one device.
-        return Pretrained(folder, model.eval(), tokenizer, types)
+
+    def load(self, mesh: sl.Mesh) -> Any:
+        """The model on a mesh. Each rank reads only its share of the weights."""
+        from transformers import AutoModelForCausalLM
+
+        types = GPT2_TYPES if self.config.model_type == "gpt2" else None
+        return hf.from_pretrained(AutoModelForCausalLM, self.name, mesh, types=types, fsdp="dp", dtype=torch.float32)
 
     def encode(self, words: str, piece: int = 2**18) -> Tensor:
         """The tokens of a text, taken `piece` characters at a time so that a long one fits in memory."""
@@ -78,48 +76,96 @@ class Pretrained:
         return torch.cat([torch.zeros(0, dtype=torch.long), *(torch.tensor(part, dtype=torch.long) for part in ids)])
 
 
-def train(
-    source: Pretrained, mesh: sl.Mesh, tokens: Tensor, folder: str, until: int
-) -> tuple[sl.ShardedModule, list[float]]:
+class Windows(torch.utils.data.IterableDataset[dict[str, Tensor]]):
+    """Endless random windows of a text, without those of the first `skipped` steps."""
+
+    def __init__(self, tokens: Tensor, skipped: int = 0) -> None:
+        self.tokens, self.skipped = tokens, skipped
+
+    def __iter__(self) -> Iterator[dict[str, Tensor]]:
+        batches = itertools.islice(text.batches(self.tokens, BATCH_SIZE, LENGTH), self.skipped, None)
+        for row in (row for ids, _ in batches for row in ids):
+            # Nothing predicts the first token, so the Trainer must not count it.
+            yield {"input_ids": row, "labels": torch.cat([row.new_tensor([-100]), row[1:]])}
+
+
+def with_adapter(model: Any) -> Any:
+    """The model with a new LoRA adapter on each linear layer, and no dropout, so that every mesh gives one result."""
+    import peft
+
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+    torch.manual_seed(0)
+    is_gpt2 = model.config.model_type == "gpt2"
+    config = peft.LoraConfig(task_type="CAUSAL_LM", lora_alpha=16, target_modules="all-linear", fan_in_fan_out=is_gpt2)
+    return peft.get_peft_model(model, config)
+
+
+def train(source: Pretrained, mesh: sl.Mesh, tokens: Tensor, folder: str, until: int) -> tuple[Any, list[float]]:
     """Start afresh from the last checkpoint, or else the pretrained weights, train up to step `until`, and save."""
-    model = sl.shard_module(source.model, source.types, INPUTS, fsdp="dp", mesh=mesh)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE)
-    try:
-        done = model.load_checkpoint(folder, optimizer)["step"]
-        say(mesh, f"Resumed after step {done}.")
-    except FileNotFoundError:
-        done = 0
-        model.load_safetensors(source.folder)
-
-    losses = []
-    batches = enumerate(itertools.islice(text.batches(tokens, BATCH_SIZE, LENGTH), done, until), done + 1)
-    for step, (ids, _) in launch.progress(mesh, batches, total=until, initial=done):
-        ids = ids.to(mesh.device)
-        loss = model(input_ids=ids, labels=ids, use_cache=False).loss
-        loss.backward()
-        sl.clip_grad_norm_(model.params, 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(loss.item())
-        if step in (done + 1, until) or step % max(1, until // 20) == 0:
-            say(mesh, f"step {step}  loss {losses[-1]:.4f}")
-    if losses:
-        say(mesh, f"Saved {model.save_checkpoint(folder, optimizer, extra={'step': until}, keep=1)}.")
-    return model, losses
-
-
-@torch.no_grad()
-def decode(model: sl.ShardedModule, prompt: Tensor, count: int) -> Tensor:
-    """The prompt and `count` more tokens, each the likeliest. The cache has a fixed size, so one trace serves all."""
+    import peft
     import transformers
 
-    # transformers renamed this argument during its fifth release series.
-    keyword = "cache" if "cache" in inspect.signature(model.module.forward).parameters else "past_key_values"
-    cache = {keyword: transformers.StaticCache(model.config, max_cache_len=prompt.shape[1] + count)}
-    tokens = [prompt]
-    for _ in range(count):
-        tokens.append(model(tokens[-1], logits_to_keep=1, **cache).logits.full().argmax(-1))
-    return torch.cat(tokens, 1)
+    class Trainer(hf.TrainerMixin, transformers.Trainer):
+        def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+            if "loss" in logs:
+                losses.append(logs["loss"])
+                step = start + self.state.global_step
+                if step in (done + 1, until) or step % max(1, until // 20) == 0:
+                    say(mesh, f"step {step}  loss {losses[-1]:.4f}")
+
+    model, losses = source.load(mesh), list[float]()
+    # Release 0.1 of this command trained every weight. The adapter continues from the weights that it saved.
+    start = 0
+    if glob.glob("save-*", root_dir=folder):
+        with contextlib.suppress(FileNotFoundError):
+            start = sl.load_checkpoint(folder, model)["step"]
+    last = last_checkpoint(folder)
+    if done := start + (int(last.rpartition("-")[2]) if last else 0):
+        say(mesh, f"Resumed after step {done}.")
+    if done >= until:
+        return peft.PeftModel.from_pretrained(model, last) if last else with_adapter(model), losses
+
+    arguments = transformers.TrainingArguments(
+        folder,
+        max_steps=until - start,
+        # With `split_batches` this is the global batch, so a run can resume on any mesh.
+        per_device_train_batch_size=BATCH_SIZE,
+        accelerator_config={"split_batches": True},
+        learning_rate=LEARNING_RATE,
+        lr_scheduler_type="constant",
+        logging_steps=1,
+        save_total_limit=1,
+        report_to="none",
+        disable_tqdm=mesh.rank > 0 or not sys.stderr.isatty(),
+        dataloader_pin_memory=False,
+    )
+    trainer = Trainer(with_adapter(model), arguments, train_dataset=Windows(tokens, start))
+    trainer.train(last)
+    say(mesh, f"Saved {last_checkpoint(folder)}.")
+    return trainer.model, losses
+
+
+def last_checkpoint(folder: str) -> str | None:
+    """The Trainer's newest checkpoint, unless it was interrupted before its last file."""
+    finished = map(os.path.dirname, glob.glob("checkpoint-*/trainer_state.json", root_dir=folder))
+    steps = [int(step) for name in finished if (step := name.removeprefix("checkpoint-")).isdecimal()]
+    return os.path.join(folder, f"checkpoint-{max(steps)}") if steps else None
+
+
+def sample(source: Pretrained, mesh: sl.Mesh, prompt: Tensor) -> str:
+    """The prompt and its likeliest continuation. The cache has a fixed size, so one trace serves every token."""
+    ids = prompt[None].to(mesh.device)
+    tokens = source.load(mesh).generate(
+        ids,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=SAMPLE_TOKENS,
+        do_sample=False,
+        cache_implementation="static",
+        pad_token_id=source.tokenizer.eos_token_id,
+    )
+    return source.tokenizer.decode(tokens[0])
 
 
 @contextlib.contextmanager
@@ -143,6 +189,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--text", metavar="FILE", help="text to learn (default: Python's help topics)")
     parser.add_argument("--prompt", default="A class definition", help="how the sample starts")
     parser.add_argument("--checkpoints", metavar="FOLDER", help="where to save and resume (default: keep nothing)")
+    parser.add_argument("--export", metavar="FOLDER", help="where to write the merged model (default: keep nothing)")
     return parser
 
 
@@ -150,29 +197,36 @@ def main(argv: Sequence[str] | None = None) -> tuple[list[float], str]:
     """Run the command, and return the loss of each step and the sample."""
     parser = make_parser()
     args = parser.parse_args(argv)
-    if importlib.util.find_spec("transformers") is None:
-        parser.error('this example needs transformers: pip install "shardlang[hf]"')
+    if missing := [name for name in ("transformers", "peft", "accelerate") if not importlib.util.find_spec(name)]:
+        parser.error(f'this example needs {missing[0]}: pip install "shardlang[peft,accelerate]"')
     try:
         words = text.read_text(args.text)
         mesh = options.make_mesh(args.mesh and " ".join(args.mesh))
         source = Pretrained.fetch(args.model)
         tokens, prompt = source.encode(words), source.encode(args.prompt)
-        room = source.model.config.max_position_embeddings - SAMPLE_TOKENS
+        room = source.config.max_position_embeddings - SAMPLE_TOKENS
         if not 0 < len(prompt) <= room:
             raise ValueError(f"the prompt has {len(prompt)} tokens, and must have from 1 to {room}")
-        if args.checkpoints:
-            os.makedirs(os.path.expanduser(args.checkpoints), exist_ok=True)
-        say(mesh, f"Fine-tuning {source.model.num_parameters():,} parameters on {launch.describe(mesh)}.")
         with scratch_folder() as scratch:
-            folder = args.checkpoints or scratch
+            folder = os.path.expanduser(args.checkpoints or scratch)
+            export = os.path.expanduser(args.export or os.path.join(scratch, "merged"))
+            for place in (folder, export):
+                os.makedirs(place, exist_ok=True)
+            if os.path.isdir(source.name) and os.path.samefile(export, source.name):
+                raise ValueError("--export would overwrite the pretrained model; give another folder")
+            say(mesh, f"Fine-tuning {source.name} with LoRA on {launch.describe(mesh)}.")
             first = train(source, mesh, tokens, folder, (args.steps + 1) // 2)[1]
             trained, second = train(source, mesh, tokens, folder, args.steps)
+            hf.save_pretrained(trained.merge_and_unload(), export)
+            del trained
+            if mesh.rank == 0:
+                source.tokenizer.save_pretrained(export)
+            say(mesh, f"Exported the merged model to {export}.")
+            words = sample(attrs.evolve(source, name=export), options.make_mesh(f"tp={mesh.size}"), prompt)
     except (ValueError, OSError, sl.ShardTypeError) as error:
         parser.error(str(error))
-    serving = sl.shard_module(trained, source.types, mesh=options.make_mesh(f"tp={mesh.size}"))
-    sample = source.tokenizer.decode(decode(serving, prompt[None].to(mesh.device), SAMPLE_TOKENS)[0])
-    say(mesh, f"\nA sample, decoded at tp={mesh.size}:\n{sample}")
-    return first + second, sample
+    say(mesh, f"\nA sample from the export, decoded at tp={mesh.size}:\n{words}")
+    return first + second, words
 
 
 if __name__ == "__main__":

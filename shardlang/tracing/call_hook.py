@@ -30,7 +30,7 @@ class CallHook:
         self.paused = False
         self.get: Callable[[], Any]
         self.set: Callable[[Any], None]
-        profiler = sys.getprofile()
+        profiler: Any = sys.getprofile()
         if profiler is None or callable(profiler):
             self.get, self.set = sys.getprofile, sys.setprofile
             self.function = listener if profiler is None else functools.partial(_both, profiler, listener)

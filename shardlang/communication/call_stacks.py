@@ -22,7 +22,8 @@ def users_stack() -> list[Frame]:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         code = frame.f_code
-        if is_users(code.co_filename):
+        # A mode that intercepts every op is not the line that ran this one.
+        if is_users(code.co_filename) and code.co_name not in ("__torch_function__", "__torch_dispatch__"):
             frames.append((code.co_filename, f"{code.co_name} {code.co_firstlineno}", frame.f_lineno))
         frame = frame.f_back
     return frames

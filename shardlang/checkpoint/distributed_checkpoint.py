@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import os
 import pathlib
 import warnings
@@ -13,6 +14,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from shardlang.checkpoint import nested_state, save_folder
+from shardlang.checkpoint.checksums import CheckingReader
 from shardlang.communication.distributed import Distributed
 from shardlang.errors import ShardTypeError, refuse
 from shardlang.language.layout import Layout, resolve
@@ -107,7 +109,7 @@ class Checkpoint:
         """Fills the tensors among these entries in place, and returns them with the other objects."""
         state = dict(entries)
         try:
-            _run(dcp.load, state, self.path, self.mesh)
+            _run(functools.partial(dcp.load, storage_reader=CheckingReader(self.path)), state, self.path, self.mesh)
         except ShardTypeError:
             raise
         except Exception as error:

@@ -3,6 +3,7 @@
 import os
 import pathlib
 import shutil
+import struct
 import warnings
 
 import pytest
@@ -141,6 +142,20 @@ def test_a_file_of_the_right_length_that_cannot_be_read_is_refused(model, tmp_pa
     file.write_bytes(bytes(file.stat().st_size))
     with pytest.raises(sl.ShardTypeError, match=r"Cannot read the checkpoint .*save-000001"):
         model.load_checkpoint(tmp_path)
+
+
+def test_one_changed_number_is_refused_unless_there_are_no_checksums(model, tmp_path):
+    file = pathlib.Path(model.save_checkpoint(tmp_path), DATA)
+    number = struct.pack("d", model.full_state_dict()["0.weight"][1, 2].item())
+    file.write_bytes(file.read_bytes().replace(number, bytes(8)))
+    with pytest.raises(sl.ShardTypeError, match=f"{DATA} fails its checksum"):
+        small().load_checkpoint(tmp_path)
+    torch.serialization.set_crc32_options(False)
+    try:
+        model.save_checkpoint(tmp_path, extra="unchecked")
+    finally:
+        torch.serialization.set_crc32_options(True)
+    assert model.load_checkpoint(tmp_path) == "unchecked"
 
 
 def test_a_link_to_a_disk_that_is_not_there_is_not_taken_for_no_checkpoint(model, tmp_path):

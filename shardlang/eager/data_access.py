@@ -9,7 +9,7 @@ import torch
 
 from shardlang.api.values import as_sharded
 from shardlang.eager.views import View
-from shardlang.errors import refuse
+from shardlang.errors import ShardTypeError, refuse
 from shardlang.language.chunks import local_sizes
 from shardlang.language.layout import Layout, Shape
 from shardlang.runtime.sharded import Sharded, wrap
@@ -57,6 +57,10 @@ def read_all(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any])
     return data
 
 
+class _NoPointer(ShardTypeError, NotImplementedError):
+    """Code that compares pointers to find tied weights, as PEFT's merge does, expects `NotImplementedError`."""
+
+
 def memory(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """`data_ptr()`, the storage and their kin, which exist only where one local tensor is all of the value."""
     x, *rest = args
@@ -64,9 +68,9 @@ def memory(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     if len(x.spec.shapes) > 1 or layout.mesh.real(layout.axes("SP")):
         advice = "Use .local or .shards for this process's part, or .full() for a whole copy. To save a model, use "
         advice += "sl.save_checkpoint or shardlang.hf.save_pretrained."
-        raise refuse(
-            f"{function.__name__}() needs one block of memory, and this value is {layout} on {x.mesh}.", advice
-        )
+        what = f"{function.__name__}() needs one block of memory, and this value is {layout} on {x.mesh}."
+        error = refuse(what, advice)
+        raise _NoPointer(*error.args) if function.__name__ == "data_ptr" else error
     return function(x.local, *rest, **kwargs)
 
 

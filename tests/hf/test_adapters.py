@@ -5,6 +5,7 @@ import copy
 import peft
 import pytest
 import torch
+import transformers
 
 import shardlang as sl
 from tests.modules.models import (
@@ -161,3 +162,18 @@ def test_adapters_on_the_meta_device_are_initialised_by_peft():
 
 def layer_a(model):
     return model.get_parameter("base_model.model.model.layers.0.self_attn.o_proj.lora_A.default.weight")
+
+
+@pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings=True`")
+@pytest.mark.parametrize("copied", [None, ["lm_head"]])
+def test_a_model_with_tied_embeddings_merges_and_exports(copied, tmp_path):
+    model = sl.parallelize(build(llama), TENSOR_PARALLEL[llama], mesh=sl.Mesh.simulated({"tp": 2}))
+    model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=copied))
+    with torch.no_grad():
+        for parameter in filter(lambda p: p.requires_grad, model.parameters()):
+            parameter.add_(0.1 * torch.randn(parameter.shape))
+    ids = torch.arange(3, 9)[None]
+    expected = model(input_ids=ids).logits.full()
+    model.merge_and_unload().save_pretrained(tmp_path)
+    merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    torch.testing.assert_close(merged(ids).logits, expected, rtol=1e-5, atol=1e-5)

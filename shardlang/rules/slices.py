@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
+
+import torch
 
 from shardlang.graph.per_rank import Extent
 from shardlang.language import limits
 from shardlang.language.chunks import Split, Splits
 from shardlang.language.placement import proportions
-from shardlang.rules.factoring import Assignment, Call, Factor, Factoring, Local, Solution
+from shardlang.rules.factoring import Args, Assignment, Call, Factor, Factoring, Local, Solution
 from shardlang.rules.table import aten, rule_for
 
 
@@ -75,11 +78,31 @@ def split(call: Call) -> Factoring:
     )
 
 
+_LONG = 256
+"""From this size on, one index of a split dimension is read or written by the rank that holds it, as an embedding's
+padding row is. A shorter dimension is gathered, once, since code tends to go through all of its indices."""
+
+
+def _select_by_lookup(a: Args) -> Any:
+    dim = a.dim % a.self.ndim
+    shape = [1 if d == dim else n for d, n in enumerate(a.self.shape)]
+    index = torch.full(shape, a.index % a.self.shape[dim], device=a.self.device)
+    return a.self.gather(dim, index).squeeze(dim)
+
+
+def _select_scatter_by_mask(a: Args) -> Any:
+    n, dim = a.self.shape[a.dim], a.dim % a.self.ndim
+    chosen = torch.arange(n, device=a.self.device) == a.index % n
+    return torch.where(chosen.view(n, *[1] * (a.self.ndim - dim - 1)), a.src.unsqueeze(dim).to(a.self.dtype), a.self)
+
+
 @rule_for(aten.select.int, aten.unbind.int)
 def select(call: Call) -> Factoring:
     dims = range(call.x.ndim)
     dim = dims[call.args.dim]
     kept = [d for d in dims if d != dim]
+    if call.op is aten.select.int and call.x.shape[dim] >= _LONG:
+        return Factoring({call.x: dims}, [kept], linear=[call.x], when_split=[([dim], _select_by_lookup)])
     return Factoring({call.x: dims}, [kept] * len(call.results), whole=[dim], linear=[call.x])
 
 
@@ -89,6 +112,8 @@ def scatter_back(call: Call) -> Factoring:
     dims = range(base.ndim)
     dim = dims[call.args.dim]
     factors = {base: dims, part: [d for d in dims if d != dim or part.ndim == base.ndim]}
+    if part.ndim < base.ndim and base.shape[dim] >= _LONG:
+        return Factoring(factors, [dims], linear=call.operands, when_split=[([dim], _select_scatter_by_mask)])
     return Factoring(factors, [dims], whole=[dim], linear=call.operands)
 
 

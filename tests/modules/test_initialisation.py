@@ -7,6 +7,7 @@ from torch import nn
 import shardlang as sl
 from shardlang.modules.parallel import unfilled
 from tests.modules.models import INPUTS, MLP, TENSOR_PARALLEL, batch, build, gpt2, grid, llama, mlp, step_both, whole
+from tests.ranks import counting
 
 MESH = sl.Mesh.simulated({"dp": 2, "tp": 2})
 
@@ -40,6 +41,20 @@ def starts_from_scratch(mesh, make):
 @pytest.mark.parametrize("make", [llama, gpt2])
 def test_init_weights_gives_one_devices_distribution_and_the_same_weights_on_any_mesh(on_four, make):
     on_four(starts_from_scratch, make)
+
+
+def initialises_without_gathering():
+    with torch.device("meta"):
+        model = llama(vocab_size=512, num_hidden_layers=1, tie_word_embeddings=False)
+    sl.parallelize(model, TENSOR_PARALLEL[llama], INPUTS, "dp", sl.Mesh.distributed({"dp": 2, "tp": 2}))
+    with counting() as calls:
+        model.init_weights()
+    assert sum(call.numel for call in calls) <= 4 * model.config.hidden_size
+    assert whole(model.model.embed_tokens.weight).any(1).tolist() == [False] + [True] * 511
+
+
+def test_initialising_sends_no_more_than_an_embeddings_padding_row(ranks):
+    ranks.run(initialises_without_gathering)
 
 
 def meta_mlp():

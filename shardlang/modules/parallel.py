@@ -209,7 +209,7 @@ def weights_of(module: nn.Module) -> list[Weight]:
 def recorded_type(attribute: Attribute) -> Type | None:
     """The type that an earlier `parallelize` gave to this attribute."""
     part = part_of(attribute.owner)
-    return part and part.types.get(attribute.key)
+    return part.types.get(attribute.key) if part else None
 
 
 def derived_types(module: nn.Module, known: Mapping[str, Type]) -> dict[str, Type]:

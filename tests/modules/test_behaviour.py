@@ -2,6 +2,8 @@
 
 import copy
 import dataclasses
+import gc
+import weakref
 
 import pytest
 import torch
@@ -283,3 +285,13 @@ def test_a_change_to_the_originals_weights_warns_once_and_an_export_into_it_does
         sharded(x)
     assert caught[0].filename == __file__
     sharded(x)
+
+
+@pytest.mark.parametrize("use", [sl.plan, lambda module, x: module(x)], ids=["plan", "call"])
+def test_moving_the_original_to_the_meta_device_frees_its_weights(use):
+    sharded = sl.shard_module(build(mlp), MLP, mesh=MESH)
+    use(sharded, randn(4, 6))
+    original = weakref.ref(sharded.module[0].weight)
+    sharded.module.to("meta")
+    gc.collect()
+    assert original() is None

@@ -135,7 +135,11 @@ def before_setting_data(check: Callable[[torch.Tensor, torch.Tensor], None]) -> 
     _aten.impl(op, kernel, "PythonTLSSnapshot")
 
 
-def allow_foreach(kind: type) -> None:
+def has_step_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks)
+
+
+def allow_foreach(kind: Any) -> None:
     """Lets optimisers and gradient clipping choose their `_foreach_` kernels for a tensor subclass."""
     from torch.optim.optimizer import _foreach_supported_types as of_optimizers
     from torch.utils._foreach_utils import _foreach_supported_types as of_clipping
@@ -180,8 +184,6 @@ def flag_readers(builtin: Any) -> list[Any]:
 
 no_torch_function = _C._disabled_torch_function_impl
 without_torch_function = _C.DisableTorchFunction
-function_modes = _C._len_torch_function_stack
-"""How many function modes are on. A trace has one."""
 without_autocast = _C._DisableAutocast
 any_autocast = _C._is_any_autocast_enabled
 functorch_is_active = _C._are_functorch_transforms_active

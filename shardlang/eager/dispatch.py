@@ -12,9 +12,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shardlang import compat, trees
-from shardlang.eager import autograd, comparison, data_access, foreach, hooks, local, methods, random_fills
+from shardlang.eager import adam, autograd, comparison, data_access, foreach, hooks, local, random_fills
 from shardlang.eager.gathered import gathered
 from shardlang.eager.traced import traced
 from shardlang.errors import ShardTypeError, refuse, shorten_traceback
@@ -242,7 +243,6 @@ _Sharded.dispatch = staticmethod(dispatch)
 _Sharded.__torch_function__ = classmethod(_torch_function)
 _Sharded.__torch_dispatch__ = classmethod(_torch_dispatch)
 _Sharded.__eq__, _Sharded.__ne__ = comparison.equal, comparison.not_equal
-for _name, _method in methods.optimizer_methods().items():
-    setattr(Sharded, _name, _method)
+register_optimizer_step_pre_hook(adam.step_on_local_tensors)
 compat.allow_foreach(Sharded)
 compat.before_setting_data(data_access.check_plain_data)

@@ -100,6 +100,28 @@ def test_muon_in_bfloat16_errs_no_more_than_twice_as_much_as_on_one_device():
     assert 0 < (sharded - exact).norm() < 2 * (plain - exact).norm()
 
 
+def check_adam_without_a_closure(mesh, options):
+    def train_adamw(weights):
+        optimizer = torch.optim.AdamW([{"params": weights[:2]}, {"params": weights[2:], "lr": 0.2}], **options)
+        row = weights[0].detach()[4]
+        for step in range(4):
+            optimizer.zero_grad()
+            loss_of(*weights).backward()
+            if step in (0, 3):
+                weights[1].grad = None
+            optimizer.step()
+        return list(weights), row, optimizer.state_dict()["state"]
+
+    got = train_adamw(parameters(True))
+    sl.set_mesh(None)
+    assert_same(got, train_adamw(parameters(False)))
+
+
+@pytest.mark.parametrize("options", [{"foreach": False}, {"foreach": True, "amsgrad": True}, {"fused": True}])
+def test_adamw_on_local_tensors_keeps_its_state_and_views_up_to_date(ranks, options):
+    on_both(ranks, check_adam_without_a_closure, options)
+
+
 def check_same(mesh, program, *args):
     got = program(True, *args)
     sl.set_mesh(None)

@@ -50,14 +50,15 @@ def on_first_rank_with(
 
     Every rank must call it, and an error in `function` is raised on all of them.
     """
-    backend = mesh.backend
+    # A value that has no boxes, such as a pending sum, is refused here, before any rank waits for another.
+    backend, own = mesh.backend, {name: boxes(value) for name, value in values.items()}
 
     def read(name: str, box: Box) -> None:
         if _is_spread(values[name]):
             backend.share([(name, box.index)])
             _gather(values[name], box.index, box)
             return
-        for held in boxes(values[name]):
+        for held in own[name]:
             if common := _overlap(held.index, box.index):
                 _part(box, common[0]).copy_(_part(held, common[0]))
 

@@ -1,6 +1,6 @@
 """Replaces the model in a Hugging Face folder, so that the folder never loads as a mix of two saves.
 
-A save is written into the subfolder `.unfinished-save`, which is renamed to `.finished-save` once it is complete. Its
+A save is written into a subfolder `.unfinished-save-*`, which is renamed to `.finished-save` once it is complete. Its
 files then move into the folder, and last of all the one that loaders start from. If that is interrupted,
 `finish_save` does the rest.
 """
@@ -14,6 +14,7 @@ import os
 import pathlib
 import re
 import shutil
+import uuid
 from collections.abc import Iterator
 
 from shardlang.errors import refuse
@@ -33,8 +34,10 @@ def new_save(folder: pathlib.Path, is_model: bool, variant: str | None) -> Itera
     if is_model and (folder / "adapter_config.json").exists():
         what = f"{str(folder)!r} holds an adapter, which transformers would apply to the model that is saved there."
         raise refuse(what, "Save the model to another folder.")
-    staged = folder / _UNFINISHED
-    shutil.rmtree(staged, ignore_errors=True)
+    for interrupted in folder.glob(f"{_UNFINISHED}-*"):
+        shutil.rmtree(interrupted, ignore_errors=True)
+    # With a name of its own, a save cannot add files to another that runs at the same time.
+    staged = folder / f"{_UNFINISHED}-{uuid.uuid4().hex[:8]}"
     staged.mkdir(parents=True)
     try:
         # PEFT updates the model card that it finds.

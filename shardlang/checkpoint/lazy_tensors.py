@@ -96,6 +96,8 @@ def contents_of(tensor: torch.Tensor) -> Contents:
 
 
 def _copy_from(tensor: torch.Tensor, box: Box) -> None:
+    if tensor.is_meta:
+        raise refuse("A weight is computed from a tensor on the meta device, which holds no data.")
     box.view.copy_(tensor[box.index])
 
 

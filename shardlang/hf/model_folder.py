@@ -15,7 +15,7 @@ import pathlib
 import re
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from shardlang.errors import refuse
 
@@ -23,11 +23,15 @@ _UNFINISHED, _FINISHED, _STALE = ".unfinished-save", ".finished-save", "stale-fi
 # The file that loaders start from: all the weights, or their index.
 _ENTRY = re.compile(r"(adapter_)?model(\.[^-]+)?\.safetensors|model\.safetensors\.index(\..+)?\.json")
 _PART = re.compile(r"-\d{5}-of-\d{5}(?=\.)")
+_DISTRIBUTED_PART = re.compile(r"shard-\d{5}-model-\d{5}-of-\d{5}\.safetensors")
 
 
 @contextlib.contextmanager
-def new_save(folder: pathlib.Path, is_model: bool, variant: str | None) -> Iterator[pathlib.Path]:
-    """Gives an empty folder to save into. Unless the block raises, that replaces the model or adapter in `folder`."""
+def new_save(folder: pathlib.Path, is_model: bool, variant: str | None, extra: Sequence[str]) -> Iterator[pathlib.Path]:
+    """Gives an empty folder to save into. Unless the block raises, that replaces the model or adapter in `folder`.
+
+    `extra` names further files from which this kind of model takes weights.
+    """
     if folder.is_file():
         raise refuse(f"{str(folder)!r} is a file, and a model needs a folder.")
     finish_save(folder)
@@ -44,7 +48,7 @@ def new_save(folder: pathlib.Path, is_model: bool, variant: str | None) -> Itera
         if (folder / "README.md").is_file():
             shutil.copyfile(folder / "README.md", staged / "README.md")
         yield staged
-        _prepare(folder, staged, is_model, variant)
+        _prepare(folder, staged, is_model, variant, extra)
     except BaseException:
         shutil.rmtree(staged, ignore_errors=True)
         raise
@@ -75,13 +79,16 @@ def _is_entry(name: pathlib.Path) -> bool:
     return bool(_ENTRY.fullmatch(name.name)) and not _PART.search(name.name)
 
 
-def _prepare(folder: pathlib.Path, staged: pathlib.Path, is_model: bool, variant: str | None) -> None:
+def _prepare(
+    folder: pathlib.Path, staged: pathlib.Path, is_model: bool, variant: str | None, extra: Sequence[str]
+) -> None:
     """Lists the files that must go before the new ones come, and has everything reach the disk."""
     names = _files(staged)
     places = {name.parent for name in names if _is_entry(name)}
     stale = [place / name for place in sorted(places) for name in _old_weights(folder / place, is_model, variant)]
-    if is_model and not (staged / "generation_config.json").exists() and (folder / "generation_config.json").exists():
-        stale.append(pathlib.Path("generation_config.json"))
+    if is_model:
+        others = map(pathlib.Path, ["generation_config.json", *extra])
+        stale += [name for name in others if name not in names and (folder / name).exists()]
     for name in names:
         if name not in stale and (folder / name).is_file() and filecmp.cmp(folder / name, staged / name, False):
             (staged / name).unlink()
@@ -102,4 +109,6 @@ def _old_weights(folder: pathlib.Path, is_model: bool, variant: str | None) -> l
         order += [f"model.safetensors.index{tag}.json", f"model{tag}.safetensors"]
     present = sorted(os.listdir(folder)) if folder.is_dir() else []
     parts = [name for name in present if _PART.search(name) and _PART.sub("", name) in order]
+    # transformers prefers the files of its distributed checkpoint to all others.
+    parts += [name for name in present if is_model and not variant and _DISTRIBUTED_PART.fullmatch(name)]
     return [name for name in order if name in present] + parts

@@ -61,9 +61,9 @@ def save_pretrained(model: Any, folder: str | os.PathLike[str], **kwargs: Any) -
     is_model = not isinstance(model, _peft_model()) and not getattr(model, "_hf_peft_config_loaded", False)
 
     def save(contents: Mapping[str, Contents]) -> None:
-        # transformers and PEFT ask a tensor for its storage, unless it is on the meta device.
-        lazy = {name: LazyTensor(contents[name], "meta") if name in contents else x for name, x in state.items()}
-        with new_save(pathlib.Path(folder).expanduser(), is_model, kwargs.get("variant")) as staged:
+        extra = getattr(type(getattr(model, "config", None)), "extra_files", ())
+        lazy = {name: LazyTensor(contents[name]) if name in contents else x for name, x in state.items()}
+        with new_save(pathlib.Path(folder).expanduser(), is_model, kwargs.get("variant"), extra) as staged:
             _save_lazily(model, staged, lazy, kwargs)
 
     safetensors_writing.on_first_rank_with(tensors, mesh, save)
@@ -78,11 +78,18 @@ def _save_lazily(model: Any, folder: pathlib.Path, state: Mapping[str, Any], kwa
     with contextlib.ExitStack() as stack, torch.no_grad():
         for library in filter(None, map(sys.modules.get, _WRITERS)):
             stack.enter_context(replaced(library, "safe_save_file", write))
+            # These two steps look at a tensor's storage, which a lazy one lacks.
+            stack.enter_context(replaced(library, "id_tensor_storage", lambda _, tensor: id(tensor)))
+        stack.enter_context(replaced(modeling_utils, "split_torch_state_dict_into_shards", _split_into_files))
         stack.enter_context(replaced(modeling_utils, "remove_tied_weights_from_state_dict", _without_tied_names))
         if isinstance(model, PreTrainedModel):
             # The mesh's first rank need not be the job's.
             stack.enter_context(mock.patch.object(model, "should_save_on_this_rank", lambda _: True, create=True))
         type(model).save_pretrained(model, str(folder), state_dict=state, **kwargs)
+
+
+def _split_into_files(split: Any, state: Mapping[str, torch.Tensor], **kwargs: Any) -> Any:
+    return split({name: torch.empty(x.shape, dtype=x.dtype, device="meta") for name, x in state.items()}, **kwargs)
 
 
 def _without_tied_names(_: Any, state: Mapping[str, Any], model: Any) -> dict[str, Any]:

@@ -82,7 +82,11 @@ def main(argv=None):
             with Ranks(4) as pool:
                 peak, share = max(pool.run(rise, small, large, way, timeout=600))
             rows.append([f"`{way}`", f"{peak / 2**20:.0f} MiB", f"{peak / share:.2f}"])
-    print(harness.table([f"loading or saving {size / 2**20:.0f} MiB with", "largest rise", "ratio to the rank's share"], rows))
+    print(
+        harness.table(
+            [f"loading or saving {size / 2**20:.0f} MiB with", "largest rise", "ratio to the rank's share"], rows
+        )
+    )
 
 
 if __name__ == "__main__":

@@ -59,6 +59,11 @@ def test_questions_about_the_numbers_are_answered():
     assert x[0, 0, 7].item() == 1 and len(x.nonzero()) == 239
 
 
+def test_an_operand_without_data_is_refused():
+    with pytest.raises(ShardTypeError, match="meta device"):
+        lazy([]).to("meta")[:, [0, 3]].contents.whole()
+
+
 def test_new_data_replaces_the_contents_and_a_write_is_refused():
     x = torch.nn.Parameter(lazy([]))
     before = copy.deepcopy(x)

@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import AutoModel, AutoModelForCausalLM
+from transformers.core_model_loading import ConversionOps, WeightConverter
 
 import shardlang as sl
 from shardlang.checkpoint import lazy_tensors, safetensors_writing
@@ -100,6 +101,24 @@ def test_peft_loads_the_adapters_and_transformers_the_merged_model(on_four, tmp_
     on_four(check_adapters, tmp_path, order)
 
 
+class ReverseRows(ConversionOps):
+    def convert(self, input_dict, target_patterns, **_):
+        ((tensor,),) = input_dict.values()
+        return {target_patterns[0]: tensor[torch.arange(len(tensor), device=tensor.device).flip(0)]}
+
+    @property
+    def reverse_op(self):
+        return self
+
+
+def test_a_conversion_may_make_tensors_of_its_own(tmp_path):
+    reference = make("llama")
+    model = parallel(reference)
+    model._weight_conversions = [WeightConverter("old_head.weight", "lm_head.weight", [ReverseRows()])]
+    save_pretrained(model, tmp_path)
+    assert load_file(tmp_path / "model.safetensors")["old_head.weight"].equal(reference.lm_head.weight.flip(0))
+
+
 def test_weights_that_were_tied_or_untied_by_hand_keep_their_values(tmp_path):
     tied, untied = make("llama"), make("gemma2")
     tied.lm_head.weight = tied.model.embed_tokens.weight
@@ -113,7 +132,8 @@ def test_weights_that_were_tied_or_untied_by_hand_keep_their_values(tmp_path):
 def test_nothing_of_the_earlier_model_is_left_and_other_files_stay(tmp_path, before, after):
     others = {"tokenizer.json": "{}", "README.md": "mine", "model.fp16.safetensors.bak": "mine"}
     make("gemma2").save_pretrained(tmp_path / "used", max_shard_size=before)
-    (tmp_path / "used" / "pytorch_model.bin").touch()
+    for name in ("pytorch_model.bin", "shard-00001-model-00001-of-00001.safetensors"):
+        (tmp_path / "used" / name).touch()
     for name, text in others.items():
         (tmp_path / "used" / name).write_text(text)
     model = parallel(make("llama").model)

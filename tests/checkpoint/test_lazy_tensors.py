@@ -61,7 +61,7 @@ def test_questions_about_the_numbers_are_answered():
 
 def test_an_operand_without_data_is_refused():
     with pytest.raises(ShardTypeError, match="meta device"):
-        lazy([]).to("meta")[:, [0, 3]].contents.whole()
+        torch.cat([lazy([]), PLAIN.to("meta")]).contents.whole()
 
 
 def test_new_data_replaces_the_contents_and_a_write_is_refused():

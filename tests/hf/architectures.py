@@ -23,7 +23,7 @@ ARCHITECTURES = {
     ),
     "gpt_neox": ("CausalLM", TEXT),  # its head is renamed
     "mixtral": ("CausalLM", EXPERTS | {"num_local_experts": 3}),  # experts are renamed, stacked and joined
-    "qwen3_moe": ("CausalLM", EXPERTS | {"num_experts": 11, "moe_intermediate_size": 6}),  # expert 10 follows 9
+    "qwen3_moe": ("CausalLM", EXPERTS | {"num_experts": 11, "moe_intermediate_size": 8}),  # expert 10 follows 9
     "bert": ("MaskedLM", TEXT),  # a tied bias
     "nomic_bert": ("", TEXT),  # a fused projection is split
     "t5": ("Seq2SeqLM", SEQ2SEQ | {"d_kv": 4, "d_ff": 24, "num_layers": 1, "num_heads": 4}),  # four tied names

@@ -47,8 +47,7 @@ def rewritten(folder, model, change):
 def test_a_model_equals_that_of_transformers(folders, kind):
     model, reference = check(auto_class(kind), folders / kind)
     assert all(isinstance(p, sl.Sharded) and p.type["dp"].kind == "S" for p in model.parameters())
-    if "num_experts_per_tok" not in ARCHITECTURES[kind][1]:
-        torch.testing.assert_close(output(model), output(reference))
+    torch.testing.assert_close(output(model), output(reference))
 
 
 def check_several(mesh, folders):

@@ -58,6 +58,8 @@ def _describe(node: Node, inputs: list[int | None]) -> str:
         if isinstance(arg, torch.device):
             # Each process has a GPU of its own.
             return arg.type
+        if isinstance(arg, torch.Tensor) and arg.device.index is not None:
+            return repr(arg.cpu())
         # An object's default repr holds its address, which differs between processes.
         return names[arg.index] if isinstance(arg, Ref) else type(arg).__name__ if " at 0x" in repr(arg) else repr(arg)
 

@@ -74,8 +74,10 @@ def from_local(pieces: Any, type: str | Type, mesh: Mesh | None = None, shape: S
     if backend.kind == "abstract" and needs_others:
         raise refuse("On an abstract mesh, sl.from_local needs shape=.")
     everyone = backend.lock_step or needs_others or (mesh.check_ranks and backend.kind != "abstract")
-    shapes = [_even_shape(mine[0], layout, wanted, mesh)] if needs_others and not mesh.check_ranks else [None]
-    if shapes[0] is None:
+    even = _even_shape(mine[0], layout, wanted, mesh) if needs_others and not mesh.check_ranks else None
+    if even is not None:
+        shapes = [even]
+    else:
         known = dict(enumerate(backend.share(mine))) if everyone else dict(zip(backend.ranks, mine))
         if everyone:
             _check_agreement(known, layout, grid)
@@ -101,7 +103,7 @@ def _check_agreement(pieces: dict[int, _Piece], layout: Layout, grid: MeshShape)
             raise refuse(what, f"Pieces that may differ are <{axis}: V>.")
 
 
-def _even_shape(piece: _Piece, layout: Layout, wanted: Type, mesh: Mesh) -> Any:
+def _even_shape(piece: _Piece, layout: Layout, wanted: Type, mesh: Mesh) -> Shape | None:
     """The global shape if all processes have alike pieces, which one small all-reduce tells. Otherwise None."""
     backend, grid = mesh.backend, layout.mesh
     if not isinstance(backend, Distributed):

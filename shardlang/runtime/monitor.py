@@ -56,7 +56,7 @@ class Monitor:
         """Returns the function that runs in front of one collective."""
         sequence = self._sequences.get(call.transfer.group)
         if sequence is None:
-            return lambda: logs and self._record(call)
+            return lambda: self._record(call) if logs else None
         agreement, due, always = sequence.agreement, sequence.schedule, self.builtin
 
         def before() -> None:

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import shardlang as sl
-from shardlang.communication.distributed import Group
+from shardlang.communication.distributed import _COLLECTIVES
 from shardlang.graph.transfers import COLLECTIVES
 from tests.cuda.conftest import BACKENDS
 from tests.ranks import Ranks
@@ -20,12 +20,12 @@ MOVED = [*SUMMED, torch.int16, torch.bool, torch.float8_e4m3fn]
 
 def in_a_group_of_one(device):
     """A mesh skips an axis of size 1, so this calls the backend's own collectives."""
-    group = Group(dist.group.WORLD, [0])
+    group = types.SimpleNamespace(process_group=dist.group.WORLD, order=[0])
     exchange = types.SimpleNamespace(combine="sum", member=0, transfer=types.SimpleNamespace(pairs=((0, 0),)))
     for kind, early in itertools.product(COLLECTIVES, (False, True)):
         for dtype in SUMMED if "reduce" in kind else MOVED:
             sent = torch.arange(6, device=device).view(1, 6).to(dtype)
-            reply, work = getattr(group, kind)(exchange, sent.clone(), early)
+            reply, work = _COLLECTIVES[kind](group, exchange, sent.clone(), early)
             if early:
                 work.wait()
             assert torch.equal(reply.view(-1).view(torch.uint8), sent.view(-1).view(torch.uint8)), (kind, dtype)

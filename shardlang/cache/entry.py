@@ -104,6 +104,8 @@ class CacheEntry:
             for i, v in enumerate(first.graph.outputs)
         ]
         self.build = _builder(first.results)
+        plain = {leaf.index for leaf in trees.leaves(first.results) if isinstance(leaf, Slot) and leaf.plain}
+        self._plain = [index in plain for index in range(len(self.specs))]
         self.written = first.written
         self._moved = {
             i: value.device
@@ -161,7 +163,10 @@ class CacheEntry:
                 (*inputs[i], *(held[id(t)][i] for t in traced.closed_over)) for i, traced in enumerate(self.traces)
             ]
         outputs = zip(*self.program.run(inputs, mesh.random, mesh.checks))
-        values = [wrap(mesh, spec, shards) for spec, shards in zip(self.specs, outputs)]
+        values: list[Any] = [
+            self.backend.fan_in(shards) if plain else wrap(mesh, spec, shards)
+            for spec, plain, shards in zip(self.specs, self._plain, outputs)
+        ]
         for buffer in reversed(self.written):
             for shard, new in zip(buffer.shards if type(buffer) is Sharded else [buffer], values.pop().shards):
                 shard.copy_(new)
@@ -183,8 +188,6 @@ def _shapes(tensors: Sequence[Any], index: int) -> tuple[Any, ...]:
 
 def _builder(tree: Any) -> Callable[[list[Any]], Any]:
     """A function that fills a tree's slots, without looking at the tree again."""
-    if isinstance(tree, Slot) and tree.plain:
-        return lambda values: values[tree.index].spec.backend.fan_in(values[tree.index].shards)
     if isinstance(tree, Slot):
         return lambda values: values[tree.index]
     level = trees.branch(tree)

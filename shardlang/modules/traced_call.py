@@ -103,10 +103,12 @@ class TracedCall:
         while True:
             hidden = self.kept.hide() if outermost else ()
             # Backward may need what an argument held before it is overwritten.
-            copies = {n: inputs[n].clone() for n in self.overwritten if outermost and torch.is_tensor(inputs.get(n))}
+            for name in self.overwritten if outermost else ():
+                if torch.is_tensor(inputs.get(name)):
+                    inputs[name] = inputs[name].clone()
             try:
                 with self.settings.mesh:
-                    return function(inputs | copies, names, tuple(kwargs), self.module, self.call, outermost)
+                    return function(inputs, names, tuple(kwargs), self.module, self.call, outermost)
             except Retrace as signal:
                 if not outermost or signal.cause in causes:
                     raise signal.refusal from None

@@ -100,6 +100,9 @@ def own_pieces_are_plain():
     set_inputs(model, ROWS)
     rows = sl.from_local(X.chunk(2)[mesh.rank // 2], "<dp: S(0)>", mesh=mesh)
     torch.testing.assert_close(model(rows).full(), reference(X))
+    torch.testing.assert_close(model(sl.to_dtensor(rows)).full_tensor(), reference(X))
+    model.forward = lambda input: model[0](input).sum()
+    torch.testing.assert_close(model(sl.to_dtensor(rows)), reference[0](X).sum())
 
 
 def test_a_process_passes_and_gets_its_own_piece_as_a_plain_tensor(ranks):

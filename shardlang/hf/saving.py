@@ -35,7 +35,7 @@ _UNSUPPORTED = {
 def save_pretrained(model: Any, folder: str | os.PathLike[str], **kwargs: Any) -> None:
     """Saves a parallel model as its own `save_pretrained` would on one device. A PEFT model saves its adapters.
 
-    Every rank must call it. The first one writes, and holds a few megabytes of the others' shards at a time. The model
+    Every rank must call it. The first one writes, and fetches the others' shards a small slab at a time. The model
     that the folder held is replaced only once the new one is complete.
 
     Args:

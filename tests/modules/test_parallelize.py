@@ -216,6 +216,19 @@ def test_freezing_adding_and_replacing_later_are_seen_by_the_next_call(on_four):
     on_four(changes_are_seen)
 
 
+def adds_a_layer_with_another_seed():
+    mesh = sl.Mesh.distributed({"dp": 2, "tp": 2}, check_ranks=True)
+    model = sl.parallelize(build(mlp), MLP, ROWS, "dp", mesh)
+    model(X)
+    torch.manual_seed(mesh.rank)
+    with pytest.raises(sl.ShardTypeError, match="differ"):
+        model.append(nn.Linear(6, 4).double())(X)
+
+
+def test_the_check_between_ranks_finds_a_later_parameter_that_differs(ranks):
+    ranks.run(adds_a_layer_with_another_seed)
+
+
 def loads_plain_tensors(mesh, assign):
     reference, model = pair(mlp, MLP, ROWS, "dp", grid(mesh))
     model(X)

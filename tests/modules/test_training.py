@@ -11,6 +11,7 @@ from tests.reference import randn
 MESH = sl.Mesh.simulated({"dp": 2, "tp": 2})
 
 
+@pytest.mark.filterwarnings("ignore:The original module's .* has changed")
 @pytest.mark.parametrize("clipped", ["params", "parameters"])
 def test_accumulation_clipping_and_an_optimiser_train_as_on_one_device(clipped):
     model = build(llama)

@@ -53,6 +53,7 @@ class Pretrained:
         """The model in a folder, or on the Hugging Face Hub. Raises `ValueError` with the cause if there is none."""
         import transformers
 
+        transformers.logging.disable_progress_bar()
         place = os.path.expanduser(name.strip())
         if os.path.isfile(place):
             raise ValueError(f"{name!r} is a file; give the folder that holds the model")
@@ -139,6 +140,7 @@ def train(source: Pretrained, mesh: sl.Mesh, tokens: Tensor, folder: str, until:
         save_total_limit=1,
         report_to="none",
         disable_tqdm=mesh.rank > 0 or not sys.stderr.isatty(),
+        use_cpu=mesh.device.type == "cpu",
         dataloader_pin_memory=False,
     )
     trainer = Trainer(with_adapter(model), arguments, train_dataset=Windows(tokens, start))
@@ -155,13 +157,14 @@ def last_checkpoint(folder: str) -> str | None:
 
 
 def sample(source: Pretrained, mesh: sl.Mesh, prompt: Tensor) -> str:
-    """The prompt and its likeliest continuation. The cache has a fixed size, so one trace serves every token."""
+    """The prompt and a greedy continuation. The cache has a fixed size, so one trace serves every token."""
     ids = prompt[None].to(mesh.device)
     tokens = source.load(mesh).generate(
         ids,
         attention_mask=torch.ones_like(ids),
         max_new_tokens=SAMPLE_TOKENS,
         do_sample=False,
+        no_repeat_ngram_size=2,
         cache_implementation="static",
         pad_token_id=source.tokenizer.eos_token_id,
     )

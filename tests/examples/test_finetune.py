@@ -49,7 +49,9 @@ def in_plain_pytorch(name, steps, model=None, start=0):
     """The losses, the sample and the merged model of the same run on one device."""
     model = finetune.with_adapter(model or transformers.AutoModelForCausalLM.from_pretrained(name))
     losses, source = steps_of(model, name, start, steps, finetune.LEARNING_RATE), finetune.Pretrained.fetch(name)
-    tokens = model.generate(input_ids=source.encode(PROMPT)[None], max_new_tokens=finetune.SAMPLE_TOKENS)
+    tokens = model.generate(
+        input_ids=source.encode(PROMPT)[None], max_new_tokens=finetune.SAMPLE_TOKENS, no_repeat_ngram_size=2
+    )
     return losses, source.tokenizer.decode(tokens[0]), model.merge_and_unload()
 
 

@@ -121,7 +121,8 @@ def with_lora(mesh, folder, rows, **options):
     model = tiny(mesh)
     torch.manual_seed(0)
     model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj"]))
-    return train(mesh, folder, rows, model, **EVERYTHING, **BEST | {"save_total_limit": None}, **options)
+    data = {"train_dataset": examples(16), "eval_dataset": examples(4)}
+    return train(mesh, folder, rows, model, data, **EVERYTHING, **BEST | {"save_total_limit": None}, **options)
 
 
 def test_an_adapter_is_saved_without_its_base_and_resumes(tmp_path):

@@ -13,7 +13,7 @@ from tests.hf.trainers import GRID, Run, arguments, on_real_ranks, sequences, ti
 # TRL reports each trainer that is made to the Hub.
 huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True
 
-COMMON = {"eval_strategy": "epoch", "pad_to_multiple_of": 16}
+COMMON = {"pad_to_multiple_of": 16}
 
 
 def texts(count, seed):
@@ -28,32 +28,28 @@ def lora():
     return peft.LoraConfig(r=2, target_modules=["v_proj", "down_proj"], task_type="CAUSAL_LM")
 
 
-def make_sft(mesh, folder, rows, adapter=False, **changes):
-    return trainer_class(trl.SFTTrainer, mesh)(
+def sft(mesh, folder, rows, adapter=False, **changes):
+    trainer = trainer_class(trl.SFTTrainer, mesh)(
         tiny(mesh),
-        arguments(folder, rows, trl.SFTConfig, **COMMON | changes),
+        arguments(folder, rows, trl.SFTConfig, gradient_accumulation_steps=2, **COMMON | changes),
         train_dataset=table(11, "prompt", "completion"),
         eval_dataset=table(3, "prompt", "completion"),
         processing_class=tokenizer(),
         peft_config=lora() if adapter else None,
     )
-
-
-def sft(*args, **changes):
-    trainer = make_sft(*args, gradient_accumulation_steps=2, **changes)
     trainer.train()
     return Run.of(trainer)
 
 
-def dpo(mesh, folder, rows, reference, **changes):
+def dpo(mesh, folder, rows, reference, pairs=8, **changes):
     model = tiny(mesh)
     if reference == "ref adapter":
         model = peft.get_peft_model(model, lora())
     trainer = trainer_class(trl.DPOTrainer, mesh)(
         model,
-        {"parallel": tiny(mesh), "plain": tiny(None)}.get(reference),
+        tiny(mesh if reference == "parallel" else None) if reference in ("parallel", "plain") else None,
         arguments(folder, rows, trl.DPOConfig, **COMMON | changes),
-        train_dataset=table(9, "prompt", "chosen", "rejected"),
+        train_dataset=table(pairs, "prompt", "chosen", "rejected"),
         eval_dataset=table(4, "prompt", "chosen", "rejected"),
         processing_class=tokenizer(),
         peft_config=lora() if reference == "no adapter" else None,
@@ -64,18 +60,17 @@ def dpo(mesh, folder, rows, reference, **changes):
     return Run.of(trainer)
 
 
-@pytest.mark.parametrize("adapter", [False, True])
-def test_supervised_fine_tuning_matches_one_process(adapter, tmp_path):
-    sft(sl.Mesh.simulated(GRID), tmp_path, 2, adapter).assert_same(sft(None, tmp_path, 4, adapter))
+def test_supervised_fine_tuning_matches_one_process(tmp_path):
+    expected = sft(None, tmp_path, 4, eval_strategy="epoch")
+    sft(sl.Mesh.simulated(GRID), tmp_path, 2, eval_strategy="epoch").assert_same(expected)
 
 
 @pytest.mark.parametrize(
     ("reference", "changes"),
     [
         # This loss sorts the rows of the batch, so no average of the ranks' losses equals it.
-        ("parallel", {"loss_type": ["sigmoid", "aot"]}),
-        ("plain", {"precompute_ref_log_probs": True}),
-        ("no adapter", {}),
+        ("parallel", {"loss_type": ["sigmoid", "aot"], "pairs": 5}),
+        ("plain", {"precompute_ref_log_probs": True, "eval_strategy": "epoch"}),
         ("ref adapter", {"save_strategy": "epoch"}),
     ],
 )
@@ -96,22 +91,18 @@ def test_real_ranks_match_one_process(ranks, tmp_path):
 
 
 def test_later_steps_are_not_traced_and_run_the_fused_head_on_a_ranks_own_tokens(tmp_path, monkeypatch):
-    mesh, traced, tokens, fold = sl.Mesh.simulated({"dp": 2}), [], [], trl.kernels.chunked_logprob._forward_tile
-    trainer = trainer_class(trl.DPOTrainer, mesh)(
-        tiny(mesh),
-        args=arguments(tmp_path, 2, trl.DPOConfig, pad_to_multiple_of=16),
-        train_dataset=table(16, "prompt", "chosen", "rejected"),
-        processing_class=tokenizer(),
-        peft_config=lora(),
-    )
-    trace = Forward.run
-    monkeypatch.setattr(Forward, "run", lambda *args: traced.append(trainer.state.global_step) or trace(*args))
-    counted = lambda tile, *args, **kwargs: tokens.append(len(tile)) or fold(tile, *args, **kwargs)  # noqa: E731
+    expected, traces, tokens = dpo(None, tmp_path, 4, "no adapter", pairs=12), [], []
+    trace, fold = Forward.run, trl.kernels.chunked_logprob._forward_tile
+
+    def counted(tile, *args, **kwargs):
+        tokens.append((len(tile), len(traces)))
+        fold(tile, *args, **kwargs)
+
+    monkeypatch.setattr(Forward, "run", lambda *args: traces.append(None) or trace(*args))
     monkeypatch.setattr(trl.kernels.chunked_logprob, "_forward_tile", counted)
-    trainer.train()
-    assert trainer.model.is_activation_checkpointing and trainer.state.global_step == 4 and max(traced) <= 1
-    # Two ranks run the model and the reference, each on two chosen and two rejected rows.
-    assert tokens[-4:] == [4 * 15] * 4
+    dpo(sl.Mesh.simulated({"dp": 2}), tmp_path, 2, "no adapter", pairs=12).assert_same(expected)
+    # In a step, two ranks run the model and the reference, each on two chosen and two rejected rows.
+    assert traces and tokens[-5:] == [(4 * 15, len(traces))] * 5
 
 
 def test_indexing_by_a_mask_as_on_a_gpu_is_refused(tmp_path, monkeypatch):

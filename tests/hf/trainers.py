@@ -37,8 +37,16 @@ def tiny(mesh, make=llama, inputs=None, fsdp="dp", **changes):
     return model if mesh is None else sl.parallelize(model, TENSOR_PARALLEL[make], inputs, fsdp, mesh)
 
 
+class OnOneDevice:
+    """Keeps the plain trainer from using every GPU of the machine."""
+
+    def create_accelerator_and_postprocess(self):
+        self.args._n_gpu = min(self.args.n_gpu, 1)
+        super().create_accelerator_and_postprocess()
+
+
 def trainer_class(base, mesh):
-    return base if mesh is None else type("Trainer", (TrainerMixin, base), {})
+    return type("Trainer", (OnOneDevice if mesh is None else TrainerMixin, base), {})
 
 
 def arguments(folder, rows, kind=transformers.TrainingArguments, **changes):

@@ -85,7 +85,7 @@ class Run:
     def assert_same(self, expected, tolerance=2e-5):
         assert len(self.logs) == len(expected.logs) > 1
         for log, wanted in zip(self.logs, expected.logs):
-            assert log == pytest.approx(wanted, rel=tolerance, abs=tolerance)
+            assert log == pytest.approx(wanted, rel=tolerance, abs=tolerance), (log, wanted)
         torch.testing.assert_close(self.weights, expected.weights, rtol=tolerance, atol=tolerance)
 
 

@@ -285,6 +285,9 @@ class OutsideState:
         self.reach(name, guard.value, read)
 
     def _guard_function(self, name: str, function: types.FunctionType) -> None:
+        if function is torch.compiler.is_compiling:
+            # Its code is replaced for the length of each trace.
+            return
         code = function.__code__
         for variable, cell in zip(code.co_freevars, function.__closure__ or ()):
             if variable == "__class__":

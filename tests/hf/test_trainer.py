@@ -10,6 +10,7 @@ import torch
 import transformers
 
 import shardlang as sl
+from shardlang.modules.forward import Forward
 from tests.hf import architectures
 from tests.hf.trainers import GRID, Run, arguments, on_real_ranks, sequences, tiny, tokenizer, trainer_class
 from tests.modules.models import TENSOR_PARALLEL, bert, build, llama, mlp
@@ -232,6 +233,15 @@ def test_a_rank_computes_only_its_own_rows(tmp_path):
     assert logits[0].type == sl.Type("<dp: S(0), tp: S(2)>") and logits[0].shards[0].shape == (2, 8, 19)
     # The model is as it was made, and does not split the rows of a call by the user.
     assert trainer.model(input_ids=torch.ones(4, 8, dtype=torch.long)).logits.shards[0].shape == (4, 8, 19)
+
+
+def test_later_steps_and_evaluations_trace_nothing(tmp_path, monkeypatch):
+    mesh, steps, trace = sl.Mesh.simulated({"dp": 2}), [], Forward.run
+    data = {"train_dataset": examples(32), "eval_dataset": examples(4)}
+    trainer = make_trainer(mesh, tmp_path, 2, options=data, **EVERYTHING | {"save_strategy": "no"}, max_steps=3)
+    monkeypatch.setattr(Forward, "run", lambda *args: steps.append(trainer.state.global_step) or trace(*args))
+    trainer.train()
+    assert set(steps) == {0, 1}
 
 
 def with_its_own_data(mesh, folder):

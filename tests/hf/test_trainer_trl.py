@@ -42,12 +42,13 @@ def sft(mesh, folder, rows, adapter=False, **changes):
 
 
 def dpo(mesh, folder, rows, reference, pairs=8, **changes):
-    model = tiny(mesh)
+    # With equal models, rounding would decide which reward is greater.
+    model, other = tiny(mesh), tiny(mesh if reference == "parallel" else None, initializer_range=0.1)
     if reference == "ref adapter":
         model = peft.get_peft_model(model, lora())
     trainer = trainer_class(trl.DPOTrainer, mesh)(
         model,
-        tiny(mesh if reference == "parallel" else None) if reference in ("parallel", "plain") else None,
+        other if reference in ("parallel", "plain") else None,
         arguments(folder, rows, trl.DPOConfig, **COMMON | changes),
         train_dataset=table(pairs, "prompt", "chosen", "rejected"),
         eval_dataset=table(4, "prompt", "chosen", "rejected"),

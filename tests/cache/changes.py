@@ -388,6 +388,8 @@ PYTORCH = {
     "a cuDNN flag": (
         "",
         "1 + torch.backends.cudnn.benchmark",
+        # Importing PyTorch's operator suite, as other tests do, freezes these flags.
+        "later.setitem(torch.backends.flags_frozen.__globals__, '__allow_nonbracketed_mutation_flag', True); "
         "later.setattr(torch.backends.cudnn, 'benchmark', True)",
     ),
     "a cuBLAS flag": (

@@ -62,7 +62,7 @@ class LazyTensor(torch.Tensor):
 
     @staticmethod
     def __new__(cls: Any, contents: Contents, device: str | torch.device = "cpu") -> LazyTensor:
-        tensor = compat.make_wrapper(cls, contents.shape, dtype=contents.dtype, device=device)
+        tensor = compat.make_wrapper(cls, contents.shape, dtype=contents.dtype, device=torch.device(device))
         tensor.contents = contents
         return tensor
 
@@ -184,7 +184,7 @@ def _read_selected(x: Contents, dim: int, index: int, box: Box) -> None:
     x.read(Box(torch.Size([*box.offsets[:dim], index, *box.offsets[dim:]]), box.view.unsqueeze(dim)))
 
 
-def _read_permuted(x: Contents, inverse: Sequence[int], box: Box) -> None:
+def _read_permuted(x: Contents, inverse: list[int], box: Box) -> None:
     x.read(Box(torch.Size(box.offsets[dim] for dim in inverse), box.view.permute(inverse)))
 
 
@@ -217,7 +217,7 @@ def _read_reshaped(x: Contents, shape: Sequence[int], box: Box) -> None:
     offsets, sizes = [0] * len(old), list(x.shape)
     strides, position, scale = [0] * len(new), 0, 1
     # Between two strides that both shapes have, dimensions are merged or split only with each other.
-    for unit, limit in itertools.pairwise([*sorted(set(old) & set(new)), math.inf]):
+    for unit, limit in itertools.pairwise([*sorted(set(old) & set(new)), math.prod(shape) + 1]):
         steps = {dim: stride // unit for dim, stride in enumerate(new) if unit <= stride < limit}
         first = sum(box.offsets[dim] * step for dim, step in steps.items())
         last = sum((box.index[dim].stop - 1) * step for dim, step in steps.items())

@@ -40,7 +40,7 @@ def write(file: pathlib.Path, tensors: Mapping[str, torch.Tensor], metadata: Map
         opened.write(len(text).to_bytes(8, "little") + text)
         for _, tensor in ordered:
             for slab in contents_of(tensor).slabs():
-                opened.write(slab.view(-1).view(torch.uint8).numpy())
+                opened.write(slab.view(-1).view(torch.uint8).numpy().data)
 
 
 def on_first_rank_with(

@@ -13,7 +13,6 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch import nn
 
 from shardlang.checkpoint import safetensors_writing
 from shardlang.checkpoint.lazy_tensors import Contents, LazyTensor
@@ -100,10 +99,11 @@ def _without_tied_names(_: Any, state: Mapping[str, Any], model: Any) -> dict[st
     return {name: tensor for name, tensor in state.items() if name not in copies}
 
 
-def adapt_save_pretrained(module: nn.Module) -> None:
+def adapt_save_pretrained(module: Any) -> None:
     """Wraps the `save_pretrained` of a model of transformers or PEFT. Any other module is left as it is."""
     if isinstance(module, (getattr(sys.modules.get(_WRITERS[0]), "PreTrainedModel", ()), _peft_model())):
-        vars(module)["save_pretrained"] = types.MethodType(_own_method(type(module).save_pretrained), module)
+        kind: Any = type(module)
+        vars(module)["save_pretrained"] = types.MethodType(_own_method(kind.save_pretrained), module)
 
 
 def _peft_model() -> Any:

@@ -70,14 +70,14 @@ def state_dict(params: Params, *optimizers: torch.optim.Optimizer) -> dict[str, 
         plain = optimizer.state_dict()
         numbers, left = _numbers(optimizer, plain), dict(plain["state"])
         for group in (group for group in groups if group.optimizer is optimizer):
-            trials = _Trials(group)
+            probes = _StateProbe(group)
             for name, value in group.params.items():
                 held = value.shards if name in group.by_shards else [value]
                 states = [left.pop(numbers.get(id(tensor)), {}) for tensor in held]
                 if any(states):
                     stepped.append(name)
                 elif name in group.by_shards and value.requires_grad:
-                    states = [trials.zeros(name, shard) for shard in held]
+                    states = [probes.zeros(name, shard) for shard in held]
                 if any(states):
                     state[name] = _joined(name, value, states) if name in group.by_shards else states[0]
         rest = {key: entry for key, entry in plain.items() if key not in ("state", "param_groups")}
@@ -101,9 +101,10 @@ def check(groups: Sequence[Group], saved_groups: Sequence[Any], saved_keys: Mapp
             raise _other_groups(f"they differ in {listed(odd)}")
     advice = "Use the kind of optimiser that was saved, with the same options."
     for group, saved in zip(groups, saved_groups):
-        trials = _Trials(group)
+        probes = _StateProbe(group)
         for name in (name for name in group.params if name in group.by_shards and name in saved_keys):
-            if not (ours := trials.state(name)):
+            # In PyTorch 2.11, Adagrad makes its state when it is built, and a probe's step would find none.
+            if not (ours := group.optimizer.state.get(group.params[name].shards[0]) or probes.state(name)):
                 raise refuse(f"The saved optimiser had state for {name}, and this one keeps none.", advice)
             if odd := sorted(map(str, ours.keys() ^ set(saved_keys[name]))):
                 what = f"This optimiser and the checkpoint's keep different state: only one has {listed(odd)}."
@@ -211,7 +212,7 @@ def _parted(name: str, value: Sharded, state: Mapping[str, Any]) -> list[dict[st
     return states
 
 
-class _Trials:
+class _StateProbe:
     """What an optimiser keeps for a shard, found by stepping a copy of it on a tensor of shape [2, 3, ...]."""
 
     def __init__(self, group: Group) -> None:
@@ -228,7 +229,7 @@ class _Trials:
         return self.known[kind]
 
     def zeros(self, name: str, shard: torch.Tensor) -> dict[str, Any]:
-        """A state for `shard`, whose sizes take the place of the trial's."""
+        """A state for `shard`, whose sizes take the place of the probe's."""
         sizes = dict(enumerate(shard.shape, 2))
         return {
             key: entry.new_zeros([sizes.get(n, n) for n in entry.shape]) if _is_array(entry) else copy.deepcopy(entry)
@@ -237,14 +238,14 @@ class _Trials:
 
     def _step(self, like: Sharded) -> dict[str, Any]:
         optimizer = self.group.optimizer
-        trial = copy.copy(optimizer)
+        copied = copy.copy(optimizer)
         # That copy has only the state and the groups. A step also reads flags, but must not run the original's hooks.
-        vars(trial).update(
+        vars(copied).update(
             (key, value) for key, value in vars(optimizer).items() if isinstance(value, int | float | str)
         )
         probe = torch.zeros(tuple(range(2, like.ndim + 2)), dtype=like.dtype, device=like.device, requires_grad=True)
         probe.grad = torch.zeros_like(probe)
-        trial.param_groups = [{**self.group.settings, "params": [probe]}]
-        trial.state = collections.defaultdict(dict)
-        trial.step()
-        return trial.state[probe]
+        copied.param_groups = [{**self.group.settings, "params": [probe]}]
+        copied.state = collections.defaultdict(dict)
+        copied.step()
+        return copied.state[probe]

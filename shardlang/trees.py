@@ -34,7 +34,7 @@ class Branch:
 
 def branch(node: Any) -> Branch | None:
     """The top level of `node`, or None for a leaf."""
-    kind = type(node)
+    kind: Any = type(node)
     if kind is tuple or kind is list:
         return Branch(range(len(node)), node, kind)
     if kind is dict:
@@ -79,8 +79,8 @@ def _mapping_branch(node: Any) -> Branch | None:
             new = base.__new__(kind)
             for key, child in zip(keys, children):
                 base.__setitem__(new, key, child)
-            if base is collections.defaultdict:
-                base.default_factory.__set__(new, node.default_factory)
+            if isinstance(node, collections.defaultdict):
+                object.__setattr__(new, "default_factory", node.default_factory)
             if own:
                 attributes = new if own is node else {**own, **{key: base.__getitem__(new, key) for key in mirrored}}
                 object.__setattr__(new, "__dict__", attributes)

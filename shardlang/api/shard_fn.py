@@ -137,7 +137,8 @@ def _inspect(args: Any, kwargs: Any) -> tuple[Any, Any, list[Any], bool]:
             mesh = mesh if mesh is not None and mesh.backend is tensor.mesh.backend else tensor.mesh
             break
     # Equal DeviceMeshes outlive the process groups that they were made on.
-    return mesh, (mesh and mesh.backend, has_dtensors and dist.group.WORLD, *key), tensors, has_dtensors
+    key += mesh and mesh.backend, has_dtensors and dist.group.WORLD
+    return mesh, tuple(key), tensors, has_dtensors
 
 
 def _warn_of_retracing(before: CacheEntry, now: CacheEntry, changed: str | None) -> None:

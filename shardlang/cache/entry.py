@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import operator
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from shardlang import compat, trees
 from shardlang.cache.compare_traces import check_traces
 from shardlang.cache.input_labels import input_labels
-from shardlang.cache.keys import leaf_key
+from shardlang.cache.keys import leaf_key, leaf_keys
 from shardlang.cache.snapshot import Snapshot
 from shardlang.cache.trace_call import RankTrace, Slot, name_arguments, trace_rank
 from shardlang.dtensor.importing import imported
@@ -90,11 +91,15 @@ class CacheEntry:
             what = f"{self.name}() seeds a generator, which would happen only once, when it is traced."
             raise refuse(what, "Call mesh.manual_seed(n) outside the shard_fn.", body.signature.source)
         self.closed_over = list({id(t): t for traced in set(self.traces) for t in traced.closed_over}.values())
-        self._closed_over_keys = [leaf_key(tensor) for tensor in self.closed_over]
-        self.guards = snapshot and snapshot.guards(self.closed_over)
+        self._closed_over_keys = leaf_keys(self.closed_over)
+        places = {id(tensor): index for index, tensor in enumerate(self.closed_over, len(arguments))}
+        picks = [[*range(len(arguments)), *(places[id(t)] for t in traced.closed_over)] for traced in self.traces]
+        self._picks = None if all(own == list(range(len(arguments) + len(places))) for own in picks) else picks
+        """Which of the arguments and closed-over tensors each rank takes, unless each takes them all in order."""
+        self.guards = snapshot.guards(self.closed_over) if snapshot else None
         self.unguarded = snapshot.unguarded() if snapshot else []
         self._advanced = snapshot.advanced() if snapshot else []
-        self._single_use = snapshot and snapshot.single_use()
+        self._single_use = snapshot.single_use() if snapshot else None
         """Only tracing runs the function's Python, so a trace that advanced what it reads serves one call."""
         first = self.traces[0]
         if len(set(self.traces)) > 1:
@@ -107,6 +112,7 @@ class CacheEntry:
         plain = {leaf.index for leaf in trees.leaves(first.results) if isinstance(leaf, Slot) and leaf.plain}
         self._plain = [index in plain for index in range(len(self.specs))]
         self.written = first.written
+        self._written_places = [places[id(buffer)] for buffer in self.written]
         self._moved = {
             i: value.device
             for i, (argument, value) in enumerate(zip(arguments, first.graph.inputs))
@@ -138,9 +144,9 @@ class CacheEntry:
         """The name of something that the trace read and that has changed since."""
         if self._repeats is not None and _repeats(tensors) != self._repeats:
             return "which of its arguments are one tensor"
-        if self.closed_over and [leaf_key(tensor) for tensor in self.closed_over] != self._closed_over_keys:
+        if self.closed_over and leaf_keys(self.closed_over) != self._closed_over_keys:
             return "a tensor from outside the function"
-        return self._single_use or (self.guards and self.guards.broken())
+        return self._single_use or (None if self.guards is None else self.guards.broken())
 
     def rewind(self) -> None:
         """Undoes what tracing did to the state that the function reads, since a plan is no call."""
@@ -151,31 +157,38 @@ class CacheEntry:
         if compat.functorch_is_active():
             raise refuse(f"{self.name}() cannot run under a torch.func transform.", "Use sl.value_and_grad.")
         if self._moved:
-            tensors = [t.to(self._moved[i]) if i in self._moved else t for i, t in enumerate(tensors)]
-        fan_out = self.backend.fan_out
-        columns = [t.shards if type(t) is Sharded else fan_out(t) for t in tensors]
-        inputs: Sequence[Any] = list(zip(*columns)) or [()] * len(self.traces)
+            tensors = _moved(tensors, self._moved)
+        # Before Python 3.12 a comprehension is a call, which is a noticeable part of a small function's time.
+        columns: list[Any] = []
+        values: list[Any] = []
+        for tensor in tensors:
+            columns.append(tensor.shards if type(tensor) is Sharded else self.backend.fan_out(tensor))
         if self.closed_over:
-            held = {id(t): t.shards if type(t) is Sharded else _shards_of(t, mesh) for t in self.closed_over}
+            for tensor in self.closed_over:
+                columns.append(tensor.shards if type(tensor) is Sharded else _shards_of(tensor, mesh))
             # Backward may need what a buffer held before this call overwrites it.
-            held |= {id(buffer): [shard.clone() for shard in held[id(buffer)]] for buffer in self.written}
-            inputs = [
-                (*inputs[i], *(held[id(t)][i] for t in traced.closed_over)) for i, traced in enumerate(self.traces)
-            ]
-        outputs = zip(*self.program.run(inputs, mesh.random, mesh.checks))
-        values: list[Any] = [
-            self.backend.fan_in(shards) if plain else wrap(mesh, spec, shards)
-            for spec, plain, shards in zip(self.specs, self._plain, outputs)
-        ]
-        for buffer in reversed(self.written):
-            for shard, new in zip(buffer.shards if type(buffer) is Sharded else [buffer], values.pop().shards):
-                shard.copy_(new)
+            for place in self._written_places:
+                columns[place] = [shard.clone() for shard in columns[place]]
+        inputs: Sequence[Any] = [*zip(*columns)] or [()] * len(self.traces)
+        if self._picks:
+            inputs = [[own[place] for place in picks] for own, picks in zip(inputs, self._picks)]
+        outputs = self.program.run(inputs, mesh.random, mesh.check_ranks is None or mesh.checks)
+        for spec, plain, shards in zip(self.specs, self._plain, zip(*outputs)):
+            values.append(self.backend.fan_in(shards) if plain else wrap(mesh, spec, shards))
+        if self.written:
+            for buffer in reversed(self.written):
+                for shard, new in zip(buffer.shards if type(buffer) is Sharded else [buffer], values.pop().shards):
+                    shard.copy_(new)
         return self.build(values)
 
 
 def _repeats(tensors: Sequence[Any]) -> list[int]:
     firsts: dict[int, int] = {}
     return [firsts.setdefault(id(tensor), index) for index, tensor in enumerate(tensors)]
+
+
+def _moved(tensors: Sequence[Any], devices: dict[int, torch.device]) -> list[Any]:
+    return [tensor.to(devices[i]) if i in devices else tensor for i, tensor in enumerate(tensors)]
 
 
 def _shards_of(tensor: torch.Tensor, mesh: Mesh) -> Sequence[torch.Tensor]:
@@ -189,7 +202,7 @@ def _shapes(tensors: Sequence[Any], index: int) -> tuple[Any, ...]:
 def _builder(tree: Any) -> Callable[[list[Any]], Any]:
     """A function that fills a tree's slots, without looking at the tree again."""
     if isinstance(tree, Slot):
-        return lambda values: values[tree.index]
+        return operator.itemgetter(tree.index)
     level = trees.branch(tree)
     if level is None:
         # The caller may change such a result, and the next call must not return what was changed.

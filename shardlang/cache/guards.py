@@ -1,13 +1,11 @@
-"""The kinds of guard, each of which remembers one piece of Python state, and the check of them in a cached call."""
+"""The kinds of guard, each of which remembers one piece of Python state."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
-import itertools
-import operator
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -135,6 +133,7 @@ class ParametersGuard(Guard):
 
     container: dict[str, Any]
     names: tuple[str, ...]
+    """Held so that their `id`s are not reused either."""
 
     def holds(self) -> bool:
         return list(map(id, contents(self.container))) == self.value
@@ -181,88 +180,3 @@ def contents(container: Any) -> tuple[Any, ...]:
     base = builtin_base(type(container))
     items = tuple(base.__iter__(container))
     return items + tuple(base.values(container)) if issubclass(base, dict) else items
-
-
-class Guards:
-    """The guards of one cache entry, laid out so that checking them all makes few Python calls."""
-
-    def __init__(self, guards: Iterable[Guard]) -> None:
-        self.guards = list(guards)
-        self._last_broken: list[Guard] = []
-        self._lay_out()
-
-    def _lay_out(self) -> None:
-        entries, absent, attributes, tables, empty, filled, others = [], [], [], [], [], [], []
-        instances, parameters, ids = [], [], []
-        for guard in self.guards:
-            if type(guard) is EntryGuard and type(guard.table) is dict:
-                if (now := guard.now()) is MISSING:
-                    absent.append((guard.table, guard.key))
-                else:
-                    entries.append((guard.table, guard.key, now))
-            elif type(guard) is AttributeGuard and (now := guard.now()) is guard.now() and now is not MISSING:
-                attributes.append((guard.holder, guard.attribute, now))
-            elif type(guard) is InstanceGuard:
-                instances.append((guard.holder, guard.value, guard.table))
-            elif type(guard) is NewAttributeGuard:
-                if guard.table:
-                    tables.append((guard.table, len(guard.table), next(reversed(guard.table))))
-                else:
-                    empty.append(guard.table)
-            elif type(guard) is ContentsGuard and type(guard.container) in CONTAINERS:
-                (filled if guard.container else empty).append(guard.container)
-            elif type(guard) is ParametersGuard:
-                parameters += [guard.container, guard.container.values()]
-                ids += guard.value
-            else:
-                others.append(guard)
-        views = filled + [container.values() for container in filled if isinstance(container, dict)]
-        containers = (filled, list(map(len, filled)), views, list(itertools.chain(*views))) if filled else None
-        # One assignment, since another thread may be checking.
-        self._layout = entries, absent, attributes, instances, tables, empty, containers, parameters, ids, others
-
-    def _untouched(self) -> bool:
-        entries, absent, attributes, instances, tables, empty, containers, parameters, ids, others = self._layout
-        try:
-            for table, key, value in entries:
-                if table[key] is not value:
-                    return False
-            for holder, attribute, value in attributes:
-                if getattr(holder, attribute) is not value:
-                    return False
-            for holder, kind, table in instances:
-                if type(holder) is not kind or holder.__dict__ is not table:
-                    return False
-            # A dict keeps its order, so a key that takes the place of another shows at the end.
-            for table, size, last in tables:
-                if len(table) != size or next(reversed(table)) is not last:
-                    return False
-        except (KeyError, AttributeError, ValueError):
-            return False
-        for table, key in absent:
-            if key in table:
-                return False
-        if containers:
-            filled, sizes, views, items = containers
-            if list(map(len, filled)) != sizes or not all(map(operator.is_, itertools.chain(*views), items)):
-                return False
-        if ids and list(map(id, itertools.chain(*parameters))) != ids:
-            return False
-        for guard in others:
-            if not guard.holds():
-                return False
-        return not (empty and any(empty))
-
-    def broken(self) -> str | None:
-        """The name of some state that has changed, or None."""
-        if self._untouched():
-            return None
-        # Calls that alternate between two traces, as training and evaluation do, find the same guard broken.
-        for guard in itertools.chain(self._last_broken, self.guards):
-            if not guard.holds():
-                self._last_broken = [guard]
-                added = guard.added() if isinstance(guard, NewAttributeGuard) else ()
-                return ".".join([guard.name, *map(str, added[:1])])
-        # Equal numbers have taken the place of the old ones, or an object has a new attribute that is not read.
-        self._lay_out()
-        return None

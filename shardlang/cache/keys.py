@@ -36,7 +36,7 @@ def leaf_key(leaf: Any) -> Any:
         return compat.dtensor_key(leaf), leaf.requires_grad
     if isinstance(leaf, torch.Tensor):
         return type(leaf), leaf.shape, leaf.dtype, leaf.device, leaf.layout, leaf.requires_grad
-    if isinstance(leaf, float | complex | slice):
+    if isinstance(leaf, (float, complex, slice)):
         return type(leaf), repr(leaf)
     if isinstance(leaf, numpy.ndarray):
         return leaf.shape, leaf.dtype, leaf.tobytes()
@@ -49,31 +49,38 @@ def leaf_key(leaf: Any) -> Any:
     return type(leaf), leaf
 
 
+def leaf_keys(leaves: list[Any]) -> list[Any]:
+    """`leaf_key` of each, without a call for each of a model's weights."""
+    return [(x.spec, x.shards[0].requires_grad) if type(x) is Sharded else leaf_key(x) for x in leaves]
+
+
 def flatten(node: Any, key: list[Any], tensors: list[Any]) -> bool:
     """Appends a tree's structure and static leaves to `key`, and its tensors to `tensors` in `trees` order.
 
     Returns whether any is a DTensor.
     """
     kind = type(node)
-    if kind is dict:
+    if kind is tuple or kind is list:
+        key += kind, len(node)
+        children = node
+    elif kind is dict:
         key.append(tuple(node))
         children = node.values()
-    elif kind is tuple or kind is list:
-        key.append((kind, len(node)))
-        children = node
-    elif kind not in _BY_VALUE and (level := trees.branch(node)) is not None:
+    elif kind in _BY_VALUE:
+        key.append((kind, node))
+        return False
+    elif kind is not torch.Tensor and (level := trees.branch(node)) is not None:
         key.append((kind, tuple(level.keys), level.context))
         children = level.children
     else:
         key.append(leaf_key(node))
-        if isinstance(node, torch.Tensor | Sharded):
+        if isinstance(node, torch.Tensor):
             tensors.append(node)
         return isinstance(node, DTensor)
     has_dtensors = False
     for child in children:
         if type(child) is Sharded:
-            key.append(child.spec)
-            key.append(child.shards[0].requires_grad)
+            key += child.spec, child.shards[0].requires_grad
             tensors.append(child)
         elif flatten(child, key, tensors):
             has_dtensors = True

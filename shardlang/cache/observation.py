@@ -19,7 +19,8 @@ import torch
 from shardlang import compat
 from shardlang.cache.bytecode import Path, Usage, usage_of
 from shardlang.cache.guards import CONTAINERS, MISSING, PLAIN, contents
-from shardlang.cache.outside_state import LRU_CACHE, MOST_ITEMS, OutsideState, is_shardlangs
+from shardlang.cache.introspection import is_shardlangs
+from shardlang.cache.outside_state import LRU_CACHE, MOST_ITEMS, OutsideState
 from shardlang.tracing.call_hook import CallHook
 
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), "<frozen")
@@ -143,11 +144,11 @@ class Observation:
         function = _Function(code, usage, of_variables, counts_reads, counts_reads and not is_standard)
         self._functions[id(code)] = function
         state.ran(code)
-        state.use_anywhere(counted(usage.attributes))
+        state.namespaces.use_anywhere(counted(usage.attributes))
         if not is_standard:
             table = frame.f_globals
             every = [name for name in table if not name.startswith("__")] if usage.reads_any_global else ()
-            state.use_globals(table, counted(usage.globals | dict.fromkeys(every, True)))
+            state.namespaces.use_globals(table, counted(usage.globals | dict.fromkeys(every, True)))
             for name in usage.attributes_of.keys() & usage.globals.keys() & table.keys():
                 state.use(table[name], counted(usage.attributes_of[name]))
             self._imports += [(name, dots, table.get("__package__") or "") for name, dots in usage.imports]
@@ -173,7 +174,7 @@ class Observation:
         for owner_path, name_path in function.usage.lookups:
             owner, name = _resolve(frame, variables, owner_path), _resolve(frame, variables, name_path)
             if isinstance(name, str) and owner is MISSING:
-                state.use_anywhere({name: function.counts_reads})
+                state.namespaces.use_anywhere({name: function.counts_reads})
             elif isinstance(name, str):
                 state.use(owner, {name: function.counts_reads})
             elif owner is not MISSING:
@@ -201,7 +202,7 @@ class Observation:
             if id(value) in seen or issubclass(type(value), _WITHOUT_SETTINGS) or value is sys.modules:
                 continue
             seen[id(value)] = value
-            if id(value) in self.state.namespaces:
+            if id(value) in self.state.namespaces.by_id:
                 if names <= function.followed.get(id(value), set()):
                     continue
                 function.followed[id(value)] = set(names)

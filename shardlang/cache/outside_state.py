@@ -39,12 +39,21 @@ from shardlang.cache.guards import (
     EntryGuard,
     Guard,
     InstanceGuard,
-    NewAttributeGuard,
     builtin_base,
     contents,
     read_attribute,
 )
+from shardlang.cache.introspection import (
+    IMMUTABLE_TYPE,
+    hides_state,
+    is_dunder,
+    is_shardlangs,
+    is_special,
+    native_attributes,
+    position,
+)
 from shardlang.cache.keys import leaf_key
+from shardlang.cache.namespaces import NO_DICT, Namespace, Namespaces
 from shardlang.runtime.sharded import Sharded
 from shardlang.tracing.tracer import Tracer
 
@@ -54,11 +63,12 @@ MOST_BYTES = 2**20
 
 LRU_CACHE: Any = type(functools.lru_cache(len))
 _GENERATORS = (random.Random, numpy.random.RandomState, numpy.random.Generator)
-_BUFFERS = (numpy.ndarray, bytearray, array.array, memoryview, ctypes.Array, ctypes.c_int.__base__, ctypes.Structure)
+_CTYPES = (ctypes.Array, ctypes.c_int.__base__, ctypes.Structure)
+_BUFFERS: Any = (numpy.ndarray, bytearray, array.array, memoryview, *_CTYPES)
 _WRAPPERS = (
     *(types.MethodType, types.MethodWrapperType, types.MappingProxyType, types.CellType, functools.partial),
     *(property, staticmethod, classmethod, operator.attrgetter, operator.methodcaller, operator.itemgetter),
-    *(type(view) for view in ({}.keys(), {}.values(), {}.items())),
+    *(type({}.keys()), type({}.values()), type({}.items())),
 )
 """Written in C, and made of the objects that the garbage collector finds in them."""
 _IGNORED = (
@@ -74,40 +84,17 @@ _CONVERSIONS = {"__index__", "__int__", "__float__", "__array__"}
 """PyTorch calls these from inside an op, where calls are not observed."""
 _MODULE_TABLES = (compat.PARAMETERS, compat.BUFFERS, compat.SUBMODULES, *compat.MODULE_HOOKS)
 _MODULE_STATE = dict.fromkeys((*_MODULE_TABLES, "forward", compat.CALL), False)
-_ON_EVERY_OBJECT = {*dir(object), "__name__", "__module__", "__dataclass_fields__"}
+_SPARSE = (types.FunctionType, torch.Tensor, torch.nn.Parameter, Sharded)
 _FILE_READS = {"read", "readline", "readlines", "getvalue"}
-_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
-
-
-def is_shardlangs(module: Any) -> bool:
-    """Whether a module's name is that of a part of shardlang. The examples are users."""
-    return isinstance(module, str) and module.startswith("shardlang.") and not module.startswith("shardlang.examples")
-
-
-class Namespace:
-    """The dict of an instance, a class or a module: a copy of it, and the names in it that running code uses."""
-
-    def __init__(self, name: str, table: dict[str, Any], holder: Any = None) -> None:
-        self.name, self.table, self.holder, self.before = name, table, holder, dict.copy(table)
-        self.used: dict[str, bool] = {}
-        """Whether each name is read. Some are absent from the dict."""
-        self.classes: list[Namespace] = []
-        """Where an attribute is looked for next."""
-        self.native: dict[str, Any] = {}
-        """The attributes that C code provides, such as slots."""
-        self.is_whole = False
-        """Whether every name in it may be read."""
-
-    def label(self, key: Any) -> str:
-        return f"{self.name}.{key}" if self.name else str(key)
 
 
 class OutsideState:
+    """Walks from each object that is reached to what it holds, and makes the guards for each kind of object."""
+
     def __init__(self) -> None:
         self.reached: dict[int, tuple[Any, bool]] = {}
         """By `id`, each object, and whether it is read."""
-        self.namespaces: dict[int, Namespace] = {}
-        """By the `id` of their objects."""
+        self.namespaces = Namespaces(self.reach, self._guard_attribute)
         self.guards: dict[tuple[int, Any], Guard] = {}
         self.generators: list[tuple[str, Any, bytes]] = []
         """Python's and NumPy's random generators, each with its state."""
@@ -115,16 +102,10 @@ class OutsideState:
         self.unguarded: list[str] = []
         """Mutable state that no guard covers."""
         self.tensors: list[tuple[str, torch.Tensor]] = []
-        self._globals: dict[int, Namespace] = {}
-        self._anywhere: dict[str, bool] = {}
-        self._waiting: dict[int, tuple[Any, dict[str, bool]]] = {}
-        """The attributes that were used on objects which are not reached, in case they come to be."""
         self._functions: dict[int, list[tuple[str, types.FunctionType]]] = {}
         self._ran: dict[int, types.CodeType] = {}
         self._caches: list[tuple[str, Any]] = []
         self._files: list[str] = []
-        self._proxies: dict[int, Any] = {}
-        """By the `id` of an object that passes attribute reads on, the object behind it."""
         self._todo: list[tuple[str, Any, bool]] = []
         self._visiting = False
 
@@ -149,88 +130,44 @@ class OutsideState:
         for name, function in self._functions.pop(id(code), ()):
             self._guard_function(name, function)
 
-    def use_globals(self, table: dict[str, Any], names: Mapping[str, bool]) -> None:
-        if id(table) not in self._globals:
-            self._globals[id(table)] = Namespace("", table)
-        space = self._globals[id(table)]
-        # Earlier code may not have named a global, but then it has not set it either.
-        space.before.update({name: table[name] for name in names.keys() - space.used.keys() if name in table})
-        self._use(space, names)
-
     def use(self, value: Any, names: Mapping[str, bool]) -> None:
         """Notes attributes of one object."""
+        value = self.namespaces.behind(value)
+        is_reached = id(value) in self.reached
         # Functions and tensors are many, and few have attributes of their own, so they get a namespace only now.
-        is_new = id(value) in self.reached and id(value) not in self.namespaces
-        if is_new and type(value) in (types.FunctionType, torch.Tensor, torch.nn.Parameter, Sharded):
+        if is_reached and type(value) in _SPARSE and id(value) not in self.namespaces.by_id:
             self._add_sparse(getattr(value, "__name__", "a tensor"), value)
-        if (space := self.namespaces.get(id(value))) is not None:
-            self._use(space, names)
-        elif id(value) in self._proxies:
-            self.use(self._proxies[id(value)], names)
-        elif id(value) not in self.reached or isinstance(value, torch.Tensor):
-            # An object that the function made still has a class from outside.
-            kind = torch.Tensor if isinstance(value, torch.Tensor) else type(value)
-            if (of_class := self.namespaces.get(id(kind))) is not None:
-                self._use(of_class, names)
-            if (kind is not torch.Tensor and not kind.__flags__ & _IMMUTABLE_TYPE) or kind is types.SimpleNamespace:
-                waiting = self._waiting.setdefault(id(value), (value, {}))[1]
-                waiting.update({name: read or waiting.get(name, False) for name, read in names.items()})
-
-    def use_anywhere(self, names: Mapping[str, bool]) -> None:
-        """Notes attributes that may be those of any object."""
-        if new := {name: read for name, read in names.items() if self._anywhere.get(name, -1) < read}:
-            new = {name: read for name, read in new.items() if name not in _ON_EVERY_OBJECT}
-            self._anywhere.update(new)
-            for space in list(self.namespaces.values()):
-                self._use_present(space, new)
+        if (space := self.namespaces.by_id.get(id(value))) is not None:
+            self.namespaces.use(space, names)
+        elif not is_reached or isinstance(value, torch.Tensor):
+            self.namespaces.use_unreached(value, names)
 
     def use_all(self, value: Any, read: bool) -> None:
         """Notes every attribute of an object, since the name that is looked up is unknown."""
-        if (space := self.namespaces.get(id(self._proxies.get(id(value), value)))) is None:
+        if (space := self.namespaces.by_id.get(id(self.namespaces.behind(value)))) is None:
             self.use(value, {"__dict__": read})
-            return
-        # PyTorch's own classes have hundreds of methods, and no settings.
-        for each in (space, *(own for own in space.classes if not own.holder.__module__.startswith("torch."))):
-            if not each.is_whole:
-                each.is_whole = True
-                names = [name for name in (*each.before, *each.native) if not _is_dunder(name)]
-                self._use(each, dict.fromkeys(names, read))
+        else:
+            self.namespaces.use_all(space, read)
 
     def guard_entry(self, name: str, table: dict[Any, Any], key: Any) -> None:
         self.guards.setdefault((id(table), key), EntryGuard(name, table.get(key, MISSING), True, table, key))
 
     def finish_run(self) -> list[Namespace]:
         """Takes in what `functools` caches hold now, and returns the namespaces that were new among that."""
-        known = len(self.namespaces)
+        known = len(self.namespaces.by_id)
         for name, cache in self._caches:
             self._guard_cache(name, cache)
-        return list(self.namespaces.values())[known:]
+        return list(self.namespaces.by_id.values())[known:]
 
     # What has been found
 
     def all_guards(self) -> Iterator[Guard]:
         yield from self.guards.values()
-        for space in (*self._globals.values(), *self.namespaces.values()):
-            owner = space.holder if isinstance(space.holder, type) else None
-            names = {key: self._anywhere[key] for key in (space.table.keys() & self._anywhere if space.name else ())}
-            if owner is not None:
-                names |= {key: False for key, value in space.before.items() if self._has_run(key, value)}
-            if space.is_whole:
-                names |= {key: True for key in space.table.keys() - space.before.keys() if not _is_dunder(key)}
-            for key, read in (names | space.used).items():
-                value = space.before.get(key, MISSING)
-                # `NewAttributeGuard` covers all of an object's absent names at once.
-                if not _is_patch(value) and (value is not MISSING or key in space.table or not space.name):
-                    yield EntryGuard(space.label(key), value, read, space.table, key, owner)
+        yield from self.namespaces.entry_guards(self._has_run)
 
     def later_guards(self, inputs: set[int]) -> Iterator[Guard]:
         """The guards whose values are taken once tracing is over."""
-        for space in self.namespaces.values():
-            if space.table is not _NO_DICT:
-                # Libraries mark a module with a new attribute when they rework it, as when they merge an adapter.
-                any_name = space.is_whole or isinstance(space.holder, torch.nn.Module)
-                matters = functools.partial(_matters, space.table, space.used, self._anywhere, any_name)
-                yield NewAttributeGuard(space.name, frozenset(space.table), False, space.table, matters)
+        yield from self.namespaces.new_attribute_guards()
         for value, _ in self.reached.values():
             for read in compat.flag_readers(value) if type(value) is types.BuiltinFunctionType else ():
                 if isinstance(flag := _flag(read), int | str):
@@ -245,31 +182,12 @@ class OutsideState:
 
     def _has_run(self, name: str, method: Any) -> bool:
         """Whether a class's entry is a special method, which Python calls with no code naming it, and may have run."""
-        if not _is_special(name, method) or isinstance(
-            method, types.MethodDescriptorType | types.WrapperDescriptorType
-        ):
+        if not is_special(name, method) or isinstance(method, types.MethodDescriptorType | types.WrapperDescriptorType):
             return False
         function = method.__func__ if isinstance(method, staticmethod | classmethod) else method
         return type(function) is not types.FunctionType or id(function.__code__) in self._ran
 
     # The walk
-
-    def _use(self, space: Namespace, names: Mapping[str, bool]) -> None:
-        new = {name: read for name, read in names.items() if space.used.get(name, -1) < read}
-        if not new:
-            return
-        space.used.update(new)
-        for name, read in new.items():
-            if name in space.before:
-                self.reach(space.label(name), space.before[name], read)
-            elif name in space.native:
-                self._guard_attribute(space.label(name), space.holder, name, read)
-        for of_class in space.classes:
-            self._use(of_class, new)
-
-    def _use_present(self, space: Namespace, names: Mapping[str, bool]) -> None:
-        if present := (space.before.keys() & names.keys()) | (space.native.keys() & names.keys()):
-            self._use(space, {name: names[name] for name in present})
 
     def _guard_attribute(self, name: str, holder: Any, attribute: str, read: bool) -> None:
         if (guard := self.guards.get((id(holder), attribute))) is None:
@@ -325,7 +243,7 @@ class OutsideState:
             if kind is functools.partial and value.func in (getattr, hasattr) and value.args:
                 self.use_all(value.args[0], True)
             if kind in (operator.attrgetter, operator.methodcaller):
-                self.use_anywhere(dict.fromkeys(str(value).replace("'", ".").split("."), True))
+                self.namespaces.use_anywhere(dict.fromkeys(str(value).replace("'", ".").split("."), True))
         if known is None and kind not in CONTAINERS and kind not in _WRAPPERS:
             self._visit_object(name, value, read)
 
@@ -401,7 +319,7 @@ class OutsideState:
             self._visit_instance(name, value)
 
     def _visit_proxy(self, name: str, proxy: Any, target: Any) -> None:
-        self._proxies[id(proxy)] = target
+        self.namespaces.proxies[id(proxy)] = target
         self.reach(name, target)
 
     def _visit_function(self, name: str, function: types.FunctionType) -> None:
@@ -416,21 +334,21 @@ class OutsideState:
         else:
             self._functions.setdefault(id(code), []).append((name, function))
         self.reach(name, vars(function).get("__wrapped__"))
-        if not all(map(_is_dunder, vars(function))):
+        if not all(map(is_dunder, vars(function))):
             self._add_sparse(function.__name__, function)
 
     def _visit_class(self, kind: type) -> None:
-        if kind.__flags__ & _IMMUTABLE_TYPE or is_shardlangs(vars(kind).get("__module__")):
+        if kind.__flags__ & IMMUTABLE_TYPE or is_shardlangs(vars(kind).get("__module__")):
             return
         space = Namespace(kind.__name__, gc.get_referents(vars(kind))[0], kind)
-        self.namespaces[id(kind)] = space
+        self.namespaces.by_id[id(kind)] = space
         space.classes = self._classes((*kind.__mro__[1:], *type(kind).__mro__))
         if len(kind.__mro__) > 2 and not kind.__module__.startswith("torch"):
             bases = AttributeGuard(f"the bases of {space.name}", kind.__bases__, False, kind, "__bases__")
             self.guards[id(kind), "__bases__"] = bases
-        self._add(space)
+        self.namespaces.add(space)
         for name, value in space.before.items():
-            if _is_special(name, value):
+            if is_special(name, value):
                 self.reach(space.label(name), value)
 
     def _classes(self, kinds: tuple[type, ...]) -> list[Namespace]:
@@ -438,16 +356,16 @@ class OutsideState:
             if id(kind) not in self.reached:
                 self.reached[id(kind)] = kind, True
                 self._visit_class(kind)
-        return [self.namespaces[id(kind)] for kind in kinds if id(kind) in self.namespaces]
+        return [self.namespaces.by_id[id(kind)] for kind in kinds if id(kind) in self.namespaces.by_id]
 
     def _visit_instance(self, name: str, value: Any) -> None:
-        kind = type(value)
+        kind: Any = type(value)
         has_dict = kind.__dictoffset__ or issubclass(kind, threading.local)
         table = read_attribute(value, "__dict__") if has_dict else None
         is_module = issubclass(kind, types.ModuleType)
-        space = Namespace(name, table if isinstance(table, dict) else _NO_DICT, value)
-        space.classes, space.native = self._classes(kind.__mro__), _native_attributes(kind)
-        if space.table is not _NO_DICT and not is_module:
+        space = Namespace(name, table if isinstance(table, dict) else NO_DICT, value)
+        space.classes, space.native = self._classes(kind.__mro__), native_attributes(kind)
+        if space.table is not NO_DICT and not is_module:
             guard = InstanceGuard(f"the class or the __dict__ of {name}", kind, False, value, space.table)
             self.guards[id(value), "__class__"] = guard
         if kind is LRU_CACHE:
@@ -455,85 +373,20 @@ class OutsideState:
             self._guard_cache(name, value)
         elif hasattr(kind, "__next__"):
             self.iterators.append((name, value, position(value)))
-        elif _hides_state(kind):
+        elif hides_state(kind):
             self.unguarded.append(f"{name}, a {kind.__name__} whose state is not in Python")
-        self._add(space)
+        self.namespaces.add(space)
         if issubclass(kind, torch.nn.Module):
-            self._use(space, _MODULE_STATE)
+            self.namespaces.use(space, _MODULE_STATE)
         elif is_module:
-            self._use(space, {"__getattr__": True})
+            self.namespaces.use(space, {"__getattr__": True})
         if any(type(own.before.get(method)) is types.FunctionType for own in space.classes for method in _CONVERSIONS):
             self.use_all(value, True)
 
     def _add_sparse(self, name: str, value: Any) -> None:
         space = Namespace(name, vars(value), value)
         space.classes = self._classes(type(value).__mro__)
-        self._add(space)
-
-    def _add(self, space: Namespace) -> None:
-        self.namespaces[id(space.holder)] = space
-        self._use_present(space, self._anywhere)
-        if (waiting := self._waiting.pop(id(space.holder), None)) is not None:
-            self._use(space, waiting[1])
-            if "__dict__" in waiting[1]:
-                self.use_all(space.holder, waiting[1]["__dict__"])
-
-
-_NO_DICT: dict[str, Any] = {}
-
-
-def position(iterator: Any) -> Any:
-    """How far an iterator has come, where Python tells."""
-    if isinstance(iterator, types.GeneratorType):
-        return iterator.gi_frame and (iterator.gi_frame.f_lasti, *map(id, iterator.gi_frame.f_locals.values()))
-    return operator.length_hint(iterator) if type(iterator).__module__ == "builtins" else None
-
-
-def _is_dunder(name: Any) -> bool:
-    return isinstance(name, str) and name.startswith("__") and name.endswith("__")
-
-
-def _is_special(name: Any, value: Any) -> bool:
-    return _is_dunder(name) and (callable(value) or isinstance(value, staticmethod | classmethod))
-
-
-def _matters(table: dict[str, Any], used: Any, anywhere: Any, is_whole: bool, name: Any) -> bool:
-    if _is_patch(table.get(name)):
-        return False
-    return _is_special(name, table.get(name)) if _is_dunder(name) else is_whole or name in used or name in anywhere
-
-
-def _is_patch(value: Any) -> bool:
-    """Whether this is one of the functions that stand in for PyTorch's only while a trace runs."""
-    function = value.__func__ if type(value) is classmethod else value
-    return type(function) is types.FunctionType and ".tracing.patches." in function.__globals__.get("__name__", "")
-
-
-@functools.lru_cache(maxsize=1024)
-def _native_attributes(kind: type) -> dict[str, Any]:
-    found = {}
-    for base in kind.__mro__[:-1]:
-        for name, value in vars(base).items():
-            in_c = isinstance(value, types.MemberDescriptorType | types.GetSetDescriptorType)
-            in_c |= isinstance(value, property) and isinstance(value.fget, types.BuiltinFunctionType)
-            if in_c and not _is_dunder(name) and not issubclass(kind, numpy.ndarray):
-                found[name] = value
-    return found
-
-
-def _hides_state(kind: type) -> bool:
-    """Whether a class is from an extension module, other than those whose objects are known to be constants."""
-    for base in kind.__mro__[:-1]:
-        package = str(base.__module__).partition(".")[0]
-        is_known = package in sys.stdlib_module_names or package in ("torch", "numpy", "pybind11_builtins")
-        is_native = not base.__flags__ & _HEAP_TYPE or any(
-            (isinstance(value, types.MethodDescriptorType) and value.__objclass__ is base)
-            or type(value).__name__ == "instancemethod"
-            for value in vars(base).values()
-        )
-        if is_native and not is_known:
-            return True
-    return False
+        self.namespaces.add(space)
 
 
 def _flag(read: Callable[[], Any]) -> Any:

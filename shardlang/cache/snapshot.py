@@ -9,17 +9,10 @@ from typing import Any
 import torch
 
 from shardlang import compat, trees
-from shardlang.cache.guards import (
-    ContentsGuard,
-    EntryGuard,
-    Guard,
-    Guards,
-    ParametersGuard,
-    contents,
-    same,
-)
+from shardlang.cache.guard_check import Guards
+from shardlang.cache.guards import ContentsGuard, EntryGuard, Guard, ParametersGuard, contents, same
+from shardlang.cache.introspection import position
 from shardlang.cache.observation import Observation
-from shardlang.cache.outside_state import position
 from shardlang.errors import ShardTypeError, refuse
 from shardlang.tracing.tracer import Tracer
 

@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy
 
+_STATEFUL_PACKAGES = ("sqlite3", "mmap", "xml", "_socket", "_hashlib", "_dbm", "_gdbm")
+"""The parts of the standard library whose objects, written in C, hold data that changes."""
 _HEAP_TYPE, IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
@@ -51,6 +53,7 @@ def hides_state(kind: type) -> bool:
     for base in kind.__mro__[:-1]:
         package = str(base.__module__).partition(".")[0]
         is_known = package in sys.stdlib_module_names or package in ("torch", "numpy", "pybind11_builtins")
+        is_known &= package not in _STATEFUL_PACKAGES
         is_native = not base.__flags__ & _HEAP_TYPE or any(
             (isinstance(value, types.MethodDescriptorType) and value.__objclass__ is base)
             or type(value).__name__ == "instancemethod"

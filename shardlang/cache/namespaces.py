@@ -23,7 +23,7 @@ from shardlang.cache.introspection import (
 
 NO_DICT: dict[str, Any] = {}
 """The table of an object that has no `__dict__`."""
-_ON_EVERY_OBJECT = {*dir(object), "__name__", "__module__", "__dataclass_fields__"}
+_ON_EVERY_OBJECT = {*dir(object), "__module__", "__dataclass_fields__"}
 
 
 class Namespace:

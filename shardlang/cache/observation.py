@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import functools
 import gc
 import importlib.util
@@ -37,6 +38,9 @@ _OUTSIDE_WORLD = {
     "urandom": "the system's random numbers",
 }
 """By their qualified names, the built-in functions whose results no guard can cover."""
+_GETTERS = {"getcwd", "lock.locked", "SimpleQueue.qsize", "SimpleQueue.empty", "Generator.initial_seed"}
+"""Those that a guard can call again, as it can any class's `__subclasses__`."""
+_ABSTRACT_CHECKS = (abc.ABCMeta.__instancecheck__.__code__, abc.ABCMeta.__subclasscheck__.__code__)
 
 
 @attrs.frozen
@@ -71,6 +75,8 @@ class Observation:
         self._uncertain: dict[types.FrameType, _Function] = {}
         """The running frames that look up unknown names on unknown objects."""
         self._imports: list[tuple[str, int, str]] = []
+        self._modules: set[str] = set()
+        """The names that were imported or looked up in `sys.modules`, whether or not they were found."""
         self._skipped: types.FrameType | None = None
         """The frame of an import or a compilation that is under way. What runs within it is not observed."""
         self._heard = False
@@ -89,6 +95,8 @@ class Observation:
             # Python calls no hook from inside another, as at a debugger's prompt.
             if hook.lost or not self._heard:
                 self.single_use = "the profiler or debugger"
+            for name in self._modules:
+                self.state.guard_entry(f"the module {name}", sys.modules, name)
             for space in self.state.finish_run():
                 # The object was made during the trace, so what it held at first is unknown.
                 if changed := [name for name in self.assigned if space.used.get(name)]:
@@ -121,11 +129,19 @@ class Observation:
         code, module = frame.f_code, frame.f_globals.get("__name__")
         package = str(module).partition(".")[0]
         is_import = code.co_name == "_find_and_load" and "importlib" in str(module)
+        if is_import:
+            self._modules.add(frame.f_locals["name"])
         if is_import or str(module).startswith(compat.COMPILER_MODULES):
             self._skipped = frame
             return None
         if package == "os" and frame.f_locals.get("self") is _ENVIRONMENT:
             self._read_environment(frame)
+            return None
+        if package == "abc" and code in _ABSTRACT_CHECKS:
+            base, tested = map(frame.f_locals.get, code.co_varnames[:2])
+            kind = type(tested) if code is _ABSTRACT_CHECKS[0] else tested
+            if type(base) is abc.ABCMeta and isinstance(kind, type):
+                self.state.abstract_checks[id(kind), id(base)] = kind, base
             return None
         is_standard = package in sys.stdlib_module_names and code.co_filename.startswith(_STANDARD_LIBRARY)
         if is_shardlangs(module) or code in _MODULE_PLUMBING or (is_standard and package in _REPORTING):
@@ -149,11 +165,14 @@ class Observation:
             table = frame.f_globals
             every = [name for name in table if not name.startswith("__")] if usage.reads_any_global else ()
             state.namespaces.use_globals(table, counted(usage.globals | dict.fromkeys(every, True)))
+            builtins = {name: False for name in usage.globals if name not in table}
+            state.namespaces.use_globals(frame.f_builtins, builtins)
             for name in usage.attributes_of.keys() & usage.globals.keys() & table.keys():
                 state.use(table[name], counted(usage.attributes_of[name]))
             self._imports += [(name, dots, table.get("__package__") or "") for name, dots in usage.imports]
             if "modules" in code.co_names and "sys" in code.co_names:
                 self._imports += [(name, 0, "") for name in (module, *code.co_consts) if isinstance(name, str)]
+                self._modules.update(name for name in code.co_consts if isinstance(name, str) and counts_reads)
             self._reach_imports()
         if function.is_users:
             self.names.update(code.co_names)
@@ -231,12 +250,16 @@ class Observation:
         for name, dots, package in waiting:
             full = importlib.util.resolve_name("." * dots + name, package) if dots and package else name
             if full in sys.modules:
+                self._modules.add(full)
                 for each in (full, full.partition(".")[0]):
                     self.state.reach(each, sys.modules.get(each))
             else:
                 self._imports.append((name, dots, package))
 
     def _note_builtin(self, frame: types.FrameType, builtin: Any) -> None:
+        function = self._functions.get(id(frame.f_code))
+        if function and (builtin.__qualname__ in _GETTERS or builtin.__name__ == "__subclasses__"):
+            self.state.guard_getter(builtin)
         what = _OUTSIDE_WORLD.get(builtin.__qualname__)
         caller = frame
         # `Path.read_text` and its kin read on behalf of whoever calls them.
@@ -248,7 +271,7 @@ class Observation:
             caller = caller.f_back
 
 
-_LAST_NAMES = {name.rpartition(".")[2] for name in _OUTSIDE_WORLD}
+_LAST_NAMES = {name.rpartition(".")[2] for name in (*_OUTSIDE_WORLD, *_GETTERS, "__subclasses__")}
 
 
 def _resolve(frame: types.FrameType, variables: Any, path: Path | None) -> Any:

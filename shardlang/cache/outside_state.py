@@ -6,6 +6,7 @@ makes for itself is never reached, and a library costs only as much as the part 
 
 from __future__ import annotations
 
+import abc
 import array
 import contextvars
 import ctypes
@@ -74,7 +75,6 @@ _WRAPPERS = (
 _IGNORED = (
     logging.Logger,
     logging.Handler,
-    threading.Thread,
     types.CodeType,
     types.FrameType,
     dataclasses.Field,
@@ -85,6 +85,8 @@ _CONVERSIONS = {"__index__", "__int__", "__float__", "__array__"}
 _MODULE_TABLES = (compat.PARAMETERS, compat.BUFFERS, compat.SUBMODULES, *compat.MODULE_HOOKS)
 _MODULE_STATE = dict.fromkeys((*_MODULE_TABLES, "forward", compat.CALL), False)
 _SPARSE = (types.FunctionType, torch.Tensor, torch.nn.Parameter, Sharded)
+_NAMES = ("__name__", "__qualname__")
+"""Functions and classes keep these outside their dicts."""
 _FILE_READS = {"read", "readline", "readlines", "getvalue"}
 
 
@@ -102,6 +104,8 @@ class OutsideState:
         self.unguarded: list[str] = []
         """Mutable state that no guard covers."""
         self.tensors: list[tuple[str, torch.Tensor]] = []
+        self.abstract_checks: dict[tuple[int, int], tuple[type, type]] = {}
+        """Each class that was tested against an abstract base class, with that base."""
         self._functions: dict[int, list[tuple[str, types.FunctionType]]] = {}
         self._ran: dict[int, types.CodeType] = {}
         self._caches: list[tuple[str, Any]] = []
@@ -152,6 +156,12 @@ class OutsideState:
     def guard_entry(self, name: str, table: dict[Any, Any], key: Any) -> None:
         self.guards.setdefault((id(table), key), EntryGuard(name, table.get(key, MISSING), True, table, key))
 
+    def guard_getter(self, getter: Any) -> None:
+        """Guards the result of a built-in function or method that takes no arguments and changes nothing."""
+        if (key := (id(getter.__self__), getter.__name__)) not in self.guards:
+            read = functools.partial(_result, getter)
+            self.guards[key] = CallGuard(f"{getter.__qualname__}()", read(), False, read)
+
     def finish_run(self) -> list[Namespace]:
         """Takes in what `functools` caches hold now, and returns the namespaces that were new among that."""
         known = len(self.namespaces.by_id)
@@ -173,6 +183,11 @@ class OutsideState:
                 if isinstance(flag := _flag(read), int | str):
                     name = f"PyTorch's setting {value.__name__}"
                     yield CallGuard(name, flag, False, functools.partial(_flag, read))
+        if pairs := [pair for pair in self.abstract_checks.values() if not issubclass(*pair)]:
+            # Only `register` can change an answer, and it also changes the token.
+            answers = functools.lru_cache(1)(lambda token: tuple(issubclass(*pair) for pair in pairs))
+            name = "what is registered with an abstract base class"
+            yield CallGuard(name, answers(abc.get_cache_token()), False, lambda: answers(abc.get_cache_token()))
         for name, tensor in self.tensors:
             if id(tensor) not in inputs:
                 yield CallGuard(name, leaf_key(tensor), False, functools.partial(leaf_key, tensor))
@@ -274,7 +289,11 @@ class OutsideState:
                 self.unguarded.append(f"{name}, which has over {MOST_BYTES:,} bytes")
         elif isinstance(buffer, numpy.ndarray):
             self._guard_call(
-                name, buffer, lambda: (buffer.shape, buffer.tobytes()), read, functools.partial(_overwrite, buffer)
+                name,
+                buffer,
+                lambda: (buffer.shape, buffer.tobytes(), buffer.dtype.str),
+                read,
+                functools.partial(_overwrite, buffer),
             )
         else:
             self._guard_call(name, buffer, functools.partial(bytes, buffer), read)
@@ -342,6 +361,7 @@ class OutsideState:
             return
         space = Namespace(kind.__name__, gc.get_referents(vars(kind))[0], kind)
         self.namespaces.by_id[id(kind)] = space
+        space.native = dict.fromkeys(_NAMES)
         space.classes = self._classes((*kind.__mro__[1:], *type(kind).__mro__))
         if len(kind.__mro__) > 2 and not kind.__module__.startswith("torch"):
             bases = AttributeGuard(f"the bases of {space.name}", kind.__bases__, False, kind, "__bases__")
@@ -386,6 +406,8 @@ class OutsideState:
     def _add_sparse(self, name: str, value: Any) -> None:
         space = Namespace(name, vars(value), value)
         space.classes = self._classes(type(value).__mro__)
+        if type(value) is types.FunctionType:
+            space.native = dict.fromkeys((*_NAMES, "__doc__", "__code__", "__defaults__", "__kwdefaults__"))
         self.namespaces.add(space)
 
 
@@ -397,6 +419,13 @@ def _flag(read: Callable[[], Any]) -> Any:
         return MISSING
 
 
+def _result(getter: Callable[[], Any]) -> Any:
+    try:
+        return tuple(result) if isinstance(result := getter(), list) else result
+    except OSError:  # The working directory has been deleted.
+        return MISSING
+
+
 def _context_value(variable: contextvars.ContextVar[Any]) -> Any:
     try:
         return variable.get()
@@ -404,5 +433,5 @@ def _context_value(variable: contextvars.ContextVar[Any]) -> Any:
         return MISSING
 
 
-def _overwrite(target: numpy.ndarray, saved: tuple[Any, bytes]) -> None:
+def _overwrite(target: numpy.ndarray, saved: tuple[Any, bytes, str]) -> None:
     target[...] = numpy.frombuffer(saved[1], target.dtype).reshape(saved[0])

@@ -86,6 +86,20 @@ VARIABLES = {
         "lib.K = 3",
     ),
     "a module from sys.modules": ("lib = library('lib', 'K = 2')", "sys.modules['lib'].K", "lib.K = 3"),
+    "a module replaced in sys.modules": (
+        "library('lib', 'K = 2')\ndef f():\n    import lib\n    return lib.K",
+        "f()",
+        "library('lib', 'K = 3')",
+    ),
+    "an import that failed": (
+        "def f():\n    try: import lib\n    except ImportError: return 2\n    return 3",
+        "f()",
+        "library('lib', '')",
+    ),
+    "a module that was not in sys.modules": ("", "1 + ('lib' in sys.modules)", "library('lib', '')"),
+    "a builtin": ("import builtins; later.setattr(builtins, 'K', 2, raising=False)", "K", "builtins.K = 3"),
+    "the working directory": ("", "len(os.getcwd())", "later.chdir(torch.__path__[0])"),
+    "an attribute of a thread": ("t = threading.Thread(); t.k = 2", "t.k", "t.k = 3"),
     "a constant of the standard library": ("", "math.pi", "later.setattr(math, 'pi', 3)"),
     "os.environ": ("later.setenv('SCALE', '2')", "int(os.environ['SCALE'])", "os.environ['SCALE'] = '3'"),
     "a new variable in os.getenv": ("", "int(os.getenv('SCALE', 2))", "later.setenv('SCALE', '3')"),
@@ -108,6 +122,12 @@ FUNCTIONS = {
     ),
     "a default": ("def f(k=2): return k", "f()", "f.__defaults__ = (3,)"),
     "a keyword default": ("def f(*, k=2): return k", "f()", "f.__kwdefaults__['k'] = 3"),
+    "a default of a function that did not run": (
+        "import inspect\ndef f(k=2): pass",
+        "inspect.signature(f).parameters['k'].default",
+        "f.__defaults__ = (3,)",
+    ),
+    "a function's name": ("def f(): pass", "len(f.__name__)", "f.__name__ = 'ff'"),
     "an object as a default": ("b = Box(k=2)\ndef f(b=b): return b.k", "f()", "b.k = 3"),
     "a function's attribute": ("def f(): return f.k\nf.k = 2", "f()", "f.k = 3"),
     "a function's first attribute": ("def f(): return getattr(f, 'k', 2)", "f()", "f.k = 3"),
@@ -229,6 +249,9 @@ CLASSES = {
     "an empty slot": (members("__slots__ = ['k', 'j']"), "getattr(c, 'j', 2)", "c.j = 3"),
     "a private attribute": (members("__j = 2", "def get(self): return self.__j"), "c.get()", "c._C__j = 3"),
     "an attrs field": ("@attrs.define\n" + members("k: int = 0"), "c.k", "c.k = 3"),
+    "a class's name": ("b = Box()", "len(type(b).__name__)", "Box.__name__ = 'Boxed'"),
+    "a new subclass": ("class A: pass", "1 + len(A.__subclasses__())", "class B(A): pass"),
+    "a virtual subclass": ("class A(abc.ABC): pass\nb = Box()", "1 + isinstance(b, A)", "A.register(Box)"),
     "an enum member": ("E = enum.Enum('E', {'A': 2, 'B': 3}); b = Box(e=E.A)", "b.e.value", "b.e = E.B"),
 }
 
@@ -314,6 +337,10 @@ CONTAINERS = {
         "p['s']['k'] = '3'",
     ),
     "a Queue's size": ("q = queue.Queue()", "1 + q.qsize()", "q.put(0)"),
+    "a SimpleQueue's size": ("q = queue.SimpleQueue()", "1 + q.qsize()", "q.put(0)"),
+    "a lock": ("lock = threading.Lock()", "1 + lock.locked()", "lock.acquire()"),
+    "an empty dict filled from another": ("d = {}", "d.get('k', 2)", "d.update({'k': 3})"),
+    "an array's dtype": ("a = numpy.ones(2, 'i4')", "float(a[0])", "a.dtype = 'f4'"),
     "an Event": ("e = threading.Event()", "1 + e.is_set()", "e.set()"),
     "a dict as JSON": ("d = {'a': [2]}", "len(json.dumps(d))", "d['a'][0] = 30"),
     "a bytearray": ("a = bytearray([2])", "a[0]", "a[0] = 3"),
@@ -385,6 +412,7 @@ PYTORCH = {
     ),
     "a setting by a computed name": (net("return x * getattr(self, 'K'.lower())"), "m(x)", "m.k = 3"),
     "a parametrization": (LINEAR, "m(x)", "nn.utils.parametrize.register_parametrization(m[2], 'bias', nn.Sigmoid())"),
+    "the seed": ("", "1 + torch.initial_seed()", "torch.manual_seed(5)"),
     "a cuDNN flag": (
         "",
         "1 + torch.backends.cudnn.benchmark",
@@ -433,6 +461,11 @@ WARNED = {
     "the date": ("", "1 + 0 * datetime.datetime.now().year", "the time"),
     "a file": ("p = pathlib.Path(torch.__file__)", "len(p.read_text())", "a file"),
     "an open file": ("f = io.StringIO('2')", "int(f.getvalue())", "the file f"),
+    "a database": (
+        "import sqlite3; db = sqlite3.connect(':memory:'); at_end(db.close)",
+        "db.execute('select 2').fetchone()[0]",
+        "db, a Connection whose state is not in Python",
+    ),
     "an extension's object": (
         "import tokenizers; t = tokenizers.Tokenizer(tokenizers.models.BPE())",
         "1 + t.get_vocab_size()",
@@ -472,6 +505,12 @@ UNREAD = {
         "import logging; log = logging.getLogger('a')",
         "log.debug('') or 2",
         "logging.getLogger('b').info('')",
+    ),
+    "another virtual subclass": ("class A(abc.ABC): pass\nb = Box()", "1 + isinstance(b, A)", "A.register(int)"),
+    "an equal number, after is_compiling()": (
+        "b = [2.5]",
+        "b[0] + torch.compiler.is_compiling()",
+        "b[0] = float('2.5')",
     ),
     "a new module": ("", "len(sys.modules['math'].__name__)", "library('lib', '')"),
     "a hook that comes and goes": (

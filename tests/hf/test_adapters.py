@@ -1,6 +1,7 @@
 """PEFT's adapters on a parallel model train, switch and merge as on one device."""
 
 import copy
+from unittest import mock
 
 import peft
 import pytest
@@ -8,6 +9,7 @@ import torch
 import transformers
 
 import shardlang as sl
+from shardlang.cache.entry import CacheEntry
 from tests.modules.models import (
     INPUTS,
     TENSOR_PARALLEL,
@@ -117,6 +119,30 @@ def test_adapters_are_added_switched_disabled_and_deleted(order):
     model.delete_adapter("other")
     assert loss(model).item() == pytest.approx(first, abs=1e-5)
     assert loss(model.unload()).item() == pytest.approx(loss(base()).item(), abs=1e-5)
+
+
+@pytest.mark.filterwarnings("error:.*Later calls will not notice")
+def test_an_adapted_model_is_traced_again_only_after_a_change():
+    reference, model = both(sl.Mesh.simulated({"dp": 1, "tp": 2}), "before")
+
+    def double_the_mlp(module):
+        mlp = module.base_model.model.model.layers[0].mlp
+        mlp.forward = lambda x: 2 * type(mlp).forward(mlp, x)
+
+    changes = [
+        lambda module: module.base_model.disable_adapter_layers(),
+        lambda module: module.base_model.enable_adapter_layers(),
+        double_the_mlp,
+        lambda module: module.requires_grad_(False),
+    ]
+    losses = [loss(model)]
+    for change in changes:
+        change(reference), change(model)
+        losses.append(loss(model))
+        with mock.patch.object(CacheEntry, "__init__", side_effect=AssertionError("traced again")):
+            torch.testing.assert_close([losses[-1], loss(model)], [loss(reference)] * 2, rtol=1e-5, atol=1e-5)
+    assert losses[1] != losses[0] and losses[3] != losses[2]
+    assert losses[3].requires_grad and not losses[4].requires_grad
 
 
 def test_an_adapter_follows_types_written_by_hand_for_transposed_and_fused_weights():

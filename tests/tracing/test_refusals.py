@@ -10,6 +10,7 @@ import torch
 import torch.autograd.forward_ad as forward_ad
 
 import shardlang as sl
+from shardlang import compat
 from tests.reference import agrees, randn
 
 MESH = sl.Mesh.simulated({"tp": 2})
@@ -82,6 +83,19 @@ def test_what_cannot_be_traced_is_refused_by_name(function, name):
 def test_a_compiled_function_is_traced_as_the_plain_one():
     compiled = torch.compile(lambda x: x.sin() * x.sum(), backend="eager")
     agrees(lambda x: compiled(x), MESH, (randn(5), "<tp: S(0)>"))
+
+
+def test_a_function_may_be_the_first_to_load_the_compiler(monkeypatch):
+    real, compiled_graphs = compat.stance_class, []
+    monkeypatch.setattr(compat, "stance_class", lambda: None)
+
+    def function(x):
+        compat.stance_class = real
+        return torch.compile(torch.sin, backend=lambda graph, _: compiled_graphs.append(graph) or graph)(x)
+
+    x = randn(4)
+    torch.testing.assert_close(sl.shard_fn(function)(sl.shard(x, "<tp: S(0)>", MESH)).full(), x.sin())
+    assert not compiled_graphs
 
 
 def test_a_tensor_operator_does_not_swallow_a_refusal():

@@ -140,6 +140,27 @@ def _set_stance(stance: Any, name: str) -> None:
     vars(stance)["stance"] = name
 
 
+def _patch_stance() -> bool:
+    """Returns False while the compiler, which takes seconds to import, has not been."""
+    if (stance := compat.stance_class()) and not isinstance(vars(stance).get("stance"), property):
+        _patch(stance, "stance", property(_get_stance, _set_stance))
+    return stance is not None
+
+
+def _loading_compiler(real: Callable[..., Any]) -> Callable[..., Any]:
+    """The traced function may be the first to call `torch.compile`, as it is through `torch.cond`."""
+
+    @functools.wraps(real)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        compiled = real(*args, **kwargs)
+        with _lock:
+            if _tracing_threads:
+                _patch_stance()
+        return compiled
+
+    return call
+
+
 _SEEDING = "Call mesh.manual_seed(n) outside the shard_fn."
 _GLOBAL_STATE = [
     *((torch, f"set_default_{name}", "Pass dtype=, or set it around the call.") for name in ("dtype", "tensor_type")),
@@ -171,8 +192,8 @@ def _install() -> None:
     _patch(hooks, "__enter__", _refusing(hooks.__enter__, "saved_tensors_hooks or save_on_cpu", advice))
     for owner, name, advice in _GLOBAL_STATE:
         _patch(owner, name, _refusing(getattr(owner, name), f"{owner.__name__}.{name}", advice))
-    if stance := compat.stance_class():
-        _patch(stance, "stance", property(_get_stance, _set_stance))
+    if not _patch_stance():
+        _patch(torch, "compile", _loading_compiler(torch.compile))
     for module, name in _PYTHON_DRAWS:
         _patch(module, name, _drawing(getattr(module, name), f"{module.__name__}.{name}"))
 

@@ -255,6 +255,8 @@ class OutsideState:
             for part in gc.get_referents(value):
                 if kind is types.MappingProxyType or part is not getattr(value, "__dict__", None):
                     self.reach(name, part, read)
+            if read and kind is types.MethodWrapperType and value.__name__ == "__next__":
+                self.unguarded.append(f"{name}, which advances an iterator")
             if kind is functools.partial and value.func in (getattr, hasattr) and value.args:
                 self.use_all(value.args[0], True)
             if kind in (operator.attrgetter, operator.methodcaller):

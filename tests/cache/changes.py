@@ -461,6 +461,7 @@ WARNED = {
     "the date": ("", "1 + 0 * datetime.datetime.now().year", "the time"),
     "a file": ("p = pathlib.Path(torch.__file__)", "len(p.read_text())", "a file"),
     "an open file": ("f = io.StringIO('2')", "int(f.getvalue())", "the file f"),
+    "a bound __next__": ("import itertools; f = itertools.repeat(2).__next__", "f()", "f, which advances an iterator"),
     "a database": (
         "import sqlite3; db = sqlite3.connect(':memory:'); at_end(db.close)",
         "db.execute('select 2').fetchone()[0]",

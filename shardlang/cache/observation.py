@@ -11,7 +11,7 @@ import os
 import sys
 import sysconfig
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import attrs
@@ -29,6 +29,8 @@ _REPORTING = ("logging", "warnings", "traceback", "linecache", "pdb", "bdb", "im
 """What these read has no bearing on a result."""
 _MODULE_PLUMBING = {getattr(torch.nn.Module, f"__{verb}attr__").__code__ for verb in ("get", "set", "del")}
 """These look names up in a module's parameters, buffers and submodules, which are always guarded."""
+_COMPILE = inspect.unwrap(torch.compile).__code__
+"""It only wraps a function, but would lead through the whole compiler."""
 _WITHOUT_SETTINGS = (*PLAIN, torch.Tensor, types.CodeType, types.BuiltinFunctionType)
 _ENVIRONMENT: Any = os.environ
 _OUTSIDE_WORLD = {
@@ -131,7 +133,7 @@ class Observation:
         is_import = code.co_name == "_find_and_load" and "importlib" in str(module)
         if is_import:
             self._modules.add(frame.f_locals["name"])
-        if is_import or str(module).startswith(compat.COMPILER_MODULES):
+        if is_import or code is _COMPILE or str(module).startswith(compat.COMPILER_MODULES):
             self._skipped = frame
             return None
         if package == "os" and frame.f_locals.get("self") is _ENVIRONMENT:
@@ -294,6 +296,8 @@ def _attribute(value: Any, name: str) -> Any:
 
 def _stored_attributes(value: Any, names: set[str]) -> list[Any]:
     own = getattr(value, "__dict__", {}) if type(value).__dictoffset__ else {}
+    # A class that gives its objects a `__dict__` property may have that as its own.
+    own = own if isinstance(own, Mapping) else {}
     tables = [own, own.get(compat.SUBMODULES) or {}, *map(vars, type(value).__mro__[:-1])]
     return [_attribute(value, name) for table in tables for name in table.keys() & names]
 

@@ -66,7 +66,7 @@ LRU_CACHE: Any = type(functools.lru_cache(len))
 _GENERATORS = (random.Random, numpy.random.RandomState, numpy.random.Generator)
 _CTYPES = (ctypes.Array, ctypes.c_int.__base__, ctypes.Structure)
 _BUFFERS: Any = (numpy.ndarray, bytearray, array.array, memoryview, *_CTYPES)
-_WRAPPERS = (
+_WRAPPERS: tuple[type, ...] = (
     *(types.MethodType, types.MethodWrapperType, types.MappingProxyType, types.CellType, functools.partial),
     *(property, staticmethod, classmethod, operator.attrgetter, operator.methodcaller, operator.itemgetter),
     *(type({}.keys()), type({}.values()), type({}.items())),

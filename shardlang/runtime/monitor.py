@@ -29,8 +29,11 @@ class _Call:
     """What a check needs to know about one call of a program."""
 
     stack: Sequence[Frame] = ()
-    wholes: dict[tuple[str, ...], dict[str, Whole]] = attrs.field(factory=dict)
-    """For each group that is due for a check, the inputs that it takes as whole."""
+    wholes: dict[tuple[tuple[str, ...], int], dict[str, Whole]] = attrs.field(factory=dict)
+    """The inputs that a group takes as whole, by its axes and by the `Schedule.runs` of the check that is due.
+
+    Ranks with ragged pieces run different programs, so notes that are left from an earlier check may be of other steps.
+    """
 
 
 class Monitor:
@@ -79,7 +82,7 @@ class Monitor:
             if not self.builtin:
                 return False
         wholes = {
-            axes: sequence.wholes(inputs)
+            (axes, sequence.schedule.runs): sequence.wholes(inputs)
             for axes, sequence in self._sequences.items()
             if checks and sequence.schedule.unchecked < sequence.schedule.length and not is_capturing(sequence.device)
         }
@@ -88,7 +91,7 @@ class Monitor:
 
     def attach(self, outputs: Sequence[Sequence[torch.Tensor]]) -> None:
         """Has the backward of these outputs use this call's notes, even if the program is called again before it."""
-        resume = functools.partial(self._resume, self.call)
+        resume, self.call = functools.partial(self._resume, self.call), _Call(self.call.stack)
         for output in outputs[0]:
             if output.grad_fn is not None:
                 output.grad_fn.register_prehook(resume)
@@ -108,7 +111,7 @@ class Monitor:
         if is_capturing(sequence.device):
             return
         is_due = sequence.schedule.unchecked <= 0
-        wholes = self.call.wholes.get(sequence.group.axes, {}) if is_due else {}
+        wholes = self.call.wholes.get((sequence.group.axes, sequence.schedule.runs), {}) if is_due else {}
         if self.builtin:
             step = Step(_describe(call), origin=f", at {self._line(call)}")
             sequence.group.check(Intent(step.what, [step], wholes, self.call.stack), self._line(call))

@@ -135,6 +135,22 @@ def test_checks_thin_out_follow_collectives_rather_than_calls_and_are_not_collec
     assert ranks.run(checked_steps, check_ranks) == [steps] * 4
 
 
+def ragged_forwards_before_their_backwards():
+    with new_mesh() as mesh:
+        for step, rows in enumerate([1, 2, 1 + (mesh.rank == 1)]):
+            w = randn(3, 2, seed=step).requires_grad_()
+            for loss in [local_loss(randn(rows, 3), w) for _ in range(3)]:
+                loss.backward()
+    return w.grad
+
+
+@pytest.mark.filterwarnings("ignore:local_loss")
+def test_a_check_never_compares_the_weights_of_different_steps(ranks):
+    w = randn(3, 2, seed=2).requires_grad_()
+    sum(3 * (randn(rows, 3) @ w).square().sum() for rows in (1, 2, 1, 1)).backward()
+    torch.testing.assert_close(ranks.run(ragged_forwards_before_their_backwards), [w.grad] * 4)
+
+
 def drifting_replicas():
     with new_mesh() as mesh:
         w = (randn(3, 2) * (1 + 1e-6 * mesh.rank)).requires_grad_()

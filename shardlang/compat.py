@@ -18,6 +18,7 @@ from torch._ops import OpOverloadPacket as OpOverloadPacket
 from torch.autograd.function import _SingleLevelFunction
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.checkpoint import FileSystemReader
 from torch.distributed.checkpoint._state_dict_stager import StateDictStager as StateDictStager
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
@@ -385,6 +386,18 @@ def new_group(ranks: list[int], name: str, backend: str, timeout: datetime.timed
         world.bound_device_id = bound
     c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
     return group
+
+
+class InspectingReader(FileSystemReader):
+    """A reader of distributed checkpoints that shows each stored piece to `inspect` before PyTorch reads it."""
+
+    def inspect(self, file: Any, file_name: str, offset: int, length: int) -> None:
+        """Gets the open file, and where in it the piece is. Compressed pieces are left out."""
+
+    def _slice_file(self, file: Any, sinfo: Any) -> Any:
+        if not sinfo.transform_descriptors:
+            self.inspect(file, sinfo.relative_path, sinfo.offset, sinfo.length)
+        return super()._slice_file(file, sinfo)
 
 
 def root_mesh(device_mesh: DeviceMesh) -> DeviceMesh:

@@ -5,24 +5,21 @@ from __future__ import annotations
 import io
 import os
 import zipfile
-from typing import IO, Any
+from typing import IO
 
-from torch.distributed.checkpoint import FileSystemReader
-
+from shardlang import compat
 from shardlang.errors import refuse
 
 
-class CheckingReader(FileSystemReader):
+class CheckingReader(compat.InspectingReader):
     """Tests each stored piece, which is a zip archive, just before PyTorch reads it. So the disk is read once."""
 
-    def _slice_file(self, file: Any, sinfo: Any) -> IO[bytes]:
-        if not sinfo.transform_descriptors:
-            with zipfile.ZipFile(_Window(file, sinfo.offset, sinfo.length)) as archive:
-                # PyTorch can be told to write no checksums.
-                if (name := archive.testzip()) and archive.getinfo(name).CRC:
-                    what = f"The checkpoint {str(self.path)!r} is damaged: {sinfo.relative_path} fails its checksum."
-                    raise refuse(what, "The module may be partly loaded. Restore that file, or name an older save.")
-        return super()._slice_file(file, sinfo)
+    def inspect(self, file: IO[bytes], file_name: str, offset: int, length: int) -> None:
+        with zipfile.ZipFile(_Window(file, offset, length)) as archive:
+            # PyTorch can be told to write no checksums.
+            if (name := archive.testzip()) and archive.getinfo(name).CRC:
+                what = f"The checkpoint {str(self.path)!r} is damaged: {file_name} fails its checksum."
+                raise refuse(what, "The module may be partly loaded. Restore that file, or name an older save.")
 
 
 class _Window(io.RawIOBase):

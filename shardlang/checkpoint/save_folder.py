@@ -203,9 +203,9 @@ def _is_ours(path: pathlib.Path) -> bool:
         return False
     if signature := _signature(path):
         return signature.split()[:1] == [path.name.encode()]
-    # Release 0.1 wrote no signature. Its saves have a key of their own, and PyTorch recorded where they were written.
+    # Release 0.1 wrote no signature. Its saves have keys of their own, and PyTorch recorded where they were written.
     metadata: Any = _inspect(path, slice(0)).metadata
-    if metadata is None or "random.calls" not in metadata.state_dict_metadata:
+    if metadata is None or not {"random.calls", "extra"} <= metadata.state_dict_metadata.keys():
         return False
     return pathlib.Path(metadata.storage_meta.checkpoint_id or "").name == path.name
 

@@ -74,6 +74,13 @@ def test_what_the_user_put_beside_our_saves_survives_pruning(kind, name, model, 
     assert model.load_checkpoint(run) == 1
 
 
+def test_a_checkpoint_that_the_user_wrote_with_our_state_dicts_survives_pruning(model, tmp_path):
+    state = {"model": model.state_dict(), "random": model.random_state_dict()}
+    dcp.save(state, checkpoint_id=tmp_path / "save-000100", no_dist=True)
+    model.save_checkpoint(tmp_path, keep=1)
+    assert names(tmp_path) == ["save-000100", "save-000101"]
+
+
 def test_a_save_that_was_moved_and_linked_back_survives_pruning(model, tmp_path):
     first = pathlib.Path(model.save_checkpoint(tmp_path / "run", extra="archived"))
     first.symlink_to(shutil.move(first, tmp_path / first.name))

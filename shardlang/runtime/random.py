@@ -100,7 +100,8 @@ class RandomState:
 
     def next_call(self) -> Streams:
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-            # A replay draws from each process's own generator, which capture does not let us seed.
+            # A replay runs no Python, so it cannot seed each op. A graph-safe generator only moves forward, by an
+            # amount that depends on the shard's size, so a checkpoint could not repeat its draws either.
             raise refuse(
                 "A shard_fn that draws random numbers cannot be captured in a CUDA graph: "
                 "replicas would draw different ones when it is replayed.",

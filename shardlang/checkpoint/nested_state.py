@@ -54,6 +54,13 @@ def tensors_in(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
             yield from tensors_in(item, (*path, key))
 
 
+def pickled_tensors(value: Any) -> list[Any]:
+    """Each tensor that a pickle of `value` would hold."""
+    pickler = _Pickler(io.BytesIO())
+    pickler.dump(value)
+    return [tensor for _, tensor in pickler.tensors.values()]
+
+
 def rebuild(leaves: Mapping[Path, Any]) -> Any:
     """The value that was saved, from its leaves by their paths."""
     if () in leaves:

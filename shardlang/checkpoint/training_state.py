@@ -8,11 +8,12 @@ from typing import Any
 
 import attrs
 import torch
+from torch.distributed.tensor import DTensor
 
 from shardlang.checkpoint import distributed_checkpoint, optimizer_state, state_dicts
 from shardlang.checkpoint.distributed_checkpoint import Checkpoint, placement
-from shardlang.checkpoint.nested_state import key_of, storable, tensors_in
-from shardlang.checkpoint.save_folder import on_every_rank
+from shardlang.checkpoint.nested_state import key_of, pickled_tensors, storable, tensors_in
+from shardlang.checkpoint.save_folder import on_every_rank, on_first_rank
 from shardlang.checkpoint.state_dicts import listed, tied_names
 from shardlang.checkpoint.stored_optimizer import StoredOptimizer
 from shardlang.errors import nearest_names, refuse
@@ -50,8 +51,12 @@ def save(module: ModuleState, folder: Path, optimizer: Optimizers, extra: Any, k
     # A rank with an empty shard cannot tell, so the ranks decide together.
     on_every_rank(module.mesh, lambda: _require_filled(module.weights))
     model = {name: storable(entry) for name, entry in {**module.weights, **module.extra_state}.items()}
-    # A checkpoint stores a tuple as one object, whatever is inside it.
-    saved = {"model": model, "random": distributed_checkpoint.random_state(module.mesh), "extra": (extra,)}
+    saved: dict[str, Any] = {"model": model, "random": distributed_checkpoint.random_state(module.mesh)}
+    on_first_rank(module.mesh, lambda: _require_whole(extra))
+    # Of a key that all ranks have, PyTorch stores the value of whichever has least to write.
+    if module.mesh.rank == 0:
+        # A checkpoint stores a tuple as one object, whatever is inside it.
+        saved["extra"] = (extra,)
     placed = [found for name in module.extra_state for found in tensors_in(model[name], ("model", name))]
     if optimizers := _listed(optimizer):
         state = saved["optimizer"] = optimizer_state.state_dict(module.params, *optimizers)
@@ -88,6 +93,16 @@ def load(module: ModuleState, folder: Path, optimizer: Optimizers) -> Any:
 def _require_filled(weights: Mapping[str, Any]) -> None:
     for name, weight in weights.items():
         require_filled(weight, name)
+
+
+def _require_whole(extra: Any) -> None:
+    """`extra` is one pickle, and that of a DTensor holds only the local shard."""
+    for tensor in pickled_tensors(extra):
+        if isinstance(tensor, DTensor) and not all(
+            placed.is_replicate() or size == 1 for placed, size in zip(tensor.placements, tensor.device_mesh.shape)
+        ):
+            advice = "Put its full_tensor() there, or save it with torch.distributed.checkpoint."
+            raise refuse(f"extra holds a DTensor that is {tensor.placements}, so it is one rank's part.", advice)
 
 
 def _listed(optimizer: Optimizers) -> list[Any]:

@@ -5,6 +5,7 @@ import os
 import pathlib
 import pickle
 import signal
+from unittest import mock
 
 import pytest
 import torch
@@ -237,6 +238,9 @@ def test_a_save_that_fails_raises_an_ordinary_exception_and_keeps_the_last_one(t
     sharded.save_checkpoint(tmp_path, extra="good", keep=1)
     with pytest.raises((AttributeError, pickle.PicklingError), match="pickle"):
         sharded.save_checkpoint(tmp_path, extra=lambda: None, keep=1)
+    disk_is_full = mock.patch.object(dcp.FileSystemWriter, "write_data", side_effect=OSError("No space left"))
+    with disk_is_full, pytest.raises(OSError, match="No space left"):
+        sharded.save_checkpoint(tmp_path, keep=1)
     assert sharded.load_checkpoint(tmp_path) == "good"
 
 
@@ -265,7 +269,9 @@ def die_in_the_second_save(folder, moment):
     ("moment", "steps"), [("among the tensors", 1), ("before the metadata", 1), ("removing the old save", 2)]
 )
 def test_a_kill_in_the_middle_of_a_save_leaves_a_checkpoint_that_loads(moment, steps, tmp_path):
-    with Ranks(2) as pool, pytest.raises(RankError, match="died with code -9"):
+    # On a busy machine, the other rank may report its lost connection well before the death is seen. In the
+    # last case it is waiting at a check, and reports nothing.
+    with Ranks(2, grace=30 if steps == 1 else 0.5) as pool, pytest.raises(RankError, match="died with code -9"):
         pool.run(die_in_the_second_save, tmp_path, moment)
     assert len(list(tmp_path.iterdir())) == 2 and list(tmp_path.glob("save-000002/*.distcp"))
     resumed, reference = (small(sl.Mesh.simulated({"tp": 3})) for _ in range(2))

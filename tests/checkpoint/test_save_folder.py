@@ -5,6 +5,7 @@ import pathlib
 import shutil
 import struct
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -183,8 +184,9 @@ def test_a_released_save_without_metadata_is_damaged_unless_it_may_be_the_first(
 
 def test_there_is_no_checkpoint_until_a_save_has_finished(model, tmp_path):
     users_folder(tmp_path / "save-20261225", None)
-    with pytest.raises(Exception, match="pickle"):
-        model.save_checkpoint(tmp_path, extra=lambda: None)
+    disk_is_full = mock.patch.object(dcp.FileSystemWriter, "finish", side_effect=OSError("No space left"))
+    with disk_is_full, pytest.raises(OSError, match="No space left"):
+        model.save_checkpoint(tmp_path)
     for folder in (tmp_path, tmp_path / "new"):
         with pytest.raises(FileNotFoundError, match="no complete checkpoint"):
             model.load_checkpoint(folder)
@@ -230,3 +232,17 @@ def meet_trouble(folder):
 
 def test_real_ranks_agree_on_unshared_folders_failed_saves_and_damage(ranks, tmp_path):
     ranks.run(meet_trouble, tmp_path)
+
+
+def save_an_extra(folder):
+    mesh = sl.Mesh.distributed({"dp": 4})
+    model, split = small(mesh), sl.shard(torch.arange(8.0), "<dp: S(0)>", mesh)
+    model.save_checkpoint(folder, extra={"step": 7} if mesh.rank == 0 else None)
+    for part in (split, sl.to_dtensor(split)):
+        with pytest.raises(sl.ShardTypeError, match="one rank's part"):
+            model.save_checkpoint(folder, extra=[{"average": part}], keep=1)
+    return model.load_checkpoint(folder)
+
+
+def test_extra_is_the_first_ranks_and_never_one_shard_of_a_value(ranks, tmp_path):
+    assert ranks.run(save_an_extra, tmp_path) == [{"step": 7}] * 4

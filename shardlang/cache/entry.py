@@ -60,15 +60,16 @@ class CacheEntry:
             return len(set(self._repeats)) < len(values)
 
         def trace(index: int) -> RankTrace:
-            try:
-                traced = retry_as_compiling(functools.partial(attempt, index))
-            except Exception:
-                if not learns_of_repeats():
-                    raise
-            else:
-                if not learns_of_repeats():
-                    return traced
-            return trace(index)
+            # If this called itself, the reference cycle would keep the arguments alive after the call.
+            while True:
+                try:
+                    traced = retry_as_compiling(functools.partial(attempt, index))
+                except Exception:
+                    if not learns_of_repeats():
+                        raise
+                else:
+                    if not learns_of_repeats():
+                        return traced
 
         self.traces: list[RankTrace] = []
         """For each local rank. Ranks whose pieces have the same shapes share one."""

@@ -457,6 +457,21 @@ def compiler_is_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
 
+def never_compile(*members: Any) -> None:
+    """Has `torch.compile` run these functions, methods and properties, and all that they call, as they are.
+
+    Unlike `hide_from_compiler` it adds no wrapper, so a call costs nothing more.
+    """
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    for member in members:
+        parts = (member.fget, member.fset) if isinstance(member, property) else (getattr(member, "__func__", member),)
+        for function in parts:
+            if hasattr(function, "__code__"):
+                frames.set_code_exec_strategy(function.__code__, skip)
+                vars(function)["_torchdynamo_disable"] = True
+
+
 hide_from_compiler = torch._disable_dynamo
 """`torch.compiler.disable`, which imports the compiler only when the function is first called."""
 

@@ -76,12 +76,15 @@ def memory(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -
 
 def alias(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sharded:
     """`detach()` or `data`: the same memory without the gradient."""
-    (x,) = args
+    x = args[0] if args else kwargs["input"]
+    if len(x.spec.shapes) > 1 and not x.requires_grad:
+        # Ranks that were given one tensor must part now, or each alias would part them in its own way.
+        x.unshare()
     other = wrap(x.mesh, x.spec, [function(shard) for shard in x.shards], x.own_strides)
     if x.view_of is None:
         other.write_count = x.write_count
     else:
-        View(x, torch.Tensor.detach, args, {}, 0, bool, grad_enabled=False).attach(other)
+        View(x, torch.Tensor.detach, (x,), {}, 0, bool, grad_enabled=False).attach(other)
     return other
 
 
@@ -127,3 +130,12 @@ def set_data(x: Sharded, data: torch.Tensor) -> None:
     x.become(wrap(x.mesh, new.spec, shards, new.own_strides, join=False))
     if x.gradient_hooks is not None and x.is_leaf:
         x.gradient_hooks.attach(x)
+
+
+def set_source(x: Sharded, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """`x.set_(y)` without a gradient, which `torch.nn.utils.parametrize` uses, is `x.data = y`."""
+    simple = len(args) == 1 and not kwargs and isinstance(args[0], torch.Tensor)
+    if not simple or (torch.is_grad_enabled() and (x.requires_grad or args[0].requires_grad)):
+        return torch.Tensor.set_(x, *args, **kwargs)
+    x.data = args[0]
+    return x

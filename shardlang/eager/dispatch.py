@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shardlang import compat, trees
-from shardlang.eager import adam, autograd, comparison, data_access, foreach, hooks, local, random_fills
+from shardlang.eager import adam, autograd, comparison, data_access, foreach, hooks, local, random_fills, views
 from shardlang.eager.gathered import gathered
 from shardlang.eager.traced import traced
 from shardlang.errors import ShardTypeError, refuse, shorten_traceback
@@ -38,6 +39,8 @@ _ELEMENTWISE = frozenset(
     """.split()  # noqa: SIM905
 )
 """Elementwise functions that PyTorch does not tag as such."""
+_MISTAGGED = ("equal", "frexp")
+"""Functions that PyTorch tags as elementwise, though they do not return one tensor of their operands' shape."""
 _REDUCES_ONE_OPERAND = ("max", "min", "where")
 _METADATA = frozenset(
     """
@@ -55,7 +58,7 @@ def _metadata(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]
 
 
 def _sizes(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    _ = args[0].shape  # refuses ragged pieces
+    _ = (args[0] if args else kwargs["input"]).shape  # refuses ragged pieces
     return _metadata(function, args, kwargs)
 
 
@@ -70,6 +73,33 @@ def _on_every_shard(function: Function, args: Sequence[Any], kwargs: Mapping[str
 
 def _replaced_by(replacement: Function) -> Handler:
     return lambda function, args, kwargs: replacement(*args, **kwargs)
+
+
+def _number(bound: Any) -> Any:
+    shared = isinstance(bound, torch.Tensor) and not (isinstance(bound, Sharded) and bound.spec.layout.axes("V"))
+    return operator.index(bound) if shared else bound
+
+
+def _with_numbers(index: Any) -> Any:
+    """An index in which the bounds of slices, as in `x[:n]`, are no longer tensors."""
+    if type(index) is tuple:
+        return tuple(map(_with_numbers, index))
+    return slice(*map(_number, (index.start, index.stop, index.step))) if type(index) is slice else index
+
+
+def _indexing(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    args = (args[0], _with_numbers(args[1]), *args[2:])
+    if not any(isinstance(leaf, Sharded) for leaf in trees.leaves(args)):
+        with compat.without_torch_function():
+            return function(*args)
+    result = local.on_whole_values(function, args, kwargs) if len(args) == 2 else NotImplemented
+    return _long_way(function, args, kwargs) if result is NotImplemented else result
+
+
+def _refuse_collective(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    advice = "It is one value on all ranks already, so a sum or a mean of it needs no further collective. "
+    advice += "Pass .full() for the whole value, or .local for this rank's part."
+    raise refuse(f"torch.distributed.{function.__name__} cannot take a Sharded.", advice)
 
 
 def _is_view(x: Sharded) -> bool:
@@ -96,6 +126,10 @@ _BY_NAME: dict[str, Handler] = {
     **_each(data_access.read_all, "tolist numpy __array__"),
     **_each(data_access.memory, "data_ptr const_data_ptr untyped_storage storage storage_offset __dlpack__"),
     **_each(data_access.alias, "detach data"),
+    **_each(local.convert, "to type_as"),
+    **_each(views.reshape_in_place, "squeeze_ unsqueeze_ t_ transpose_ swapdims_ swapaxes_"),
+    **_each(_indexing, "__getitem__ __setitem__"),
+    "contiguous": local.contiguous,
     **_each(local.new_tensor, "new new_zeros new_ones new_full new_tensor"),
     # Uninitialised memory would make replicas differ.
     "empty_like": _replaced_by(torch.zeros_like),
@@ -144,7 +178,7 @@ def _is_pytorchs(function: Function) -> bool:
 def _is_elementwise(function: Function) -> bool:
     name = _pure_name(getattr(function, "__name__", ""))
     tags = _tags(name)
-    tagged = torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags and name != "frexp"
+    tagged = torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags and name not in _MISTAGGED
     return _is_pytorchs(function) and (name in _ELEMENTWISE or tagged)
 
 
@@ -162,6 +196,8 @@ def _short_way(function: Function) -> Handler | None:
     if name in ("__get__", "__set__"):
         name = getattr(function.__self__, "__name__", "")  # type: ignore[attr-defined]
         return local.on_whole_values if name in _VIEW_PROPERTIES else _BY_NAME.get(name, _metadata)
+    if getattr(function, "__module__", None) == torch.distributed.all_reduce.__module__:
+        return _refuse_collective
     if not _is_pytorchs(function):
         # Libraries replace these with wrappers of their own, so they are known by name.
         initialises = inspect.isfunction(function) and name in ("uniform_", "normal_", "constant_", "kaiming_uniform_")
@@ -172,7 +208,7 @@ def _short_way(function: Function) -> Handler | None:
         return foreach.foreach
     if name.startswith("_fused_") and name.endswith("_"):
         return foreach.fused_optimizer
-    writes = _pure_name(name) != name or name == "__setitem__"
+    writes = _pure_name(name) != name
     if name in _REDUCES_ONE_OPERAND:
         return _with_two_operands
     if _is_elementwise(function):
@@ -193,7 +229,8 @@ def _long_way(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]
     except ShardTypeError as error:
         if not error.needs_data:
             raise
-        refusal = error
+        # Its traceback would make a reference cycle through this frame, which holds the operands.
+        refusal = error.with_traceback(None)
     return gathered(function, args, kwargs, refusal)
 
 
@@ -243,6 +280,9 @@ _Sharded.dispatch = staticmethod(dispatch)
 _Sharded.__torch_function__ = classmethod(_torch_function)
 _Sharded.__torch_dispatch__ = classmethod(_torch_dispatch)
 _Sharded.__eq__, _Sharded.__ne__ = comparison.equal, comparison.not_equal
+# `set_` has no `__torch_function__`.
+_Sharded.set_ = data_access.set_source
+compat.never_compile(*vars(Sharded).values())
 register_optimizer_step_pre_hook(adam.step_on_local_tensors)
 compat.allow_foreach(Sharded)
 compat.before_setting_data(data_access.check_plain_data)

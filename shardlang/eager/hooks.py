@@ -47,7 +47,8 @@ class SimulatedHooks:
         self.before: collections.OrderedDict[int, Any] = collections.OrderedDict()
         self.after: collections.OrderedDict[int, Any] = collections.OrderedDict()
         """The hooks that see the gradient, and those that run once it has been added to `grad`."""
-        self._arrived: dict[int, torch.Tensor] = {}
+        self._arrived: dict[int, dict[int, torch.Tensor]] = {}
+        """The ranks' gradients so far, for each backward pass. One may run inside another, or fail half way."""
         self._handles: list[RemovableHandle] = []
         self.attach(x)
 
@@ -74,16 +75,16 @@ class SimulatedHooks:
         return _hooked(self._like, self.before.values(), gradients)
 
     def arrive(self, rank: int, gradient: torch.Tensor) -> None:
-        if not self._arrived:
+        backward = compat.graph_task_id()
+        if not (arrived := self._arrived.setdefault(backward, {})):
             # A rank with a ragged piece may get no gradient.
-            compat.at_end_of_backward(self._accumulate)
-        self._arrived[rank] = gradient
-        if len(self._arrived) == len(self._accumulators):
-            self._accumulate()
+            compat.at_end_of_backward(functools.partial(self._accumulate, backward))
+        arrived[rank] = gradient
+        if len(arrived) == len(self._accumulators):
+            self._accumulate(backward)
 
-    def _accumulate(self) -> None:
-        arrived, self._arrived = self._arrived, {}
-        if not arrived:
+    def _accumulate(self, backward: int) -> None:
+        if not (arrived := self._arrived.pop(backward, None)):
             return
         gradients = self.run([arrived.get(rank) for rank in range(len(self._accumulators))])
         for node, gradient in zip(self._accumulators, gradients):

@@ -81,6 +81,22 @@ def elementwise(function: Function, args: Sequence[Any], kwargs: Mapping[str, An
     return wrap(lead.mesh, lead.spec.with_dtype_of(first), results)
 
 
+def convert(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """`x.to(y)` and `x.type_as(y)`, which read only the dtype and the device of `y`."""
+
+    def blank(y: Any) -> Any:
+        return torch.empty((), dtype=y.dtype, device=y.device) if type(y) is Sharded else y
+
+    args, kwargs = (args[0], *map(blank, args[1:])), {name: blank(y) for name, y in kwargs.items()}
+    return elementwise(function, args, kwargs) if type(args[0]) is Sharded else function(*args, **kwargs)
+
+
+def contiguous(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """A value that is contiguous on one device is returned itself, whatever strides each rank's shard has."""
+    default = len(args) == 1 and kwargs.get("memory_format", torch.contiguous_format) is torch.contiguous_format
+    return args[0] if default and args[0].own_strides is None else NotImplemented
+
+
 def elementwise_in_place(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """An elementwise op that writes into its first argument."""
     target = args[0] if args else None
@@ -135,6 +151,9 @@ def on_whole_values(function: Function, args: Sequence[Any], kwargs: Mapping[str
         return NotImplemented
     backend = values[0].spec.backend
     if not all(x.spec.is_whole and x.spec.backend is backend and x.own_strides is None for x in values):
+        return NotImplemented
+    # Strides decide whether `reshape` gives a view, and a shard's need not be those of one device.
+    if not all(shard.is_contiguous() for x in values for shard in x.shards):
         return NotImplemented
     # Simulated ranks would each add their gradient to a plain tensor's.
     flows = backend.lock_step and torch.is_grad_enabled()

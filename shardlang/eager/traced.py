@@ -158,7 +158,7 @@ def traced(function: Callable[..., Any], args: Any, kwargs: Mapping[str, Any], k
 
 
 def _rebind(target: torch.Tensor, new: Sharded, same_memory: bool) -> None:
-    """Applies `unsqueeze_`, `t_`, or an `out=` that resizes its tensor."""
+    """Applies `resize_`, or an `out=` that resizes its tensor."""
     if not isinstance(target, Sharded):
         target.resize_(new.shape).copy_(new.full())
         return

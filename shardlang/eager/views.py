@@ -7,6 +7,7 @@ is written back to the base. Every view works this way, so that all ranks decide
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -32,11 +33,13 @@ class View:
     grad_enabled: bool = attrs.field(factory=torch.is_grad_enabled)
     seen: tuple[int, int] = (0, 0)
     """The writes to the memory that the view's shards reflect."""
+    base_view: View | None = None
+    """What the base was a view of when this view was taken."""
 
     def attach(self, value: Sharded) -> None:
         """Makes `value` this view."""
         if isinstance(self.base, Sharded):
-            value.write_count = self.base.write_count
+            value.write_count, self.base_view = self.base.write_count, self.base.view_of
         self.args, self.kwargs = trees.map_leaves(self._as_it_is_now, (self.args, self.kwargs))
         self.seen, value.view_of = self._writes(), self
         if value.requires_grad and not self.grad_enabled:
@@ -51,6 +54,12 @@ class View:
         """A copy of a tensor that may say where the view lies, as in `x[i]`. It may be written later."""
         positions = isinstance(arg, torch.Tensor) and arg.ndim < 2 and not arg.dtype.is_floating_point
         return arg.clone() if positions and arg is not self.base else arg
+
+    def follow_base(self) -> None:
+        """An op such as `t_` makes the base a view of what it was. This view is then one of that too."""
+        while self._parent is not None and self._parent is not self.base_view:
+            swap = functools.partial(_replaced, self.base, self._parent.base)
+            self.base, self.args, self.kwargs = trees.map_leaves(swap, (self.base, self.args, self.kwargs))
 
     @property
     def _parent(self) -> View | None:
@@ -79,17 +88,26 @@ class View:
         self.seen = self._writes()
 
 
+def _replaced(old: Any, new: Any, leaf: Any) -> Any:
+    return new if leaf is old else leaf
+
+
 def _result(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], index: int) -> Any:
     return list(trees.leaves(function(*args, **kwargs)))[index]
 
 
-def _write_into_view(new: torch.Tensor, *view: Any) -> None:
-    _result(*view).copy_(new)
+def _write_into_view(new: torch.Tensor, function: Callable[..., Any], args: Any, kwargs: Any, index: int) -> None:
+    if function is torch.Tensor.view and new.dtype != args[0].dtype:
+        # The same bits as another dtype, as in stochastic rounding. A trace cannot write through such a view.
+        args[0].copy_(new.view(args[0].dtype))
+    else:
+        _result(function, args, kwargs, index).copy_(new)
 
 
 def _refreshed(value: Sharded) -> Shards:
     """A view's shards, taken from its base again if that has been written since. A trace needs only their types."""
     view = value.view_of
+    view.follow_base()
     if isinstance(view.base, Sharded) and view.base.write_count is not value.write_count:
         # The base has been given other memory, and the view keeps the old.
         value.view_of, value.shards = None, value.stored_shards
@@ -104,6 +122,24 @@ def _refreshed(value: Sharded) -> Shards:
             value.stored_shards = fresh
             value.link(join=False)
     return value.stored_shards
+
+
+def reshape_in_place(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """`unsqueeze_`, `t_` and their kin. The value becomes a view of what it was, so it goes on sharing that memory."""
+    x = args[0]
+    if not isinstance(x, Sharded) or (x.requires_grad and x.is_leaf):
+        return NotImplemented
+    before = Sharded(x.mesh, x.spec, x.shards, x.own_strides, join=False)
+    before.write_count, before.view_of = x.write_count, x.view_of
+    if x.view_of is not None:
+        before.defer(_refreshed)
+    with torch.set_grad_enabled(torch.is_grad_enabled() or x.requires_grad):
+        after = getattr(torch.Tensor, function.__name__.removesuffix("_"))(before, *args[1:], **kwargs)
+    if after is not before:
+        x.become(after)
+        x.view_of = after.view_of
+        x.defer(_refreshed)
+    return x
 
 
 def note_write(value: Sharded) -> None:

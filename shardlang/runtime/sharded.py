@@ -128,9 +128,9 @@ class Sharded(Checkpointable, torch.Tensor):
         shards, seen = list(self.shards), set[int]()
         for index, shard in enumerate(shards):
             if any(shard is earlier for earlier in shards[:index]):
-                shards[index] = shard.detach().clone().requires_grad_(shard.requires_grad)
+                shards[index] = _copy_of(shard).requires_grad_(shard.requires_grad)
             elif shard.data_ptr() in seen and shard.data_ptr():
-                shard.data = shard.detach().clone()
+                shard.data = _copy_of(shard)
             seen.add(shard.data_ptr())
         self.set_shards(shards)
 
@@ -240,7 +240,7 @@ class Sharded(Checkpointable, torch.Tensor):
 
     def cotangent(self, shards: Sequence[torch.Tensor]) -> Sharded:
         """The gradients of this value's shards as one value."""
-        return wrap(self.mesh, self.spec.dual, shards)
+        return wrap(self.mesh, self.spec.dual.with_dtype_of(shards[0]), shards)
 
     def in_layout(self, layout: Layout) -> Sharded:
         """The same value in a layout that is `V` on the same axes."""
@@ -295,6 +295,7 @@ class Sharded(Checkpointable, torch.Tensor):
 
     def __deepcopy__(self, memo: Any) -> Sharded:
         copied = memo[id(self)] = wrap(self.mesh, self.spec, copy.deepcopy(self.shards, memo), self.own_strides)
+        copied.write_count = copy.deepcopy(self.write_count, memo)
         vars(copied).update(copy.deepcopy(self._users_attributes(), memo))
         return copied
 
@@ -349,6 +350,12 @@ class Sharded(Checkpointable, torch.Tensor):
         known = not layout.mesh.real(layout.axes("SPV")) and first.numel() == 1 and not first.is_meta
         number = f"{self.item()}, " if known and self.present_shards() else ""
         return f"Sharded({number}{self.spec}{', requires_grad=True' * first.requires_grad})"
+
+
+def _copy_of(shard: torch.Tensor) -> torch.Tensor:
+    """A copy that can take the shard's place, so it is an inference tensor only if the shard is one."""
+    with torch.inference_mode(shard.is_inference()):
+        return shard.detach().clone()
 
 
 def _wrapper(spec: Spec, device: torch.device, strides: Sequence[int] | None) -> Sharded:

@@ -129,6 +129,21 @@ def hooks(x, y):
     return seen, first
 
 
+def a_hook_after_a_cast(x, y):
+    seen = []
+    x.register_hook(lambda gradient: seen.append(gradient.clone()))
+    x.data = x.data.float()
+    x.square().sum().backward()
+    return seen
+
+
+def a_shape_changed_in_place(x, y):
+    z = x * y
+    row = z[1]
+    z.t_().unsqueeze_(0).mul_(y.T)
+    (z.sum() + row.square().sum()).backward()
+
+
 def retained_gradients(x, y):
     z = x * y
     z.retain_grad()
@@ -173,6 +188,8 @@ PROGRAMS = [
     checkpoints,
     a_cast_made_in_cpp,
     hooks,
+    a_hook_after_a_cast,
+    a_shape_changed_in_place,
     retained_gradients,
     writing_gradients,
 ]
@@ -198,3 +215,15 @@ def check_autograd_refuses(mesh):
 
 def test_what_autograd_refuses_on_one_device_is_refused(ranks):
     on_both(ranks, check_autograd_refuses)
+
+
+def test_a_backward_that_fails_leaves_no_gradient_waiting_for_a_hook():
+    pieces = [torch.ones(2, requires_grad=True) for _ in range(2)]
+    x = sl.from_local(pieces, "<a: V>", sl.Mesh.simulated({"a": 2}))
+    x.register_hook(lambda gradient: gradient * 2)
+    failing = x.shards[1] * 1
+    failing.register_hook(lambda gradient: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        (failing.sum() + (x.shards[0] * 7).sum()).backward()
+    x.shards[1].sum().backward()
+    assert [shard.tolist() for shard in x.grad.shards] == [[0, 0], [2, 2]]

@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import swa_utils
 
 import shardlang as sl
-from tests.eager.support import assert_same, matrix, on_both
+from tests.eager.support import assert_same, matrix, on_both, on_mesh
 
 TYPES = ["<a: S(0), b: S(0)>", "<b: S(1)>", "<a: I>", None]
 """The last parameter stays a plain tensor."""
@@ -175,3 +175,18 @@ def averaged(sharded, exponential):
 @pytest.mark.parametrize("exponential", [False, True])
 def test_an_averaged_model_follows_the_parameters(ranks, exponential):
     on_both(ranks, check_same, averaged, exponential)
+
+
+def compiled_steps(sharded):
+    weights = parameters(sharded, torch.float32)[:2]
+    optimizer = torch.optim.Adam(weights, lr=0.1)
+    step = torch.compile(optimizer.step, backend="aot_eager") if sharded else optimizer.step
+    for _ in range(2):
+        (weights[0] * weights[1]).sum().backward()
+        step()
+    return list(weights)
+
+
+def test_a_step_under_torch_compile_equals_one_device():
+    torch.compiler.reset()
+    on_mesh("simulated", check_same, compiled_steps)

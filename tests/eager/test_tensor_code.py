@@ -1,13 +1,16 @@
 """Ordinary tensor code on `Sharded` values, outside any `shard_fn`, means what it means on one device."""
 
 import copy
+import gc
 import io
 import math
+import weakref
 
 import numpy
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.utils import parametrize
 
 import shardlang as sl
 from tests.eager.support import compare, matrix, on_both
@@ -30,12 +33,43 @@ def indexing(x, y):
     return x[1], x[:, 2:5], x[-1, 2], y[torch.tensor([4, 0])], y[None, ..., ::2], x[y[0].argmin() % 5]
 
 
+def slices_that_end_at_a_tensor(x, y):
+    n = (x > 0).sum() % 3 + 1
+    rows, plain = x[:n], torch.arange(9)[:n]
+    n += 1
+    y[0, n:] = 0
+    x.add_(1)
+    return rows, plain, x[:n]
+
+
 def shapes_that_depend_on_values(x, y):
     return x[y > 0], (x > 0).nonzero(), x.round().unique(), torch.where(y > 0), torch.masked_select(y, x < 0)
 
 
 def questions(x, y):
     return torch.equal(x, y), torch.equal(x, x.clone()), torch.allclose(x, x + 1e-12), bool((x > 9).any()), len(x)
+
+
+def a_difference_on_one_rank(x, y):
+    z = x.clone()
+    z[4, 5] += 1
+    return torch.equal(x, z), x.equal(z), torch.allclose(x, z)
+
+
+def conversions_like_another_tensor(x, y):
+    return torch.tensor(2.0).type_as(x), x.sum().float().to(x), torch.ones(5, 6).to(y), x.float().to(y)
+
+
+def writes_to_the_bits(x, y):
+    x.view(torch.int64).bitwise_and_(-(2**48))
+    y.view(torch.int32)[:, ::2].zero_()
+
+
+def removing_a_parametrization(x, y):
+    layer = torch.nn.Module()
+    layer.weight = torch.nn.Parameter(x.clone())
+    parametrize.register_parametrization(layer, "weight", torch.nn.Tanh())
+    return parametrize.remove_parametrizations(layer, "weight").weight
 
 
 def metadata(x, y):
@@ -101,6 +135,13 @@ def views_see_later_writes(x, y):
     return before, row, corner, flat, data
 
 
+def copies_of_aliases_are_aliases(x, y):
+    first, second = copy.deepcopy([x.data, x.data])
+    row = first[1]
+    second.add_(1)
+    return row
+
+
 def copies_stay_apart(x, y):
     copies = [x.T.reshape(-1), x.T.contiguous(), y.clone(), y[[0, 1]], y.to(y.dtype, copy=True), copy.deepcopy(x)]
     for each in copies:
@@ -122,7 +163,13 @@ def out_arguments(x, y):
 
 
 def shapes_changed_in_place(x, y):
-    return x.clone().unsqueeze_(0), y.clone().t_()
+    x.data.t_()[1].zero_()
+    x[1:3].unsqueeze_(0).squeeze_().add_(1)
+    z = y.clone()
+    row, data = z[1], z.data
+    z.t_().unsqueeze_(0).mul_(2)
+    row.add_(1)
+    return x.clone().unsqueeze_(0), z, row, data
 
 
 def assigning_data(x, y):
@@ -146,8 +193,13 @@ PROGRAMS = [
     products_and_reductions,
     functions_written_in_python,
     indexing,
+    slices_that_end_at_a_tensor,
     shapes_that_depend_on_values,
     questions,
+    a_difference_on_one_rank,
+    conversions_like_another_tensor,
+    writes_to_the_bits,
+    removing_a_parametrization,
     metadata,
     numbers,
     conversions,
@@ -157,6 +209,7 @@ PROGRAMS = [
     writes_through_views,
     writes_through_complex_views,
     views_see_later_writes,
+    copies_of_aliases_are_aliases,
     copies_stay_apart,
     writes_into_plain_tensors,
     out_arguments,
@@ -201,6 +254,26 @@ def test_arithmetic_that_needs_no_collective_sends_nothing_and_keeps_its_type(ra
     on_both(ranks, check_arithmetic_sends_nothing)
 
 
+@pytest.mark.parametrize("kind", ["<a: I>", "<a: S(0)>"])
+def test_the_strides_of_a_shard_do_not_decide_what_is_a_view(kind):
+    x = sl.from_local([torch.zeros(3, 2).T for _ in range(2)], kind, sl.Mesh.simulated({"a": 2}))
+    x.contiguous().view(-1).add_(1)
+    x.reshape(-1).add_(1)
+    assert x.is_contiguous() and x.full().eq(2).all()
+
+
+def test_an_op_that_reads_values_frees_its_operands_without_the_garbage_collector():
+    x = sl.shard(matrix(0), "<a: S(0)>", sl.Mesh.simulated({"a": 2}))
+    shard = weakref.ref(x.shards[0])
+    gc.disable()
+    try:
+        x.nonzero()
+        del x
+        assert shard() is None
+    finally:
+        gc.enable()
+
+
 def test_a_number_that_changes_causes_no_trace(monkeypatch):
     mesh = sl.Mesh.simulated({"a": 2})
     x, y = sl.shard(matrix(0), "<a: S(0)>", mesh), sl.shard(matrix(0), "<a: S(1)>", mesh)
@@ -212,7 +285,11 @@ def test_a_number_that_changes_causes_no_trace(monkeypatch):
 def test_simulated_ranks_that_were_given_one_tensor_are_each_written_once():
     mesh = sl.Mesh.simulated({"a": 4})
     x, pieces = sl.from_local([torch.ones(2)] * 4, "<a: I>", mesh), sl.from_local([torch.ones(2)] * 4, "<a: V>", mesh)
-    torch._foreach_add_([x.add_(1)], 1)
+    with torch.inference_mode():
+        x.detach()
+    data = x.data
+    x.add_(1)
+    torch._foreach_add_([data], 1)
     pieces.add_(sl.from_local([torch.tensor(float(rank)) for rank in range(4)], "<a: V>", mesh))
     assert [s.tolist() for s in x.shards] == [[3, 3]] * 4 and [s[0].item() for s in pieces.shards] == [1, 2, 3, 4]
 
@@ -231,13 +308,15 @@ def test_ops_on_ragged_pieces_run_piece_by_piece():
 
 def check_memory_is_refused(mesh):
     x = sl.shard(matrix(0), "<a: S(0)>")
-    for use in (torch.Tensor.data_ptr, torch.Tensor.untyped_storage, torch.from_dlpack):
+    for use in (torch.Tensor.data_ptr, torch.Tensor.untyped_storage, torch.Tensor.__dlpack__):
         with pytest.raises(sl.ShardTypeError, match="one block of memory"):
             use(x)
     with pytest.raises(ValueError, match="read-only"):
         x.cpu().numpy()[0] = 1
     with pytest.raises(sl.ShardTypeError, match="plain tensor cannot be set"):
         matrix(0).data = x
+    with pytest.raises(sl.ShardTypeError, match="all_reduce cannot take a Sharded"):
+        torch.distributed.all_reduce(x)
     corner = x[4, 5]
     x.add_(1)
     with pytest.raises(sl.ShardTypeError, match="has changed since"):

@@ -84,7 +84,11 @@ def _save_lazily(model: Any, folder: pathlib.Path, state: Mapping[str, Any], kwa
         if isinstance(model, PreTrainedModel):
             # The mesh's first rank need not be the job's.
             stack.enter_context(mock.patch.object(model, "should_save_on_this_rank", lambda _: True, create=True))
+        names = getattr(getattr(model, "config", None), "architectures", None)
         type(model).save_pretrained(model, str(folder), state_dict=state, **kwargs)
+    if names is not None and model.config.architectures == names:
+        # transformers has put an equal list in its place, for which the model would be traced again.
+        model.config.architectures = names
 
 
 def _split_into_files(split: Any, state: Mapping[str, torch.Tensor], **kwargs: Any) -> Any:

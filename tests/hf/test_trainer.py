@@ -235,13 +235,14 @@ def test_a_rank_computes_only_its_own_rows(tmp_path):
     assert trainer.model(input_ids=torch.ones(4, 8, dtype=torch.long)).logits.shards[0].shape == (4, 8, 19)
 
 
-def test_later_steps_and_evaluations_trace_nothing(tmp_path, monkeypatch):
+def test_later_steps_evaluations_and_saves_trace_nothing(tmp_path, monkeypatch):
     mesh, steps, trace = sl.Mesh.simulated({"dp": 2}), [], Forward.run
     data = {"train_dataset": examples(32), "eval_dataset": examples(4)}
-    trainer = make_trainer(mesh, tmp_path, 2, options=data, **EVERYTHING | {"save_strategy": "no"}, max_steps=3)
+    trainer = make_trainer(mesh, tmp_path, 2, options=data, **EVERYTHING, max_steps=4)
     monkeypatch.setattr(Forward, "run", lambda *args: steps.append(trainer.state.global_step) or trace(*args))
     trainer.train()
-    assert set(steps) == {0, 1}
+    # The first save adds to the model's config.
+    assert set(steps) == {0, 1, 2}
 
 
 def with_its_own_data(mesh, folder):

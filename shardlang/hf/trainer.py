@@ -54,6 +54,8 @@ class TrainerMixin(_Trainer):
     leaves unused. The `per_device_*_batch_size` arguments count the rows of one data rank, real or simulated.
     """
 
+    args: Any
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._refuse = functools.partial(refuse, source=Source.here())
         super().__init__(*args, **kwargs)
@@ -81,7 +83,6 @@ class TrainerMixin(_Trainer):
         self.gather_function = functools.partial(
             self.accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
         )
-        self._own_args = self.args
         # On the instance, so that a subclass's own steps are covered too.
         for name in filter(functools.partial(hasattr, self), _STEPS):
             setattr(self, name, functools.partial(self._run_split, getattr(self, name)))
@@ -95,8 +96,10 @@ class TrainerMixin(_Trainer):
 
     def _global_args(self) -> Any:
         """The arguments with which one process would do the same."""
-        args = copy.copy(self._own_args)
-        args.distributed_state = None
+        if getattr(self.args, "is_global", False):
+            return self.args
+        args = copy.copy(self.args)
+        args.is_global, args.distributed_state = True, None
         if not args.accelerator_config.split_batches:
             args.per_device_train_batch_size *= self._split.data_ranks
             args.per_device_eval_batch_size *= self._split.data_ranks
@@ -200,7 +203,7 @@ class TrainerMixin(_Trainer):
                     if type(entry) is torch.Tensor and entry.ndim and entry.shape == parameter.shape:
                         state[key] = torch.empty_like(parameter, dtype=entry.dtype).copy_(entry)
 
-    def _optimizer(self) -> torch.optim.Optimizer:
+    def _optimizer(self) -> Any:
         """The optimiser inside accelerate's wrapper."""
         return getattr(self.optimizer, "optimizer", self.optimizer)
 

@@ -109,7 +109,7 @@ class DTensorEntry(CacheEntry):
         args, kwargs = trees.map_leaves(lambda leaf: next(stand_ins) if is_tensor(leaf) else leaf, (args, kwargs))
         exporting = _Exporting(**attrs.asdict(body, recurse=False), device_meshes=parts)
         super().__init__(exporting, self._mesh, args, kwargs)
-        exporters = [exporter_on(spec, without_varying(spec.layout, parts)) for spec in self.specs]
+        exporters: list[Any] = [exporter_on(spec, without_varying(spec.layout, parts)) for spec in self.specs]
         exporters = [(lambda x: x) if plain else export for export, plain in zip(exporters, self._plain)]
         build = self.build
         self.build = lambda values: build([export(value) for export, value in zip(exporters, values)])

@@ -35,7 +35,7 @@ class Guards:
     def broken(self) -> str | None:
         """The name of some state that has changed, or None."""
         check = self._check
-        versions = list(map(compat.dict_version, check.tables))
+        versions = [*map(compat.dict_version, check.tables)]
         if versions != check.versions:
             for index in itertools.compress(itertools.count(), map(operator.ne, versions, check.versions)):
                 if (name := _first_broken(check.of_table[index])) is not None:
@@ -43,7 +43,7 @@ class Guards:
                 if not check.tables[index]:
                     versions[index] = None
             check.versions = versions
-        if not check.rest or check.rest_is_untouched():
+        if check.rest_is_untouched():
             return None
         if (name := _first_broken(check.rest)) is None:
             # Equal numbers have taken the place of the old ones, or an empty dict has gained what is not read.
@@ -109,7 +109,7 @@ class _Check:
         for guard in self._others:
             if not guard.holds():
                 return False
-        return not any(self._empty)
+        return not (self._empty and any(self._empty))
 
 
 def _plain_dict(guard: Guard) -> dict[Any, Any] | None:

@@ -467,7 +467,7 @@ def never_compile(*members: Any) -> None:
     for member in members:
         parts = (member.fget, member.fset) if isinstance(member, property) else (getattr(member, "__func__", member),)
         for function in parts:
-            if hasattr(function, "__code__"):
+            if function is not None and hasattr(function, "__code__"):
                 frames.set_code_exec_strategy(function.__code__, skip)
                 vars(function)["_torchdynamo_disable"] = True
 

@@ -109,7 +109,7 @@ def _can_hold(layout: Layout, shape: Shape) -> bool:
 
 def set_data(x: Sharded, data: torch.Tensor) -> None:
     """`x.data = data`. The value keeps its type, unless that cannot hold the new shape or the data is split itself."""
-    new = as_sharded(data.detach(), x.mesh)
+    new: Any = as_sharded(data.detach(), x.mesh)
     if new.mesh != x.mesh:
         raise refuse(f"The data is on {new.mesh}, and the value on {x.mesh}.", "Move it with sl.reshard(..., mesh=).")
     if new.spec.shapes == x.spec.shapes and new.spec.layout != x.spec.layout:

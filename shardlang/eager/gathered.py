@@ -33,10 +33,10 @@ def gathered(function: Callable[..., Any], args: Any, kwargs: Mapping[str, Any],
     grad_enabled = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
         copies = {id(x): whole(x) for x in operands}
-    given = trees.map_leaves(lambda x: copies[id(x)] if isinstance(x, torch.Tensor) else x, (args, kwargs))
+    args, kwargs = trees.map_leaves(lambda x: copies[id(x)] if isinstance(x, torch.Tensor) else x, (args, kwargs))
     generator = default_generator(backend.device)
     state = generator.get_state()
-    results = run_per_rank(function, *given, len(backend.ranks))
+    results = run_per_rank(function, args, kwargs, len(backend.ranks))
     if not torch.equal(state, generator.get_state()):
         # Replicas would have drawn different numbers.
         generator.set_state(state)

@@ -79,7 +79,7 @@ def fill(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
     if x.requires_grad and torch.is_grad_enabled():
         return x.copy_(fill(function, (torch.empty_like(x), *rest), kwargs))
     rest = [arg.item() if isinstance(arg, torch.Tensor) else arg for arg in rest]
-    options = {name: arg.item() if isinstance(arg, torch.Tensor) else arg for name, arg in kwargs.items()}
+    options: Any = {name: arg.item() if isinstance(arg, torch.Tensor) else arg for name, arg in kwargs.items()}
     seed = _seed(x, options.pop("generator", None))
     x.unshare()
     _fill_shards(x, lambda tile, generator: function(tile, *rest, **options, generator=generator), seed)

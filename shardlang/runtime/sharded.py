@@ -87,7 +87,7 @@ class Sharded(Checkpointable, torch.Tensor):
     def __new__(cls: Any, *arguments: Any, **options: Any) -> Sharded:
         """`Sharded(mesh, spec, shards, strides=None, join=True)`. Without arguments it is blank, for `pickle`."""
         if not arguments:
-            return compat.make_wrapper(cls, (0,), device="cpu")
+            return compat.make_wrapper(cls, (0,), device=torch.device("cpu"))
         return wrap(*arguments, **options)
 
     def link(self, join: bool = True) -> None:

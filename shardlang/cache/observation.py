@@ -31,6 +31,8 @@ _MODULE_PLUMBING = {getattr(torch.nn.Module, f"__{verb}attr__").__code__ for ver
 """These look names up in a module's parameters, buffers and submodules, which are always guarded."""
 _COMPILE = inspect.unwrap(torch.compile).__code__
 """It only wraps a function, but would lead through the whole compiler."""
+_MOST_STEPS = 3 * MOST_ITEMS
+"""A search from names to objects to more names could otherwise take in the whole process."""
 _WITHOUT_SETTINGS = (*PLAIN, torch.Tensor, types.CodeType, types.BuiltinFunctionType)
 _ENVIRONMENT: Any = os.environ
 _OUTSIDE_WORLD = {
@@ -54,6 +56,8 @@ class _Function:
     of_variables: dict[str, dict[str, bool]]
     """The attributes that it takes from its arguments and closed-over variables."""
     counts_reads: bool
+    is_standard: bool
+    """Whether it is the standard library's, whose globals are not followed."""
     is_users: bool
     followed: dict[int, set[str]] = attrs.Factory(dict)
     """By `id`, the objects that earlier calls had all guarded, and the names that were followed from each."""
@@ -159,7 +163,7 @@ class Observation:
             return names if counts_reads else dict.fromkeys(names, False)
 
         of_variables = {name: counted(used) for name, used in usage.attributes_of.items() if name not in usage.globals}
-        function = _Function(code, usage, of_variables, counts_reads, counts_reads and not is_standard)
+        function = _Function(code, usage, of_variables, counts_reads, is_standard, counts_reads and not is_standard)
         self._functions[id(code)] = function
         state.ran(code)
         state.namespaces.use_anywhere(counted(usage.attributes))
@@ -202,7 +206,7 @@ class Observation:
                 state.use_all(owner, function.counts_reads)
             elif frame not in self._uncertain:
                 self._uncertain[frame] = function
-                named = [frame.f_globals.get(name) for name in function.usage.globals]
+                named = [frame.f_globals.get(name) for name in function.usage.globals if not function.is_standard]
                 self._use_all_within([*variables.values(), *named], function)
 
     def _use_all_within(self, values: Iterable[Any], function: _Function) -> None:
@@ -215,12 +219,20 @@ class Observation:
         names = set(function.code.co_names)
         seen: dict[int, Any] = {}
         objects: list[Any] = []
+        steps = 0
         while todo:
+            if (steps := steps + 1) > _MOST_STEPS:
+                self.state.unguarded.append(f"computed names on too many objects, in {function.code.co_name}()")
+                return
             value = todo.pop()
             if type(value) is str and len(value) < 200 and not names.issuperset(words := value.split(".")):
                 names.update(words)
+                steps += len(objects)
                 todo += [part for each in objects for part in _stored_attributes(each, set(words))]
             if id(value) in seen or issubclass(type(value), _WITHOUT_SETTINGS) or value is sys.modules:
+                continue
+            # The standard library takes a module's globals to define things in, as `dataclass` does.
+            if function.is_standard and type(value) is dict and "__builtins__" in value:
                 continue
             seen[id(value)] = value
             if id(value) in self.state.namespaces.by_id:

@@ -84,7 +84,7 @@ class Observation:
         self._modules: set[str] = set()
         """The names that were imported or looked up in `sys.modules`, whether or not they were found."""
         self._skipped: types.FrameType | None = None
-        """The frame of an import or a compilation that is under way. What runs within it is not observed."""
+        """The frame of an import, a compilation or the making of a dataclass. What runs within it is not observed."""
         self._heard = False
         for name, value in (("the function", function), ("Tensor", torch.Tensor), *statics):
             self.state.reach(name, value)
@@ -137,7 +137,8 @@ class Observation:
         is_import = code.co_name == "_find_and_load" and "importlib" in str(module)
         if is_import:
             self._modules.add(frame.f_locals["name"])
-        if is_import or code is _COMPILE or str(module).startswith(compat.COMPILER_MODULES):
+        defines_class = module == "dataclasses" and code.co_name == "_process_class"
+        if is_import or defines_class or code is _COMPILE or str(module).startswith(compat.COMPILER_MODULES):
             self._skipped = frame
             return None
         if package == "os" and frame.f_locals.get("self") is _ENVIRONMENT:
@@ -231,8 +232,8 @@ class Observation:
                 todo += [part for each in objects for part in _stored_attributes(each, set(words))]
             if id(value) in seen or issubclass(type(value), _WITHOUT_SETTINGS) or value is sys.modules:
                 continue
-            # The standard library takes a module's globals to define things in, as `dataclass` does.
-            if function.is_standard and type(value) is dict and "__builtins__" in value:
+            # The standard library takes modules and their globals to define things in, as `dataclass` does.
+            if function.is_standard and (_is_library(value) or (type(value) is dict and "__builtins__" in value)):
                 continue
             seen[id(value)] = value
             if id(value) in self.state.namespaces.by_id:

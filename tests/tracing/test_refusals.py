@@ -143,6 +143,7 @@ def test_a_tracer_that_a_lazy_cache_keeps_is_refused_wherever_it_is_used():
             use()
 
 
+@pytest.mark.filterwarnings("error:.*Later calls will not notice")
 def test_a_result_that_hides_tracers_is_refused_but_a_dataclass_is_not():
     class Cache:
         def __init__(self, keys):

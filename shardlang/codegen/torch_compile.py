@@ -56,8 +56,9 @@ class CompiledRanks:
 
     def _compile(self) -> Callable[..., Any]:
         # Dynamo keeps its cache, and counts recompiles, by code object. So each compilation gets one of its own.
+        # It must name a source file, or PyTorch 2.11 wraps it in a function that all compilations share.
         scope: dict[str, Any] = {"run": _run, "number": self.opaque_calls.number}
-        exec("def shard_fn(*tensors): return run(number, *tensors)", scope)
+        exec(compile("def shard_fn(*tensors): return run(number, *tensors)", __file__, "exec"), scope)
         weakref.finalize(self, compat.forget_compiled, scope["shard_fn"])
         return torch.compile(scope["shard_fn"], fullgraph=True, dynamic=False)
 

@@ -12,6 +12,8 @@ from tests.modules.models import INPUTS, TENSOR_PARALLEL, batch, build, llama
 
 @pytest.fixture
 def accelerator():
+    # accelerate keeps one state for the process, which an earlier test's trainer may have set.
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
     yield accelerate.Accelerator(mixed_precision="bf16", cpu=True)
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
 

@@ -5,9 +5,11 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import shardlang as sl
-from tests.ranks import Ranks
+from tests.ranks import PRELOADED, Ranks
 
 torch.set_num_threads(1)
+# Tests of models would otherwise import these in every rank, and again after each restart of a pool.
+PRELOADED.extend(["shardlang", "transformers.models.llama.modeling_llama", "transformers.trainer", "peft"])
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]

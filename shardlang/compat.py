@@ -154,6 +154,8 @@ def allow_foreach(kind: Any) -> None:
 PARAMETERS, BUFFERS, SUBMODULES = "_parameters", "_buffers", "_modules"
 CALL = "_call_impl"
 """The method that `module(...)` runs, which calls the hooks and `forward`."""
+REPLICATE = "_replicate_for_data_parallel"
+"""The method with which `nn.DataParallel` copies a module."""
 CONVERT = "_apply"
 """The method behind a module's `to`, `float`, `cuda` and their kin."""
 UNSAVED_BUFFERS = "_non_persistent_buffers_set"

@@ -131,6 +131,9 @@ def trace_rank(
         if plain := body.plain_results and not apart:
             # A plain tensor's gradient is whole on every rank, as that of an I value is.
             layout = layout.with_kind(layout.axes("R"), "I")
+            if value.requires_grad:
+                # But where each process uses it with a batch of its own, their gradients are summed.
+                layout = layout.with_kind([axis for axis in body.piece_axes if layout.kind(axis) == "I"], "R")
         fix = (
             f'Declare the result "{layout.type_on(pending)}", or "{value.layout.type_on(pending)}" to leave it pending.'
         )

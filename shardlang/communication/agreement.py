@@ -151,7 +151,8 @@ def _difference(a: Intent, b: Intent, rank_a: int, rank_b: int, axis: str) -> tu
         return (
             f"{name[0].upper()}{name[1:]} is taken as whole along {axis!r}, but {how} on {ranks}.",
             "If it is a weight, seed all ranks alike, or call sl.broadcast_(model) before the first step.\n"
-            f'For each rank\'s own batch, use sl.from_local(x, "<{axis}: S(0)>"), or type it <{axis}: V>.',
+            f'For each rank\'s own batch, use sl.from_local(x, "<{axis}: S(0)>"), or type it <{axis}: V>.\n'
+            "sl.parallelize takes either type in inputs=.",
         )
 
     def differing_steps(x: Step, y: Step, advice: str) -> tuple[str, str]:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from shardlang.api.values import as_sharded
+from shardlang.eager.pieces import as_weight
 from shardlang.eager.views import View
 from shardlang.errors import ShardTypeError, refuse
 from shardlang.language.chunks import local_sizes
@@ -109,7 +110,7 @@ def _can_hold(layout: Layout, shape: Shape) -> bool:
 
 def set_data(x: Sharded, data: torch.Tensor) -> None:
     """`x.data = data`. The value keeps its type, unless that cannot hold the new shape or the data is split itself."""
-    new: Any = as_sharded(data.detach(), x.mesh)
+    new: Any = as_sharded((data if "V" in x.spec.layout.kinds else as_weight(data)).detach(), x.mesh)
     if new.mesh != x.mesh:
         raise refuse(f"The data is on {new.mesh}, and the value on {x.mesh}.", "Move it with sl.reshard(..., mesh=).")
     if new.spec.shapes == x.spec.shapes and new.spec.layout != x.spec.layout:

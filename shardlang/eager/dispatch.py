@@ -16,7 +16,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shardlang import compat, trees
-from shardlang.eager import adam, autograd, comparison, data_access, foreach, hooks, local, random_fills, views
+from shardlang.eager import adam, autograd, comparison, data_access, foreach, hooks, local, pieces, random_fills, views
 from shardlang.eager.gathered import gathered
 from shardlang.eager.traced import traced
 from shardlang.errors import ShardTypeError, refuse, shorten_traceback
@@ -238,7 +238,33 @@ _keeps_pending = functools.lru_cache(maxsize=4096)(_is_elementwise)
 _short_ways: dict[Function, Handler | None] = {}
 
 
+@functools.lru_cache(maxsize=4096)
+def _computes_from_operands(function: Function) -> bool:
+    """Whether it is an op on one set of operands that reads their values, or an alias such as `detach`."""
+    name = getattr(function, "__name__", "")
+    if name == "__get__":
+        return getattr(function.__self__, "__name__", "") in (*_VIEW_PROPERTIES, "data")  # type: ignore[attr-defined]
+    special = function in _BY_FUNCTION or name == "__set__" or name in _METADATA or name in _SIZES
+    return not (special or name.startswith(("_foreach_", "_fused_", "_amp_", "new")) or name.endswith("_like"))
+
+
+def _on_pieces(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any], marked: Sharded) -> Any:
+    name = getattr(function, "__name__", "")
+    in_place = args and (_pure_name(name) != name or name == "__setitem__")
+    target = args[0] if in_place else kwargs.get("out")
+
+    def op(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if any(isinstance(x, Sharded) for x in trees.leaves((args, kwargs))):
+            return _torch_function(Sharded, function, (), args, kwargs)
+        return function(*args, **kwargs)
+
+    return pieces.run_on_pieces(op, args, kwargs, marked, target)
+
+
 def _torch_function(cls: Any, function: Function, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+    may_be_marked = pieces.OwnBatch.in_use and active.trace is None and _computes_from_operands(function)
+    if may_be_marked and (marked := pieces.marked_operand(args, kwargs or {})) is not None:
+        return _on_pieces(function, args, kwargs or {}, marked)
     try:
         handler = _short_ways[function]
     except KeyError:

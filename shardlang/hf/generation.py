@@ -27,7 +27,8 @@ from shardlang.runtime.spec import Spec
 def adapt_generate(module: nn.Module) -> None:
     """Wraps the `generate` of a transformers model. Any other module is left as it is."""
     mixin = getattr(sys.modules.get("transformers.generation.utils"), "GenerationMixin", ())
-    if not isinstance(module, mixin) or "get_compiled_call" in vars(module):
+    is_adapted = getattr(vars(module).get("get_compiled_call"), "__func__", None) is get_compiled_call
+    if is_adapted or not isinstance(module, mixin):
         return
     inner = module.generate
     bound = isinstance(inner, types.MethodType) and inner.__self__ is module

@@ -18,6 +18,7 @@ from torch import nn
 
 from shardlang import compat
 from shardlang.checkpoint.state_dicts import listed
+from shardlang.eager.pieces import mark, plain_tensors_are_whole
 from shardlang.errors import refuse
 from shardlang.language.layout import Layout
 from shardlang.language.types import Type
@@ -32,7 +33,7 @@ from shardlang.runtime.weight import Weight
 from shardlang.tracing.builder import active
 
 ON_PARALLELIZE: list[Callable[[nn.Module], None]] = []
-"""Functions that adapt a library's modules. `parallelize` calls each on every submodule."""
+"""Functions that adapt a library's modules. `parallelize` calls each on every submodule, and on its copies."""
 BEFORE_TRACE: list[Callable[[nn.Module], None]] = []
 """Functions that are given a module as each trace of it begins, and may raise `Retrace`."""
 TYPE_RULES: list[Callable[[nn.Module, Mapping[str, Type]], Mapping[str, Type]]] = []
@@ -57,7 +58,8 @@ def called_by_a_library(finish: Callable[[Any], Any], inputs: Mapping[str, Type]
     before = _thread.finish, _thread.inputs
     _thread.finish, _thread.inputs = finish, None if inputs is None else tuple(inputs.items())
     try:
-        yield
+        with plain_tensors_are_whole(inputs is not None):
+            yield
     finally:
         _thread.finish, _thread.inputs = before
 
@@ -82,7 +84,11 @@ class Part:
     def install(self) -> None:
         earlier = part_of(self.module)
         self._forward = earlier and earlier._forward
-        vars(self.module)[compat.CALL] = self
+        own = vars(self.module)
+        own[compat.CALL] = self
+        own["__reduce_ex__"] = types.MethodType(_reduce, self.module)
+        own[compat.REPLICATE] = _refuse_data_parallel
+        mark([*own[compat.PARAMETERS].values(), *own[compat.BUFFERS].values()], self.settings.piece_axes)
         # A container, such as a ModuleList, is never called.
         if type(self.module).forward is not nn.Module.forward or "forward" in vars(self.module):
             self._trace_forward()
@@ -132,6 +138,44 @@ class Part:
 
     def __setstate__(self, state: Any) -> None:
         Part.__init__(self, *state)
+
+
+def _reduce(module: nn.Module, protocol: int) -> Any:
+    """The class's own reduction, with a step that binds a shallow copy's methods to the copy."""
+    reduced: Any = type(module).__reduce_ex__(module, protocol)
+    if len(reduced) < 3 or not isinstance(reduced[2], dict):
+        return reduced
+    make, arguments, state, *rest = reduced
+    return _blank_copy, (make, arguments), {k: v for k, v in state.items() if k != "__reduce_ex__"}, *rest
+
+
+def _blank_copy(make: Callable[..., nn.Module], arguments: Any) -> nn.Module:
+    copied = make(*arguments)
+    own = vars(copied)
+
+    def set_state(state: Any) -> None:
+        del own["__setstate__"]
+        copied.__setstate__(state)
+        own["__reduce_ex__"] = types.MethodType(_reduce, copied)
+        # In a deep copy the part is the copy's own already, or is still being made.
+        if (part := part_of(copied)) and (original := getattr(part, "module", copied)) is not copied:
+            own[compat.CALL] = new = Part(copied, part.settings, part.path, part.types, part.boundary)
+            for name, method in list(own.items()):
+                if isinstance(method, types.MethodType) and method.__self__ is original:
+                    own[name] = types.MethodType(method.__func__, copied)
+                if name == "forward" and method is part._forward:
+                    new._forward = own[name]
+        # Pickling turns a method that was replaced into the class's own again.
+        for adapt in ON_PARALLELIZE:
+            adapt(copied)
+
+    own["__setstate__"] = set_state
+    return copied
+
+
+def _refuse_data_parallel() -> None:
+    advice = 'Take nn.DataParallel away, and split the batch with inputs= in sl.parallelize, as "<dp: S(0)>".'
+    raise refuse("nn.DataParallel cannot replicate a parallel module.", advice)
 
 
 def _forward_of_class(function: Callable[..., Any]) -> Callable[..., Any]:

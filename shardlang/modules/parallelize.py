@@ -14,6 +14,7 @@ from shardlang.api.plan import Plan
 from shardlang.errors import public, refuse
 from shardlang.language.layout import Layout
 from shardlang.language.types import Type
+from shardlang.modules.additions import watch_additions
 from shardlang.modules.parallel import ON_PARALLELIZE, Part, derived_types, part_of, recorded_type, settings_of
 from shardlang.modules.patterns import match_types
 from shardlang.modules.settings import Settings
@@ -82,6 +83,7 @@ def parallelize(
     computed = computed_buffers(module)
     while todo:
         _replace(*todo.pop(), computed, settings.mesh)
+    watch_additions()
     by_submodule = {module.get_submodule(path): boundary for path, boundary in boundaries.items()}
     for path, submodule in module.named_modules():
         boundary = by_submodule.get(submodule, inner[submodule].boundary if submodule in inner else None)

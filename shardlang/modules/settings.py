@@ -59,6 +59,11 @@ class Settings:
         grid = self.mesh.backend.shape
         return tuple(axis for axis in grid.axes if self.batch_axes.get(axis.casefold()) == "V")
 
+    @functools.cached_property
+    def piece_axes(self) -> tuple[str, ...]:
+        """The `varying_axes` on real ranks, where a plain tensor is this process's piece along them."""
+        return self.varying_axes if self.mesh.backend.kind == "distributed" else ()
+
     def __deepcopy__(self, memo: Any) -> Settings:
         return self
 

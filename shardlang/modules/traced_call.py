@@ -14,8 +14,8 @@ from torch import nn
 from shardlang import trees
 from shardlang.api.plan import Plan
 from shardlang.api.shard_fn import ShardFn, shard_fn
+from shardlang.eager.pieces import as_piece, mark
 from shardlang.errors import Source, refuse
-from shardlang.language.layout import Layout
 from shardlang.language.types import Type
 from shardlang.modules.forward import Forward, typed
 from shardlang.modules.kept import KeptTensors, Snapshot
@@ -23,8 +23,6 @@ from shardlang.modules.objects import Objects, Packed, differs
 from shardlang.modules.patterns import positional_names
 from shardlang.modules.retrace import Retrace
 from shardlang.modules.settings import Settings
-from shardlang.runtime.sharded import Sharded
-from shardlang.runtime.spec import Spec
 from shardlang.tracing.builder import Trace, active
 from shardlang.tracing.call_hook import unobserved
 from shardlang.tracing.tracer import Tracer
@@ -80,6 +78,8 @@ class TracedCall:
             raise refuse(what, "Call the sharded module directly, and pass its result to the shard_fn.")
         if has_objects:
             _, result, stores = objects.unpack((changes, result, stores))
+        if self.in_place and self.settings.piece_axes and active.trace is None:
+            mark((result, stores), self.settings.piece_axes)
         if stores:
             self.kept.replay(stores)
         if written is not None:
@@ -97,7 +97,7 @@ class TracedCall:
             raise TypeError(f"{type(self.module).__name__}.forward() got multiple values for argument {min(twice)!r}")
         inputs = objects.pack({**self._typed, **dict(zip(names, args)), **kwargs})
         outermost = self.in_place and active.trace is None
-        if outermost and self.settings.varying_axes and self.settings.mesh.backend.kind == "distributed":
+        if outermost and self.settings.piece_axes:
             inputs = {n: self._as_pieces(x) if type(x) is Packed or not self.strict else x for n, x in inputs.items()}
         causes: list[Any] = []
         while True:
@@ -120,15 +120,8 @@ class TracedCall:
 
     def _as_pieces(self, tree: Any) -> Any:
         """Marks each plain tensor as `V`. This process's pieces leave the module as plain tensors, and come back so."""
-        mesh = self.settings.mesh
-
-        def piece(x: Any) -> Any:
-            if type(x) is not torch.Tensor:
-                return x
-            layout = Layout.whole(mesh.backend.shape, x.ndim).with_kind(self.settings.varying_axes, "V")
-            return Sharded(mesh, Spec.of(mesh.backend, layout, [tuple(x.shape)], x.dtype, x.device), [x])
-
-        return trees.map_leaves(piece, tree)
+        mesh, axes = self.settings.mesh, self.settings.piece_axes
+        return trees.map_leaves(lambda x: as_piece(x, mesh, axes) if type(x) is torch.Tensor else x, tree)
 
 
 def _writable(leaf: Any) -> Any:
@@ -192,4 +185,6 @@ def _as_shard_fn(traced: TracedCall, describe: Callable[[], Forward], forward: C
     body = shard_fn(run, in_types=in_types, **settings.options)._body
     source = Source(code.co_filename, code.co_firstlineno) if code else body.signature.source
     signature = attrs.evolve(body.signature, source=source)
-    return ShardFn(attrs.evolve(body, signature=signature, plain_results=traced.in_place))
+    return ShardFn(
+        attrs.evolve(body, signature=signature, plain_results=traced.in_place, piece_axes=settings.piece_axes)
+    )

@@ -75,6 +75,8 @@ class Sharded(Checkpointable, torch.Tensor):
     gradient_hooks: Any = None
     keeps_gradient = True
     """Whether `grad` may hold on to its result. Not where an optimiser frees the shards' gradients behind its back."""
+    own_batch: Any = None
+    """Set where the plain tensors that it meets are this process's pieces. See `eager/pieces.py`."""
     _gradient: Sharded | None = None
     function_node: Any = None
     """The node of the `autograd.Function` that returned it, if one did."""
@@ -255,7 +257,8 @@ class Sharded(Checkpointable, torch.Tensor):
                 f"This value is {layout.type_on(varying)}, so there is no whole to return.",
                 f'Look at its .shards, or combine them with sl.all_gather or sl.all_reduce over "{varying[0]}".',
             )
-        gathered = relayout(self.spec, self.shards, Layout.whole(layout.mesh, self.ndim), self.mesh.checks)
+        whole = Layout.whole(layout.mesh, self.ndim).with_kind(self.own_batch.axes if self.own_batch else (), "R")
+        gathered = relayout(self.spec, self.shards, whole, self.mesh.checks)
         return self.spec.backend.fan_in(gathered, self.shards)
 
     def seeds(self, gradient: torch.Tensor | None) -> Shards:
@@ -296,7 +299,7 @@ class Sharded(Checkpointable, torch.Tensor):
     def __deepcopy__(self, memo: Any) -> Sharded:
         copied = memo[id(self)] = wrap(self.mesh, self.spec, copy.deepcopy(self.shards, memo), self.own_strides)
         copied.write_count = copy.deepcopy(self.write_count, memo)
-        vars(copied).update(copy.deepcopy(self._users_attributes(), memo))
+        vars(copied).update(copy.deepcopy(self._users_attributes(), memo), own_batch=self.own_batch)
         return copied
 
     def __copy__(self) -> Sharded:

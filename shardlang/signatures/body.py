@@ -41,6 +41,8 @@ class Body:
     """Whether it is one of shardlang's own ops, which users call outside their functions."""
     plain_results: bool = False
     """Whether a result that is whole, or this process's own piece, is returned as a plain tensor."""
+    piece_axes: tuple[str, ...] = ()
+    """The axes along which each process goes on with its own batch, so a plain result's gradients are summed."""
     keeps_pending: bool = False
     """Whether a result that is `P` stays so, although the signature does not say it."""
 

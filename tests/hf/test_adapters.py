@@ -100,6 +100,20 @@ def test_real_ranks_train_merge_and_unload_an_adapter(ranks, order, dora):
     ranks.run(on_real_ranks, trains_and_merges, order, dora)
 
 
+def adds_dora_where_batches_are_own():
+    mesh, own = sl.Mesh.distributed({"dp": 2, "tp": 2}), dict.fromkeys(INPUTS, "<dp: V>")
+    reference = adapted(base(), use_dora=True)
+    model = adapted(sl.parallelize(base(), TENSOR_PARALLEL[llama], own, "dp", mesh), use_dora=True)
+    model(**batch(model, seed=mesh.rank // 2)).loss.backward()
+    sum(reference(**batch(model, seed=seed)).loss for seed in range(2)).backward()
+    assert_same_weights(model, reference, 1e-5)
+    assert_same_weights(model.merge_and_unload(), reference.merge_and_unload(), 1e-5)
+
+
+def test_an_adapter_is_added_trained_and_merged_where_each_process_has_its_own_batch(ranks):
+    ranks.run(adds_dora_where_batches_are_own)
+
+
 @pytest.mark.parametrize("order", ["before", "after"])
 def test_adapters_are_added_switched_disabled_and_deleted(order):
     reference, model = both(MESH, order)

@@ -14,6 +14,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import shardlang as sl
+from shardlang import compat
 from shardlang.modules.parallel import set_inputs, settings_of
 from tests.modules.models import (
     INPUTS,
@@ -187,6 +188,19 @@ def test_a_deep_copy_has_weights_and_an_assigned_forward_of_its_own():
     step_both(copy.deepcopy(twin[0]), copy.deepcopy(reference[0]), lambda module: module.zero_grad() or module(X))
 
 
+def test_a_shallow_copy_shares_the_weights_and_runs_with_its_own_attributes():
+    reference, model = pair(lambda: nn.Sequential(nn.Linear(6, 4), nn.LeakyReLU(0.5)), {}, ROWS, "dp", MESH)
+    model(X)
+    for module in (reference, model):
+        module[0], original = copy.copy(module[0]), module[1]
+        module[1] = copy.copy(original)
+        module[1].negative_slope = 0.25
+    step_both(copy.copy(model), reference, lambda module: module(X))
+    assert whole(model[1](X)).equal(reference[1](X)) and whole(original(X)).equal(nn.LeakyReLU(0.5)(X))
+    with pytest.raises(sl.ShardTypeError, match="DataParallel cannot replicate"):
+        getattr(model, compat.REPLICATE)()
+
+
 def test_a_simulated_module_survives_pickling():
     reference, model = pair(mlp, MLP, ROWS, "dp", MESH)
     model(X)
@@ -227,6 +241,34 @@ def adds_a_layer_with_another_seed():
 
 def test_the_check_between_ranks_finds_a_later_parameter_that_differs(ranks):
     ranks.run(adds_a_layer_with_another_seed)
+
+
+def steps_a_head_with_another_seed(inputs):
+    mesh = sl.Mesh.distributed({"dp": 2, "tp": 2})
+    model = sl.parallelize(build(mlp), MLP, inputs, "dp", mesh)
+    torch.manual_seed(mesh.rank % 2)
+    model[2].head = nn.Linear(6, 4).double()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with pytest.raises(sl.ShardTypeError, match=r"(?s)2\.head\.weight was added.*ranks 0 and 1.*broadcast_"):
+        optimizer.step()
+    sl.broadcast_(model)
+    optimizer.step()
+
+
+@pytest.mark.parametrize("inputs", [None, {"input": "<dp: V>"}])
+def test_a_later_parameter_that_no_trace_sees_is_compared_before_its_first_step(ranks, inputs):
+    ranks.run(steps_a_head_with_another_seed, inputs)
+
+
+def passes_its_own_batch_without_inputs():
+    mesh = sl.Mesh.distributed({"dp": 2, "tp": 2})
+    model = sl.parallelize(build(lambda: nn.Linear(6, 14)), fsdp="dp", mesh=mesh)
+    with pytest.raises(sl.ShardTypeError, match=r"(?s)taken as whole along 'dp'.*inputs="):
+        model(X + mesh.rank // 2).sum().backward()
+
+
+def test_a_batch_of_each_ranks_own_is_refused_unless_inputs_says_so(ranks):
+    ranks.run(passes_its_own_batch_without_inputs)
 
 
 def loads_plain_tensors(mesh, assign):

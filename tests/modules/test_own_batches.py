@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import shardlang as sl
-from tests.modules.models import MLP, assert_same_weights, build, mlp, pair
+from shardlang.modules.parallel import called_by_a_library
+from tests.modules.models import MLP, assert_same_weights, build, mlp, pair, step_both, whole
 from tests.reference import randn
 
 OWN = {"input": "<dp: V>"}
@@ -99,3 +100,14 @@ def later_parameters_are_used_outside():
 
 def test_the_gradients_of_a_head_that_is_added_later_and_called_directly_are_summed(ranks):
     ranks.run(later_parameters_are_used_outside)
+
+
+def a_library_passes_the_whole_batch():
+    reference, model = pair(mlp, MLP, OWN, "dp", sl.Mesh.distributed({"dp": 2, "tp": 2}))
+    x = randn(4, 6).detach()
+    with called_by_a_library(whole, {"*": sl.Type("<dp: S(0)>")}):
+        step_both(model, reference, lambda module: USES["penalty"](module, x))
+
+
+def test_plain_tensors_are_whole_while_a_trainer_splits_the_batch_itself(ranks):
+    ranks.run(a_library_passes_the_whole_batch)

@@ -5,6 +5,7 @@ import functools
 import gc
 import inspect
 import io
+import pickle
 import types
 import weakref
 
@@ -207,6 +208,13 @@ def test_a_simulated_module_survives_pickling():
     torch.save(model, file := io.BytesIO())
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     step_both(loaded, reference, lambda module: module(X))
+
+
+def test_generate_stays_wrapped_after_pickling():
+    model = sl.parallelize(build(llama, num_hidden_layers=1), TENSOR_PARALLEL[llama], mesh=MESH)
+    loaded, options = pickle.loads(pickle.dumps(model)), {"output_scores": True, "return_dict_in_generate": True}
+    result = loaded.generate(torch.tensor([[3, 4]]), max_new_tokens=1, **options)
+    assert type(result.scores[0]) is torch.Tensor
 
 
 def changes_are_seen(mesh):

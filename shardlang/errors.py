@@ -19,7 +19,8 @@ _PACKAGE = os.path.dirname(__file__) + os.sep
 _LIBRARIES = (_PACKAGE, os.path.dirname(torch.__file__) + os.sep, "<shardlang", "<frozen", "<attrs")
 _PLUMBING = ("contextlib.py", "functools.py")
 _CALLERS_OF_TORCH = tuple(
-    os.path.join(_PACKAGE, "tracing", name) for name in ("shape_inference.py", "modes.py", "tensor_indices.py")
+    os.path.join(_PACKAGE, *name.split("/"))
+    for name in ("graph/probing.py", "tracing/shape_inference.py", "tracing/modes.py", "tracing/tensor_indices.py")
 )
 """Where the user's own ops are handed to PyTorch, so that what they raise is about the user's code."""
 

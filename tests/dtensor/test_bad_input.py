@@ -171,7 +171,7 @@ def test_dtensors_own_machinery_inside_a_shard_fn_is_refused_with_the_way_out():
 @on_ranks
 def test_a_distributed_value_is_copied_but_not_pickled():
     x = sl.shard(randn(8), "<tp: S(0)>", grid(tp=4))
-    with refused("sl.to_dtensor"):
+    with refused("torch.distributed.checkpoint"):
         pickle.dumps(x)
     assert copy.copy(x).local is x.local
     copy.deepcopy(x).local.zero_()

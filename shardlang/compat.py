@@ -436,7 +436,7 @@ def dtensor_maker(device_mesh: DeviceMesh, placements: Any, like: torch.Tensor) 
 dict_version = _C._dynamo.guards.dict_version
 """A number that changes with each write to a dict. Dynamo's own guards rely on it."""
 
-COMPILER_MODULES = ("torch._dynamo.convert_frame", "torch._higher_order_ops")
+COMPILER_MODULES = ("torch._dynamo.convert_frame", "torch._dynamo.mutation_guard", "torch._higher_order_ops")
 
 
 def stance_class() -> Any:

@@ -49,8 +49,8 @@ def mark(tree: Any, axes: tuple[str, ...]) -> None:
     """Marks each `Sharded` of a pytree. Without axes, it takes the marks away."""
     OwnBatch.in_use |= bool(axes)
     for x in trees.leaves(tree):
-        if type(x) is Sharded and (axes or x.own_batch):
-            x.own_batch = OwnBatch(axes) if axes else None
+        if type(x) is Sharded:
+            x.set_own_batch(OwnBatch(axes) if axes else None)
 
 
 @contextlib.contextmanager
@@ -97,6 +97,7 @@ def run_on_pieces(op: Callable[..., Any], args: Any, kwargs: Any, marked: Sharde
     differentiated = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
     # Optimisers scale weights by plain scalars, which must cost no gather.
     has_pieces = any(_may_be_piece(x) and (x.ndim or differentiated) for x in tensors)
+    has_pieces |= {"V", "S"} <= {x.spec.layout.kind(a) for x in tensors if type(x) is Sharded for a in axes}
     if not differentiated and isinstance(target, Sharded | nn.Parameter) and not _is_marked_piece(target):
         # It writes a weight, as loading and merging an adapter do.
         has_pieces, (args, kwargs) = False, trees.map_leaves(as_weight, (args, kwargs))

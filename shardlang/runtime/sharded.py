@@ -100,7 +100,14 @@ class Sharded(Checkpointable, torch.Tensor):
         if len(shards) > 1 and join and not all(shard.is_leaf for shard in shards):
             self.set_shards(shards := joined(shards))
             self.gradient_hooks = None
-        link_wrapper(self, shards, functools.partial(_seeds, self.mesh, self.spec))
+        seeds = _seeds if self.own_batch is None else functools.partial(_summed_seeds, self.own_batch)
+        link_wrapper(self, shards, functools.partial(seeds, self.mesh, self.spec))
+
+    def set_own_batch(self, own_batch: Any) -> None:
+        if own_batch != self.own_batch:
+            self.own_batch = own_batch
+            if "shards" in vars(self) and self.requires_grad and compat.in_plain_eager():
+                self.link(join=False)
 
     def set_shards(self, shards: Shards) -> None:
         if "shards" in vars(self):
@@ -299,7 +306,8 @@ class Sharded(Checkpointable, torch.Tensor):
     def __deepcopy__(self, memo: Any) -> Sharded:
         copied = memo[id(self)] = wrap(self.mesh, self.spec, copy.deepcopy(self.shards, memo), self.own_strides)
         copied.write_count = copy.deepcopy(self.write_count, memo)
-        vars(copied).update(copy.deepcopy(self._users_attributes(), memo), own_batch=self.own_batch)
+        vars(copied).update(copy.deepcopy(self._users_attributes(), memo))
+        copied.set_own_batch(self.own_batch)
         return copied
 
     def __copy__(self) -> Sharded:
@@ -394,6 +402,20 @@ def _follow_wrapper(before: Any, otherwise: Callable[[Sharded], Shards] | None, 
     if not compat.in_function_forward():
         value.shards = value.stored_shards
     return value.stored_shards
+
+
+def _summed_seeds(own_batch: Any, mesh: Mesh, spec: Spec, gradient: torch.Tensor) -> Shards:
+    """A gradient that a user's `autograd.Function` has computed from this process's batch is one term of a sum."""
+    axes = [axis for axis in own_batch.axes if spec.layout.kind(axis) != "V"]
+    if isinstance(gradient, Sharded):
+        layout, shards = gradient.spec.layout, gradient.shards
+        axes = [axis for axis in axes if layout.kind(axis) == "V"]
+    else:
+        layout, shards = Layout.whole(spec.layout.mesh, gradient.ndim), [gradient]
+    if axes and not isinstance(gradient, DTensor):
+        terms = Spec.of(spec.backend, layout.with_kind(axes, "P"), [tuple(gradient.shape)], gradient.dtype, spec.device)
+        gradient = wrap(mesh, terms, shards)
+    return _seeds(mesh, spec, gradient)
 
 
 def _seeds(mesh: Mesh, spec: Spec, gradient: torch.Tensor) -> Shards:

@@ -21,7 +21,21 @@ def added_in_place(module, x):
     return hidden
 
 
+class FusedHead(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, hidden, weight):
+        ctx.save_for_backward(hidden, weight)
+        return hidden @ weight.T
+
+    @staticmethod
+    def backward(ctx, gradient):
+        hidden, weight = ctx.saved_tensors
+        return gradient @ weight, gradient.T @ hidden
+
+
 USES = {
+    "function": lambda module, x: FusedHead.apply(module(x), module[0].weight),
+    "function of a copy": lambda module, x: FusedHead.apply(module(x), 2 * module[0].weight),
     "linear": lambda module, x: F.linear(module(x), module[0].weight, module[0].bias),
     "own input": lambda module, x: x @ module[0].weight.T.double(),
     "elementwise": lambda module, x: module(x) * module[2].bias.exp(),
@@ -57,7 +71,7 @@ def weights_are_used_outside(types, fsdp):
             assert_sums_gradients(model, reference, use)
         except Exception as error:
             raise AssertionError(name) from error
-    assert_sums_gradients(copy.deepcopy(model), reference, USES["linear"])
+    assert_sums_gradients(copy.deepcopy(model), reference, USES["function"])
     assert_sums_gradients(model, reference, USES["linear"])
     for module in (reference, model):
         nn.utils.clip_grad_norm_(module.parameters(), 0.5)

@@ -215,7 +215,8 @@ def _short_way(function: Function) -> Handler | None:
         return local.elementwise_in_place if writes else local.elementwise
     # A Python function may do anything, and the normalisations update their running statistics without saying so.
     unknown = inspect.isfunction(function) or "_norm" in name.replace("vector_norm", "")
-    random = torch.Tag.nondeterministic_seeded in _tags(name)
+    # One driver of `lstsq` rounds differently from run to run, so replicas would differ. Its rule refuses that one.
+    random = torch.Tag.nondeterministic_seeded in _tags(name) or name == "linalg_lstsq"
     return None if writes or unknown or random else local.on_whole_values
 
 

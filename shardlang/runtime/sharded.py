@@ -104,12 +104,14 @@ class Sharded(Checkpointable, torch.Tensor):
         link_wrapper(self, shards, functools.partial(seeds, self.mesh, self.spec))
 
     def set_own_batch(self, own_batch: Any) -> None:
+        """Says along which axes the plain tensors that it meets are pieces. See `eager/pieces.py`."""
         if own_batch != self.own_batch:
             self.own_batch = own_batch
             if "shards" in vars(self) and self.requires_grad and compat.in_plain_eager():
                 self.link(join=False)
 
     def set_shards(self, shards: Shards) -> None:
+        """Replaces the local tensors with others of the same spec. If they are deferred, they stay so."""
         if "shards" in vars(self):
             self.shards = shards
         else:

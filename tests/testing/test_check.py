@@ -107,8 +107,14 @@ def test_many_shapes_do_not_count_as_retracing():
 def test_replicas_that_differ_fail():
     x = sl.shard(randn(4).detach(), "<tp: R>", MESH)
     x.shards[2][1] += 1
-    with pytest.raises(AssertionError, match=r"replicas that differ along 'tp': rank 2 \(dp=0, tp=2\) from rank 0"):
+    with pytest.raises(sl.ShardTypeError, match="its values differ"):
         check(sl.shard_fn(lambda x: x * 2), x)
+    # With the call's own check off, the result's replicas are compared.
+    differing = pytest.raises(
+        AssertionError, match=r"replicas that differ along 'tp': rank 2 \(dp=0, tp=2\) from rank 0"
+    )
+    with differing, sl.Mesh(MESH.backend, check_ranks=False) as unchecked:
+        check(sl.shard_fn(lambda x: x * 2), x, mesh=unchecked)
 
 
 @pytest.mark.parametrize(

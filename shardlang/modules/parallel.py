@@ -23,7 +23,7 @@ from shardlang.errors import refuse
 from shardlang.language.layout import Layout
 from shardlang.language.types import Type
 from shardlang.modules.forward import Forward, is_being_traced
-from shardlang.modules.patterns import Boundary, match_inputs, type_for
+from shardlang.modules.patterns import Boundary, type_for
 from shardlang.modules.settings import Settings
 from shardlang.modules.traced_call import TracedCall
 from shardlang.modules.weights import Attribute, attributes, check_ties, one_type, saved_names, splits_of, tied, uses_of
@@ -223,16 +223,6 @@ def settings_of(module: nn.Module) -> Settings:
     if part is None:
         raise refuse(f"This {type(module).__name__} is not a parallel module.", "Pass it to sl.parallelize first.")
     return part.settings
-
-
-def set_inputs(module: nn.Module, inputs: Mapping[str, Any]) -> None:
-    """Gives a parallel module other `inputs`. Its weights stay as they are."""
-    settings_of(module)
-    parts = list(filter(None, map(part_of, module.modules())))
-    typed = match_inputs(parts[0].module, inputs)
-    changed = {id(part.settings): attrs.evolve(part.settings, inputs=typed) for part in parts}
-    for part in parts:
-        Part(part.module, changed[id(part.settings)], part.path, part.types, part.boundary).install()
 
 
 def unfilled(module: nn.Module) -> list[str]:

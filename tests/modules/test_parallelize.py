@@ -16,7 +16,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 import shardlang as sl
 from shardlang import compat
-from shardlang.modules.parallel import set_inputs, settings_of
+from shardlang.modules.parallel import settings_of
 from tests.modules.models import (
     INPUTS,
     MLP,
@@ -79,7 +79,7 @@ def whole_results_are_plain(mesh):
     reference, model = pair(mlp, MLP, None, "dp", grid(mesh))
     assert type(model(X)) is torch.Tensor
     step_both(model, reference, lambda module: module(X))
-    set_inputs(model, ROWS)
+    reference, model = pair(mlp, MLP, ROWS, "dp", grid(mesh))
     assert model(X).type == sl.Type("<dp: S(0), tp: I>") and list(settings_of(model).inputs) == ["input"]
     step_both(model, reference, lambda module: module(X))
 
@@ -99,7 +99,7 @@ def own_pieces_are_plain():
         result.square().sum().backward()
         call(reference, torch.cat(pieces)).square().sum().backward()
         assert_same_weights(model, reference)
-    set_inputs(model, ROWS)
+    reference, model = pair(mlp, MLP, ROWS, "dp", mesh)
     rows = sl.from_local(X.chunk(2)[mesh.rank // 2], "<dp: S(0)>", mesh=mesh)
     torch.testing.assert_close(model(rows).full(), reference(X))
     torch.testing.assert_close(model(sl.to_dtensor(rows)).full_tensor(), reference(X))

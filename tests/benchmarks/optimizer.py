@@ -32,8 +32,9 @@ def optimizers(mesh, width, options, count=PARAMETERS):
 
 
 def main(argv=None):
-    options = harness.parser(__doc__, widths=[64, 256, 1024])
-    options.set_defaults(seconds=2, rounds=5)
+    # At width 1,024 the contenders hold 7 GiB.
+    options = harness.parser(__doc__, widths=[64, 256])
+    options.set_defaults(seconds=2)
     args = harness.parse(options, argv)
     rows = []
     with harness.fake_ranks(2):
@@ -42,6 +43,7 @@ def main(argv=None):
             for form, settings in FORMS.items():
                 steps = {name: optimizer.step for name, optimizer in optimizers(mesh, width, settings).items()}
                 figures = harness.Figures(harness.interleave(steps, args))
+                del steps
                 ratios = figures.time("shardlang", "plain"), figures.time("DTensor", "plain")
                 rows.append([width, form, figures.duration("plain"), *ratios])
     print(harness.table(["width", "form", "local tensors", "shardlang", "DTensor"], rows))

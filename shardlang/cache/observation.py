@@ -29,8 +29,6 @@ _REPORTING = ("logging", "warnings", "traceback", "linecache", "pdb", "bdb", "im
 """What these read has no bearing on a result."""
 _MODULE_PLUMBING = {getattr(torch.nn.Module, f"__{verb}attr__").__code__ for verb in ("get", "set", "del")}
 """These look names up in a module's parameters, buffers and submodules, which are always guarded."""
-_COMPILE = inspect.unwrap(torch.compile).__code__
-"""It only wraps a function, but would lead through the whole compiler."""
 _MOST_STEPS = 3 * MOST_ITEMS
 """A search from names to objects to more names could otherwise take in the whole process."""
 _WITHOUT_SETTINGS = (*PLAIN, torch.Tensor, types.CodeType, types.BuiltinFunctionType)
@@ -138,7 +136,9 @@ class Observation:
         if is_import:
             self._modules.add(frame.f_locals["name"])
         defines_class = module == "dataclasses" and code.co_name == "_process_class"
-        if is_import or defines_class or code is _COMPILE or str(module).startswith(compat.COMPILER_MODULES):
+        # `torch.compile` only wraps a function, but would lead through the whole compiler.
+        compiles = module == "torch" and code.co_name == "compile"
+        if is_import or defines_class or compiles or str(module).startswith(compat.COMPILER_MODULES):
             self._skipped = frame
             return None
         if package == "os" and frame.f_locals.get("self") is _ENVIRONMENT:

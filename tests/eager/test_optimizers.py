@@ -1,8 +1,11 @@
 """Any optimiser, PyTorch's own clipping, `GradScaler` and `AveragedModel` work on `Sharded` parameters."""
 
+import contextlib
 import copy
 import inspect
 import math
+import sys
+import types
 from unittest import mock
 
 import pytest
@@ -73,9 +76,14 @@ def train(weights, kind, options):
     return list(weights)
 
 
+@contextlib.contextmanager
 def without_bfloat16():
     """Muon orthogonalises in bfloat16, where the order of a sum shows. This keeps it in float64."""
-    return mock.patch.object(torch.Tensor, "bfloat16", lambda x: x.clone())
+    # Releases cast by the method or by the dtype.
+    muon, in_float64 = sys.modules[torch.optim.Muon.step.__module__], types.ModuleType("torch")
+    vars(in_float64).update(vars(torch), bfloat16=torch.float64)
+    with mock.patch.object(torch.Tensor, "bfloat16", lambda x: x.clone()), mock.patch.object(muon, "torch", in_float64):
+        yield
 
 
 @without_bfloat16()

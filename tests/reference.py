@@ -31,3 +31,8 @@ def agrees(function, mesh, *pairs, **options):
 
 def kinds(plan, phase):
     return [collective.kind for collective in plan.collectives if collective.phase == phase]
+
+
+def without_a_rule(plan):
+    """The ops among the plan's fallbacks that have no sharding rule."""
+    return [note.split()[0] for note in plan.fallbacks if "whose rule" not in note]

@@ -8,20 +8,23 @@ from collections.abc import Sequence
 from shardlang.api.estimate import Estimate, PerAxis, estimate
 from shardlang.codegen.python import generate
 from shardlang.communication.backend import Backend
-from shardlang.display.listing import Listing, listing
+from shardlang.display.listing import Costs, Listing, listing
+from shardlang.display.notes import fallback_note, waste_note
 from shardlang.display.plan_html import plan_html
 from shardlang.display.plan_text import plan_text
 from shardlang.graph.nodes import Graph, Op
 from shardlang.planning.peak_memory import peak_bytes
 from shardlang.planning.schedule import collectives
+from shardlang.planning.waste import repeated_work, whole_tensors
+from shardlang.planning.work import Work, work
 
 
 class Plan:
     """What a call of a `shard_fn` does on its mesh. Print it, or let a notebook draw it.
 
     `collectives` lists the collectives in order: those of forward, and then those of a backward from every result that
-    has a gradient. `fallbacks` names the ops that have no sharding rule, and so run on gathered operands. `dropped`
-    names the axes that a signature mentions and the mesh does not have.
+    has a gradient. `fallbacks` names the ops that run on gathered operands, because they have no sharding rule or their
+    rule cannot keep a split. `dropped` names the axes that a signature mentions and the mesh does not have.
     """
 
     def __init__(
@@ -39,7 +42,9 @@ class Plan:
         index = graphs.index(self.graph)
         self._coords, self._checked = backend.coords[index], (checked or graphs)[index]
         self.collectives = listed[self.graph]
-        self.fallbacks = [f"{n.name} at {n.source}" for n in self.graph.nodes if isinstance(n, Op) and n.fallback]
+        self.fallbacks = [
+            fallback_note(n) for n in self._checked.nodes if isinstance(n, Op) and (n.fallback or n.gathered)
+        ]
 
     @functools.cached_property
     def code(self) -> str:
@@ -55,6 +60,28 @@ class Plan:
         """
         return peak_bytes(self.graph)
 
+    @functools.cached_property
+    def _work(self) -> Work:
+        return work(self._checked)
+
+    @property
+    def flops(self) -> int:
+        """The busiest rank's floating-point operations, over forward, recomputation and backward.
+
+        Matrix products, convolutions and attention count, and other ops do not.
+        """
+        return self._work.flops
+
+    @property
+    def redundancy(self) -> float:
+        """The floating-point operations of all ranks together, over those of one device. It is 1.0 at best."""
+        return self._work.redundancy
+
+    @functools.cached_property
+    def waste(self) -> list[str]:
+        """The lines at which ranks repeat much work, or each hold the same large tensor."""
+        return list(map(waste_note, [*repeated_work(self._work), *whole_tensors(self._checked, self.peak_bytes)]))
+
     def estimate(self, bandwidth: PerAxis, latency: PerAxis = 0.0) -> Estimate:
         """The seconds that the collectives take, one after another, each on a ring.
 
@@ -67,9 +94,10 @@ class Plan:
         """
         return estimate(self._backend.shape, self.collectives, bandwidth, latency)
 
-    @functools.cached_property
+    @property
     def _listing(self) -> Listing:
-        return listing(self.name, self._checked, self.collectives, self.dropped, self.peak_bytes)
+        costs = Costs(self.peak_bytes, self.flops, self.redundancy, tuple(self.waste))
+        return listing(self.name, self._checked, self.collectives, self.dropped, costs)
 
     def __repr__(self) -> str:
         return plan_text(self._listing)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import attrs
 
+from shardlang.display.notes import fallback_note
 from shardlang.display.outline import Statement, statement_at
 from shardlang.display.reasons import Reason, reasons_of
 from shardlang.display.units import grouped, tensor_name
@@ -81,6 +82,16 @@ class Total:
 
 
 @attrs.frozen
+class Costs:
+    """What a plan costs a rank, apart from communication."""
+
+    peak_bytes: int
+    flops: int
+    redundancy: float
+    waste: tuple[str, ...]
+
+
+@attrs.frozen
 class Listing:
     name: str
     mesh: MeshShape
@@ -88,8 +99,10 @@ class Listing:
     folded: tuple[Function, ...]
     totals: tuple[Total, ...]
     fallbacks: tuple[str, ...]
+    gathers: tuple[str, ...]
+    """The ops whose rule gathers an operand."""
     dropped: tuple[str, ...]
-    peak_bytes: int
+    costs: Costs
 
     @property
     def count(self) -> int:
@@ -100,7 +113,7 @@ class Listing:
         return sum(total.bytes for total in self.totals)
 
 
-def listing(name: str, graph: Graph, records: Sequence[Collective], dropped: Sequence[str], peak_bytes: int) -> Listing:
+def listing(name: str, graph: Graph, records: Sequence[Collective], dropped: Sequence[str], costs: Costs) -> Listing:
     """Builds the listing. `graph` is the one from before the passes, so its values are those that the user wrote."""
     functions = sorted(_functions(graph, records), key=lambda function: function.name not in ("", name))
     long = sum(len(function.lines) for function in functions) > _SHORT
@@ -112,8 +125,11 @@ def listing(name: str, graph: Graph, records: Sequence[Collective], dropped: Seq
     ]
     totals.sort(key=lambda total: [len(total.axes), *map(graph.mesh.axes.index, total.axes)])
     fallbacks = tuple(f"{op} at {line.source}" for f in functions for line in f.lines for op in line.fallbacks)
+    gathers = dict.fromkeys(
+        fallback_note(n) for n in graph.nodes if isinstance(n, Op) and n.gathered and not n.fallback
+    )
     shown, hidden = tuple(folded.get(False, ())), tuple(folded.get(True, ()))
-    return Listing(name, graph.mesh, shown, hidden, tuple(totals), fallbacks, tuple(dropped), peak_bytes)
+    return Listing(name, graph.mesh, shown, hidden, tuple(totals), fallbacks, tuple(gathers), tuple(dropped), costs)
 
 
 def _functions(graph: Graph, records: Sequence[Collective]) -> Iterator[Function]:

@@ -12,7 +12,7 @@ from shardlang.display import markup
 from shardlang.display.listing import MOST_SHOWN, Function, Line, Listing, Total, Traffic
 from shardlang.display.markup import FAINT, MONO, RULE, Html, joined, legible, side_by_side, tag
 from shardlang.display.reasons import Reason
-from shardlang.display.units import byte_size, counted
+from shardlang.display.units import byte_size, counted, flop_count
 
 _AXIS_COLOURS = ("#0e9aa7", "#d6489a", "#b98a00", "#6d6af0", "#4c9a2a", "#d1603d", "#3a86c8", "#8d6e63")
 _TOKEN = re.compile(r"""#.*|"[^"]*"|'[^']*'|\w+|\s+|.""")
@@ -26,10 +26,14 @@ def plan_html(plan: Listing) -> str:
     figures = [
         _figure(f"{plan.count:,}", "collective" + "s" * (plan.count != 1)),
         _figure(byte_size(plan.bytes), "sent by a rank"),
-        _figure(byte_size(plan.peak_bytes), "peak memory"),
+        _figure(byte_size(plan.costs.peak_bytes), "peak memory"),
     ]
+    if plan.costs.flops:
+        figures.append(_figure(flop_count(plan.costs.flops), f"a rank, redundancy {plan.costs.redundancy:.2f}"))
     totals = tag("table", "border-collapse:collapse;font-size:12px", (_total(plan, t) for t in plan.totals))
     notes = [_note(markup.RED, "Gathered for want of a rule: ", fallback) for fallback in plan.fallbacks]
+    notes += [_note(markup.ORANGE, "Gathered: ", gather) for gather in plan.gathers]
+    notes += [_note(markup.ORANGE, "Waste at ", waste) for waste in plan.costs.waste]
     if plan.dropped:
         notes.append(_note(markup.ORANGE, "Dropped, because the mesh lacks them: ", ", ".join(plan.dropped)))
     headings = (tag("td", _CELL + _HEADING, name) for name in ("", "source and result", "forward", "backward"))

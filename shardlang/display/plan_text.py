@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from shardlang.display.listing import MOST_SHOWN, Line, Listing, Traffic
-from shardlang.display.units import aligned, byte_size, counted
+from shardlang.display.units import aligned, byte_size, counted, flop_count
 
 
 def plan_text(plan: Listing) -> str:
     summary = f"{counted(plan.count, 'collective')}, {byte_size(plan.bytes)} from each rank"
     out = [f"Plan of {plan.name}() on {plan.mesh}: {summary}"]
     out += [f"! Gathered for want of a rule: {fallback}" for fallback in plan.fallbacks]
+    out += [f"! Gathered: {gather}" for gather in plan.gathers]
+    out += [f"! Waste at {waste}" for waste in plan.costs.waste]
     out += [f"! Dropped, because the mesh lacks them: {', '.join(plan.dropped)}"] if plan.dropped else []
     lines = [line for function in plan.functions for line in function.lines]
     rows = iter(aligned([_cells(traffic) for line in lines for traffic in line.traffic], right=(3, 4)))
@@ -21,7 +23,11 @@ def plan_text(plan: Listing) -> str:
     out += ["", f"No collectives in {', '.join(map(str, plan.folded))}"] if plan.folded else []
     totals = [(",".join(t.axes), f"{t.count:,}", byte_size(t.forward), byte_size(t.backward)) for t in plan.totals]
     out += ["", *aligned([("axis", "collectives", "forward", "backward"), *totals], right=(1, 2, 3))] if totals else []
-    return "\n".join([*out, "", f"Peak memory of a rank: {byte_size(plan.peak_bytes)}"])
+    costs = plan.costs
+    work = (
+        f"Work of a rank: {flop_count(costs.flops)}; all ranks do {costs.redundancy:.2f} times the work of one device"
+    )
+    return "\n".join([*out, "", *[work] * bool(costs.flops), f"Peak memory of a rank: {byte_size(costs.peak_bytes)}"])
 
 
 def _line(line: Line, rows: Iterator[str]) -> Iterator[str]:

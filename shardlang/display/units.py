@@ -19,6 +19,14 @@ def byte_size(n: float) -> str:
     return f"{n:.1f} TiB"
 
 
+def flop_count(n: float) -> str:
+    for prefix in ("", "k", "M", "G", "T"):
+        if n < 1000:
+            return f"{n:.{bool(prefix):d}f} {prefix}FLOP"
+        n /= 1000
+    return f"{n:.1f} PFLOP"
+
+
 def duration(seconds: float) -> str:
     for unit, scale in (("s", 1), ("ms", 1e3), ("us", 1e6)):
         if seconds * scale >= 1:

@@ -67,6 +67,8 @@ class Op(Node):
     """For a random op, the stream that it draws from: "local" or "whole"."""
     fallback: bool = False
     """Whether the op has no sharding rule, so that its operands were gathered."""
+    gathered: tuple[str, ...] = ()
+    """The axes along which an operand was split, and the op runs whole."""
     copies: bool = False
     """Whether the op returns a copy on one device. On a shard, with other sizes and strides, it may return a view."""
 

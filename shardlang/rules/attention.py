@@ -2,15 +2,28 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 
+from shardlang.graph.flops import Flops, attention_flops, flop_formula_for
 from shardlang.language.chunks import Splits
 from shardlang.rules.factoring import Args, Assignment, Call, Factoring, keeps_groups, trailing
 from shardlang.rules.table import aten, expansion_for, rule_for
 
 _attention = aten.scaled_dot_product_attention.default
+
+
+@flop_formula_for(_attention)
+def _flops(
+    query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0, is_causal: bool = False, **_: Any
+) -> Flops:
+    """A fused kernel skips the scores that `is_causal` hides, and none that a mask does."""
+    rows, columns = query.shape[-2], key.shape[-2]
+    side = min(rows, columns)
+    scores = side * (side + 1) // 2 + (rows - side) * columns if is_causal else rows * columns
+    return attention_flops(math.prod(query.shape[:-2]) * scores, query, key, value)
 
 
 def _grouped(a: Args) -> list[Any]:

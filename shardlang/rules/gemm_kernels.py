@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from shardlang import compat
+from shardlang.graph.flops import Flops, flop_formula_for, product_flops
 from shardlang.rules.factoring import Args
 from shardlang.rules.table import KERNEL_WRAPPERS, meta_kernel_for, ops_named
 
@@ -44,6 +45,13 @@ for _op in ops_named("_scaled_mm _scaled_mm_v2 _scaled_grouped_mm _scaled_groupe
     KERNEL_WRAPPERS[_op] = _restriding(_op.default, _row_major, _column_major)
 for _op in ops_named("_grouped_mm"):
     KERNEL_WRAPPERS[_op] = _restriding(_op.default, _aligned, _aligned)
+
+
+@flop_formula_for(*KERNEL_WRAPPERS.values())
+def _gemm_flops(left: torch.Tensor, right: torch.Tensor, *_: Any, **__: Any) -> Flops:
+    """An operand that is cut into groups meets one matrix of the other in each. Every row is taken to be in a group."""
+    groups = len(left) if left.ndim == right.ndim == 3 else 1
+    return product_flops(groups * left.shape[-2] * left.shape[-1] * right.shape[-1], left, right)
 
 
 @meta_kernel_for("_scaled_mm _scaled_mm_v2")

@@ -284,6 +284,7 @@ class _OpCall:
             identity=choice.rule.identity,
             random=("whole" if trace.options.whole_rng else "local") if decision.random else "",
             fallback=fallback,
+            gathered=choice.gathered,
             copies=choice.local.target in _VIEW_OR_COPY and results[0].view_of is None,
         )
         combine = choice.rule.combine

@@ -26,6 +26,8 @@ class Choice:
     rule: Factoring
     solution: Solution
     local: Local
+    gathered: tuple[str, ...]
+    """The axes along which an operand is split, and the op runs whole."""
 
 
 class ShardingDecision:
@@ -82,7 +84,9 @@ class ShardingDecision:
 
         kwargs = {name: refs(arg) for name, arg in local.kwargs.items()}
         target = look_up(KERNEL_WRAPPERS, local.target) or local.target
-        return Choice(factoring, solution, Local(target, refs(local.args), kwargs))
+        split = {axis for operand in self.call.operands for axis in operand.layout.axes("S")}
+        gathered = self.mesh.real(list(split.difference(*(layout.axes("S") for layout in solution.operands))))
+        return Choice(factoring, solution, Local(target, refs(local.args), kwargs), gathered)
 
     def _check_varying(self) -> None:
         for axis in self.mesh.axes:

@@ -12,6 +12,7 @@ import shardlang as sl
 from tests.ops.layouts import coordinates, layouts, mesh_of, place
 from tests.ops.rounding import TRIALS, Bounds, widener
 from tests.ops.samples import DTYPES, SEED, identical, quietly, samples, why_unusable
+from tests.reference import without_a_rule
 
 RULE, FALLBACK, REFUSED, CRASHED, WRONG = VERDICTS = ("rule", "fallback", "refused", "crashed", "wrong")
 NO_SAMPLE, NOTHING_TO_SPLIT = "no sample", "nothing to split"
@@ -183,8 +184,8 @@ def sweep(name, count=SAMPLES, seed=0, dtypes=DTYPES, most=None):
                 if _splits_first_operand(sample.tensors, types):
                     splits += 1
                     kept += not any(c.kind == "all_gather" and c.phase == "forward" for c in plan.collectives)
-                if plan.fallbacks:
-                    problems.setdefault(FALLBACK, f"No rule for {plan.fallbacks[0].split()[0]}.\n{where}")
+                if ruleless := without_a_rule(plan):
+                    problems.setdefault(FALLBACK, f"No rule for {ruleless[0]}.\n{where}")
     if not chosen:
         return Outcome(name, NO_SAMPLE, why_unusable(name))
     if not problems and not any(t.numel() > 1 for sample in chosen for t in sample.tensors):

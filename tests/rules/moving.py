@@ -1,13 +1,13 @@
 """Holds a function to one device's results, and finds what it sends."""
 
 import shardlang as sl
-from tests.reference import agrees
+from tests.reference import agrees, without_a_rule
 
 
 def sent(function, *pairs, ways=3):
     """The result's placement, and the kind and bytes of each forward collective, for (tensor, placement) pairs."""
     result, plan = agrees(function, sl.Mesh.simulated({"a": ways}), *((x, f"a: {placed}") for x, placed in pairs))
-    assert not plan.fallbacks
+    assert not without_a_rule(plan)
     return str(result.type["a"]), [(c.kind, c.bytes) for c in plan.collectives if c.phase == "forward"]
 
 

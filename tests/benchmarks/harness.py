@@ -58,10 +58,10 @@ def fake_ranks(size):
         dist.destroy_process_group()
 
 
-def interleave(steps, args):
+def interleave(steps, args, clock=None):
     """Seconds a call for each of `steps` in each round. They take turns, so drift hits all alike."""
     real = dist.is_initialized() and dist.get_backend() != "fake"
-    clock = CLOCKS["wall" if real or args.device == "cuda" else args.clock]
+    clock = clock or CLOCKS["wall" if real or args.device == "cuda" else args.clock]
 
     def now():
         if args.device == "cuda":

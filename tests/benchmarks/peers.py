@@ -5,6 +5,8 @@ take the `DeviceMesh` of shardlang's mesh, so that all contenders use one proces
 its own, and those of two groups are not scheduled alike.
 """
 
+import itertools
+
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -26,13 +28,18 @@ def same(x):
     return x
 
 
-def layer(w, x, table, enter=same, leave=same, attend=llama.attend):
-    """One layer. `enter` and `leave` mark the two tensor-parallel regions."""
+def linears(x, *weights):
+    return [F.linear(x, weight) for weight in weights]
+
+
+def layer(w, x, table, enter=same, leave=same, attend=llama.attend, project=linears):
+    """One layer. `enter` and `leave` mark the two tensor-parallel regions, and `project` runs their first linears."""
     h = enter(F.rms_norm(x, x.shape[-1:], w["attention_norm"], 1e-5))
-    h = attend(F.linear(h, w["q"]), F.linear(h, w["k"]), F.linear(h, w["v"]), *table)
+    h = attend(*project(h, w["q"], w["k"], w["v"]), *table)
     x = x + leave(F.linear(h, w["out"]))
     h = enter(F.rms_norm(x, x.shape[-1:], w["mlp_norm"], 1e-5))
-    return x + leave(F.linear(F.silu(F.linear(h, w["gate"])) * F.linear(h, w["up"]), w["down"]))
+    gate, up = project(h, w["gate"], w["up"])
+    return x + leave(F.linear(F.silu(gate) * up, w["down"]))
 
 
 def mean_square(layers, x, *rest):
@@ -66,11 +73,39 @@ def conjugate(forward, backward):
     return Conjugate.apply
 
 
-def by_hand(work, mesh, matrices=False):
+def overlapping_linears(join, start_reduction):
+    """Column-parallel linears that, like Megatron-LM's, reduce the input's gradient while computing the weights'.
+
+    `join` makes the input whole. `start_reduction` starts its backward, and returns the result and its work.
+    """
+
+    class Linears(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, *weights):
+            x = join(x)
+            ctx.save_for_backward(x, *weights)
+            return tuple(linears(x, *weights))
+
+        @staticmethod
+        def backward(ctx, *grads):
+            x, *weights = ctx.saved_tensors
+            total = grads[0] @ weights[0]
+            for grad, weight in zip(grads[1:], weights[1:]):
+                total.addmm_(grad, weight)
+            reduced, work = start_reduction(total)
+            of_weights = [grad.T @ x for grad in grads]
+            work.wait()
+            return reduced, *of_weights
+
+    return Linears.apply
+
+
+def by_hand(work, mesh, matrices=False, overlap=False):
     """Tensor parallelism as in Megatron-LM: local weights and conjugate autograd functions.
 
     With `matrices`, activations are [tokens, width] and not [batch, sequence, width]. That saves two reshapes around
-    each linear layer, and sequence parallelism can split the rows as they lie, without a copy.
+    each linear layer, and sequence parallelism can split the rows as they lie, without a copy. `overlap`, which
+    needs `matrices`, adds Megatron-LM's overlap in backward.
     """
     rank, size, group = mesh.get_local_rank(), mesh.size(), mesh.get_group()
     batch, length, width = work.x.shape
@@ -104,6 +139,12 @@ def by_hand(work, mesh, matrices=False):
         reduce_scatter(rows, x.contiguous(), group=group)
         return rows
 
+    def start_reduction(x):
+        if not work.config.sequence_parallel:
+            return x, dist.all_reduce(x, group=group, async_op=True)
+        rows = x.new_empty(batch * length // size, width)
+        return rows, reduce_scatter(rows, x, group=group, async_op=True)
+
     def attend_rows(q, k, v, cos, sin):
         q, k, v = (x.view(batch, length, -1, cos.shape[-1]).transpose(1, 2) for x in (q, k, v))
         q, k = llama.rotate(q, cos, sin), llama.rotate(k, cos, sin)
@@ -119,10 +160,16 @@ def by_hand(work, mesh, matrices=False):
     if work.config.sequence_parallel:
         x = x.chunk(size, -2)[rank].contiguous()
         join, split = (gather_rows, scatter_rows) if matrices else (gather, scatter)
-        rest = (table, conjugate(join, split), conjugate(split, join), attend)
+        enter, project = (
+            (same, overlapping_linears(join, start_reduction)) if overlap else (conjugate(join, split), linears)
+        )
+        rest = (table, enter, conjugate(split, join), attend, project)
         step = training_step(lambda: total(mean_square(layers, x, *rest) / size), leaves(layers), reduce_gains)
     else:
-        rest = (table, conjugate(same, reduce), total, attend)
+        enter, project = (
+            (same, overlapping_linears(same, start_reduction)) if overlap else (conjugate(same, reduce), linears)
+        )
+        rest = (table, enter, total, attend, project)
         step = training_step(lambda: mean_square(layers, x, *rest), leaves(layers))
 
     def whole(name, grad):
@@ -200,12 +247,20 @@ def with_ddp(work, mesh):
     return data_parallel(work, wrap, same)
 
 
-def with_fsdp2(work, mesh):
-    """Each layer is one group, freed after forward and gathered again in backward."""
+def with_fsdp2(work, mesh, prefetch=False):
+    """Each layer is one group, freed after forward and gathered again in backward.
+
+    With `prefetch`, its all-gathers are asynchronous and start one layer ahead, so that they overlap without streams.
+    """
 
     def wrap(model):
         for module in model:
             fully_shard(module, mesh=mesh)
-        return fully_shard(model, mesh=mesh)
+        fully_shard(model, mesh=mesh)
+        if prefetch:
+            model._set_unshard_async_op(True)
+            for module, following in itertools.pairwise(model):
+                module.set_modules_to_forward_prefetch([following])
+        return model
 
     return data_parallel(work, wrap, DTensor.full_tensor)

@@ -32,22 +32,22 @@ class Contender:
     """Whether it computes in bfloat16 although its loss is float32."""
 
 
-def make_config(width, sequence_parallel=False):
+def make_config(width, sequence_parallel=False, layers=4):
     heads = max(8, width // 64)
     return llama.Config(
         width=width,
         hidden=width * 11 // 4,
-        layers=4,
+        layers=layers,
         heads=heads,
         kv_heads=heads // 2,
         sequence_parallel=sequence_parallel,
     )
 
 
-def make_work(width, device, batch=2, sequence_parallel=False):
-    config = make_config(width, sequence_parallel)
+def make_work(width, device, batch=2, sequence_parallel=False, layers=4, length=None):
+    config = make_config(width, sequence_parallel, layers)
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
-    x = torch.randn(batch, LENGTHS[width], width, generator=torch.Generator().manual_seed(1))
+    x = torch.randn(batch, length or LENGTHS[width], width, generator=torch.Generator().manual_seed(1))
     return Work(config, llama.init(config, dtype=dtype, device=device)["layers"], x.to(device, dtype))
 
 

@@ -9,6 +9,7 @@ import torch
 import shardlang as sl
 from shardlang.examples import llama
 from tests.ranks import counting
+from tests.reference import without_a_rule
 
 EVEN = llama.Config(vocab=16, width=32, hidden=24, layers=1, heads=8, kv_heads=4)
 # Nothing here divides by 2 or 4, and 3 key heads or 3 sequences leave one of 4 ranks empty.
@@ -41,7 +42,7 @@ def compare_with_one_device(make_mesh, shape, sizes, sequence_parallel=True, fsd
         rtol=1e-10,
         atol=1e-12,
     )
-    assert not plan.fallbacks
+    assert not without_a_rule(plan)
     return Counter(call.kind for call in calls), Counter(c.kind for c in plan.collectives)
 
 

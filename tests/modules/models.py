@@ -11,6 +11,7 @@ from torch import nn
 
 import shardlang as sl
 from shardlang.cache import entry
+from tests.reference import without_a_rule
 
 COLUMN, ROW = "<tp: S(0)>", "<tp: S(1)>"
 SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -126,7 +127,7 @@ def agrees(model, mesh, types, arguments=None, inputs=INPUTS, tolerance=2e-6, **
     result.loss.backward()
     assert_same_gradients(sharded, reference, tolerance)
     plan = sharded.plan(**arguments)
-    assert plan.fallbacks == []
+    assert not without_a_rule(plan)
     return plan
 
 

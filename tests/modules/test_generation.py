@@ -7,6 +7,7 @@ import transformers
 import shardlang as sl
 from shardlang.cache import entry
 from tests.modules.models import INPUTS, TENSOR_PARALLEL, batch, build, gpt2, llama, phi3
+from tests.reference import without_a_rule
 
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 PROMPT = torch.tensor([[5, 9, 14, 3], [30, 7, 7, 21]])
@@ -68,7 +69,7 @@ def test_a_cache_of_fixed_size_takes_one_trace_for_the_prompt_and_one_for_all_to
     assert len(traces) == 2
     with torch.no_grad():
         plan = sharded.plan(PROMPT[:, :1], attention_mask=None, past_key_values=cache, logits_to_keep=1)
-    assert plan.fallbacks == [] and (ways == 3 or {c.kind for c in plan.collectives} == {"all_reduce"})
+    assert not without_a_rule(plan) and (ways == 3 or {c.kind for c in plan.collectives} == {"all_reduce"})
 
 
 def test_prompts_that_are_padded_on_the_left_decode_as_on_one_device():

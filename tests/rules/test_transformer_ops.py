@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardlang as sl
-from tests.reference import agrees, kinds, randn
+from tests.reference import agrees, kinds, randn, without_a_rule
 
 IDS = torch.tensor([[0, 6, 3], [3, 1, 5]])
 TARGETS = torch.tensor([6, -100, 0, 3, 3])
@@ -48,7 +48,7 @@ def test_an_op_is_right_under_every_layout_without_the_fallback(name):
     layouts = list(itertools.product(*options))
     for layout in layouts[:: 1 + len(layouts) // 40 * 2]:
         _, plan = agrees(function, sl.Mesh.simulated({"a": 3}), *((x, f"a: {p}") for x, p in zip(args, layout)))
-        assert not plan.fallbacks
+        assert not without_a_rule(plan)
 
 
 @st.composite

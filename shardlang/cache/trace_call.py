@@ -11,6 +11,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from shardlang import trees
+from shardlang.cache.weight_groups import weight_groups
 from shardlang.dtensor import importing
 from shardlang.errors import Source, is_users, refuse
 from shardlang.graph.nodes import Graph, Value
@@ -155,6 +156,8 @@ def trace_rank(
         outputs += [_as_stored(trace, buffer, tracer) for buffer, tracer in written]
     graph = eliminate_dead_code(attrs.evolve(trace.graph(outputs), tuning=body.tuning))
     check_explicit(graph, name)
+    paths = [argument.path for argument in arguments]
+    graph = attrs.evolve(graph, weight_groups=weight_groups(graph, paths, trace.weight_groups))
     graph = _without_call_site(graph, body.signature.source)
     closed_over = tuple(tensor for tensor, _ in trace.closed_over.values())
     buffers = tuple(buffer for buffer, _ in written)

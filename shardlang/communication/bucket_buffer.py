@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from shardlang import compat
+from shardlang.communication.flat_storage import as_flat
 from shardlang.communication.local_transfer import LocalTransfer
 from shardlang.graph.transfers import Transfer
 from shardlang.language.mesh_shape import Coords
@@ -19,6 +20,16 @@ Tensors = Sequence[torch.Tensor]
 
 def _nothing() -> None:
     pass
+
+
+def _pads_at_end(part: LocalTransfer) -> bool:
+    """Whether this rank's padded chunk is its shard, followed in memory by any padding."""
+    return part.old is not None and (part.old.dim == 0 or part.old.sizes[part.member] == part.old.chunk)
+
+
+def _joins_as_view(part: LocalTransfer) -> bool:
+    """Whether the members' chunks, one after another, are the result already."""
+    return part.old is not None and part.old.joins_as_view and part.wire_dtype == part.result_dtype
 
 
 class BucketBuffer:
@@ -44,6 +55,8 @@ class BucketBuffer:
         even = all(chunker.regular and chunker.blocks == 1 for chunker in (self.first.old, self.first.new) if chunker)
         self.plain = len(transfers) == 1 and first.combine == "sum" and as_it_is and first.dtype.itemsize > 1 and even
         """Whether it is one tensor of floats that needs no cast or padding, as most of tensor parallelism is."""
+        self._may_lie_flat = self.first.action == "all_gather" and all(map(_pads_at_end, self.parts))
+        self._splits_into_results = all(map(_joins_as_view, self.parts))
 
     def with_hook(self, before: Callable[[], Any]) -> BucketBuffer:
         """A copy for one place in a program, since many places share a bucket's layout."""
@@ -62,17 +75,31 @@ class BucketBuffer:
         """A contiguous buffer. That of an all-reduce, which works in place, is one that nothing else reads."""
         first = self.first
         if len(tensors) > 1:
-            rows = self._rows_sent
-            return torch.cat([e.send(x).reshape(*rows, n) for e, x, n in zip(self.parts, tensors, self._sizes)], -1)
+            flat = as_flat(tensors, self._sizes) if self._may_lie_flat else None
+            return self._packed(tensors) if flat is None else flat.to(first.wire_dtype)
         buffer = first.send(tensors[0])
         if buffer is tensors[0] and first.action == "all_reduce" and not self.may_overwrite():
             return buffer.clone(memory_format=torch.contiguous_format)
         return buffer.contiguous()
 
+    def _packed(self, tensors: Tensors) -> torch.Tensor:
+        """Copies each tensor into a new buffer once, whatever its dtype and strides."""
+        rows, dtype = self._rows_sent, self.first.wire_dtype
+        chunks = [part.chunks(x) for part, x in zip(self.parts, tensors)]
+        if all(x.dtype is dtype and x.is_contiguous() for x in chunks):
+            return torch.cat([x.view(*rows, n) for x, n in zip(chunks, self._sizes)], -1)
+        buffer = chunks[0].new_empty(*rows, sum(self._sizes), dtype=dtype)
+        for room, x in zip(buffer.split_with_sizes(self._sizes, -1), chunks):
+            room.view(x.shape).copy_(x)
+        return buffer
+
     def receive(self, buffer: torch.Tensor) -> Tensors:
         if len(self.parts) == 1:
             return (self.first.receive(buffer),)
-        # Gathered weights are freed one by one, so each gets memory of its own.
-        split: Any = torch.split_with_sizes_copy if self._rows_received else torch.split_with_sizes
+        split: Any = torch.split_with_sizes_copy if self._splits_into_results else torch.split_with_sizes
         pieces = split(buffer, self._sizes, -1)
-        return [e.receive(piece.view(shape)) for e, piece, shape in zip(self.parts, pieces, self._shapes)]
+        results = [e.receive(piece.view(shape)) for e, piece, shape in zip(self.parts, pieces, self._shapes)]
+        if self._splits_into_results or not self._rows_received:
+            return results
+        # Gathered weights are freed one by one, so each gets memory of its own.
+        return [x.clone() if compat.same_storage(x, buffer) else x for x in results]

@@ -34,6 +34,8 @@ class Chunker:
         equal = max(splits[0].blocks) == 1 if len(splits) == 1 else all(split.blocks == ONE_BLOCK for split in splits)
         self.regular = in_order and equal and n % (self.blocks * self.ways) == 0
         """Whether reshaping alone cuts it. Otherwise it takes a table of indices."""
+        self.joins_as_view = dim == 0 and self.blocks == 1 and (self.regular or len(splits) == 1)
+        """Whether the padded chunks, one after another, are the whole tensor followed by padding."""
         self._tables: dict[torch.device, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def tables(self, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
@@ -66,7 +68,9 @@ class Chunker:
             parts = stacked.unflatten(dim + 1, (self.blocks, self.chunk // self.blocks))
             return parts.movedim(0, dim + 1).flatten(dim, dim + 2)
         x = (stacked.movedim(0, dim) if dim else stacked).flatten(dim, dim + 1)
-        return x if self.regular else _select(x, dim, self.tables(x.device)[1])
+        if self.regular:
+            return x
+        return x[: self.n] if self.joins_as_view else _select(x, dim, self.tables(x.device)[1])
 
     def take(self, x: torch.Tensor, member: int) -> torch.Tensor:
         """A copy of one member's chunk."""

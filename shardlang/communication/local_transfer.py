@@ -42,14 +42,17 @@ class LocalTransfer:
             return self.old.embed(x, self.member)
         return torch.zeros_like(x) if self.member and self.action == "keep_one" else x
 
-    def send(self, x: torch.Tensor) -> torch.Tensor:
-        """It may be `x` itself, or a view of it with any strides."""
+    def chunks(self, x: torch.Tensor) -> torch.Tensor:
+        """What `send` gives, but not yet cast."""
         if self.as_bits:
             return _ordered_bits(x, self.wire_dtype, self.combine)
         if self.old:
             x = self.old.pad(x)
-        if self.new:
-            x = self.new.stack(x)
+        return self.new.stack(x) if self.new else x
+
+    def send(self, x: torch.Tensor) -> torch.Tensor:
+        """It may be `x` itself, or a view of it with any strides."""
+        x = self.chunks(x)
         if x.dtype != self.wire_dtype:
             return x.to(self.wire_dtype, memory_format=torch.contiguous_format)
         return x.resolve_conj().resolve_neg() if x.is_conj() or x.is_neg() else x

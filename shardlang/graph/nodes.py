@@ -141,6 +141,8 @@ class Graph:
     tuning: Tuning = attrs.field(factory=Tuning)
     constants: tuple[Node, ...] = ()
     """Nodes that do not depend on the graph's inputs. They run once, before the first call."""
+    weight_groups: tuple[tuple[Value, ...], ...] = ()
+    """The inputs that may share buckets. Those of one group, such as a layer's, are kept together and in this order."""
 
 
 def map_args(function: Callable[[Any], Any], args: Any) -> Any:

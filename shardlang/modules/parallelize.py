@@ -15,6 +15,7 @@ from shardlang.errors import public, refuse
 from shardlang.language.layout import Layout
 from shardlang.language.types import Type
 from shardlang.modules.additions import watch_additions
+from shardlang.modules.buckets import BucketStorage, Member, buckets_of
 from shardlang.modules.parallel import ON_PARALLELIZE, Part, derived_types, part_of, recorded_type, settings_of
 from shardlang.modules.patterns import match_types
 from shardlang.modules.settings import Settings
@@ -27,6 +28,7 @@ from shardlang.modules.weights import (
     place,
     stored_layout,
     tied,
+    uses_of,
 )
 from shardlang.runtime.mesh import Mesh
 from shardlang.runtime.sharded import Sharded
@@ -70,19 +72,27 @@ def parallelize(
     earlier = {a.name: wanted for a in attributes(module) if a.owner in inner and (wanted := recorded_type(a))}
     placed = derived_types(module, earlier | placed) | earlier | placed
     own_types: dict[nn.Module, dict[str, Type]] = {submodule: {} for submodule in module.modules()}
+    members: list[Member] = []
 
     def layout_of(group: list[Attribute]) -> Layout:
         first, wanted = group[0], one_type([a.name for a in group], placed) or Type()
         for attribute in group:
             own_types[attribute.owner][attribute.key] = wanted
         axes = settings.fsdp or (inner[first.owner].settings.fsdp if first.owner in inner else ())
-        return stored_layout(first, wanted, axes, settings.mesh, evenly=True)
+        layout = stored_layout(first, wanted, axes, settings.mesh, evenly=True)
+        if not first.is_buffer:
+            members.append(Member.of(first.name, first.tensor, layout, uses_of(layout, wanted, axes, {})))
+        return layout
 
     # Everything is checked before the first weight is replaced. Each is then freed before the next one is copied.
     todo = [(group, layout_of(group)) for group in tied(attributes(module))][::-1]
     computed = computed_buffers(module)
+    # A parameter that stays may have aliases, such as a state dict's, so it cannot be moved.
+    staying = {group[0].name for group, layout in todo if _stays(group[0].tensor, layout, settings.mesh)}
+    buckets = buckets_of(members, options.get("bucket_mb"))
+    storage = BucketStorage(bucket for bucket in buckets if staying.isdisjoint(member.name for member in bucket))
     while todo:
-        _replace(*todo.pop(), computed, settings.mesh)
+        _replace(*todo.pop(), computed, settings.mesh, storage)
     watch_additions()
     by_submodule = {module.get_submodule(path): boundary for path, boundary in boundaries.items()}
     for path, submodule in module.named_modules():
@@ -95,12 +105,19 @@ def parallelize(
     return module
 
 
-def _replace(group: list[Attribute], layout: Layout, computed: Mapping[str, torch.Tensor], mesh: Mesh) -> None:
+def _stays(tensor: torch.Tensor, layout: Layout, mesh: Mesh) -> bool:
+    return isinstance(tensor, Sharded) and tensor.mesh is mesh and tensor.spec.layout == layout
+
+
+def _replace(
+    group: list[Attribute], layout: Layout, computed: Mapping[str, torch.Tensor], mesh: Mesh, storage: BucketStorage
+) -> None:
     first, old = group[0], group[0].tensor
-    if isinstance(old, Sharded) and old.mesh is mesh and old.spec.layout == layout:
+    if _stays(old, layout, mesh):
         return
     new: Any = place(computed.get(first.name, old), layout, mesh, as_parameter=not first.is_buffer)
     if not first.is_buffer:
+        storage.move_in(first.name, new)
         if not isinstance(old, Sharded) and not replaced_name(old):
             # Libraries mark parameters, such as those that take no weight decay.
             vars(new).update(vars(old))

@@ -17,6 +17,7 @@ from shardlang.api.shard_fn import ShardFn, shard_fn
 from shardlang.eager.pieces import as_piece, mark
 from shardlang.errors import Source, refuse
 from shardlang.language.types import Type
+from shardlang.modules.buckets import grouped_weights
 from shardlang.modules.forward import Forward, typed
 from shardlang.modules.kept import KeptTensors, Snapshot
 from shardlang.modules.objects import Objects, Packed, differs
@@ -164,7 +165,9 @@ def _as_shard_fn(traced: TracedCall, describe: Callable[[], Forward], forward: C
         if target is not None:
             inputs[target].memory.owner = ""
         with Snapshot(trace, [module, call] if keep else [], traced.kept) as state:
-            result = describe().run(trace, call, args, kwargs, state.weights)
+            described = describe()
+            result = described.run(trace, call, args, kwargs, state.weights)
+        trace.weight_groups += grouped_weights(trace, described.weights, settings.options.get("bucket_mb"))
         written = None
         if target is not None and inputs[target].memory.writes:
             if target not in traced.overwritten:

@@ -1,9 +1,9 @@
-"""The pass that lets the reshards of small weights share one collective, as the gradient buckets of DDP do."""
+"""The pass that lets the reshards of several weights share one collective, as DDP's buckets and FSDP's groups do."""
 
 from __future__ import annotations
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import attrs
@@ -12,26 +12,22 @@ from shardlang.graph.flow import gradient_sources
 from shardlang.graph.nodes import Bucket, Graph, Reshard, Value
 from shardlang.graph.regions import Region, with_entries, with_regions
 from shardlang.planning.alias_analysis import escaping
+from shardlang.planning.bucket_sizes import into_buckets
 from shardlang.planning.ordering import arranged, communicates, ready_nodes
 
-_GATHER_SHARE = 8
-_SMALL_GATHER = 2**17
-"""A bucket of all-gathers is capped at an eighth of their total size, or at this many bytes if that is more.
-
-Without the cap, one bucket could gather most of a fully sharded model at once.
-"""
+Place = tuple[int, int]
+"""The number of a weight's group in `Graph.weight_groups`, and its position there."""
 
 
 def fill_buckets(graph: Graph) -> Graph:
-    """Groups compatible reshards of weights into buckets of up to `bucket_mb`, in program order.
+    """Groups compatible reshards of weights into buckets: one for each layer, or for several small ones.
 
-    A bucket takes the position of its first part, so in backward it is reduced as soon as its last gradient exists.
+    A bucket takes the position of its earliest part, so in backward it is reduced as soon as its last gradient exists.
     """
+    groups = _compatible_groups(graph)
+    gathered = sum(_size(part) for parts in groups for part in parts if part.transfer.action == "all_gather")
     buckets = {
-        part: bucket
-        for parts in _compatible_groups(graph)
-        for bucket in _into_buckets(graph, parts)
-        for part in bucket.parts
+        part: bucket for parts in groups for bucket in _into_buckets(graph, parts, gathered) for part in bucket.parts
     }
     if not buckets:
         return graph
@@ -45,14 +41,16 @@ def fill_buckets(graph: Graph) -> Graph:
     return with_entries(graph, arranged(entries))
 
 
-def _compatible_groups(graph: Graph) -> list[list[Reshard]]:
+def _compatible_groups(graph: Graph) -> list[dict[Reshard, Place]]:
     """Groups of weight reshards that could share a collective, in both forward and backward."""
     ready, sources, escapes = ready_nodes(graph), gradient_sources(graph), escaping(graph)
     depths: dict[Value, int] = {}
-    groups: dict[Any, list[Reshard]] = collections.defaultdict(list)
+    places = {value: (i, j) for i, group in enumerate(graph.weight_groups) for j, value in enumerate(group)}
+    groups: dict[Any, dict[Reshard, Place]] = collections.defaultdict(dict)
     for node in graph.nodes:
-        if node not in ready:
+        if node not in ready or (place := places.get(node.inputs[0])) is None:
             continue
+        places.update(dict.fromkeys(node.outputs, place))
         depth, result = depths.get(node.inputs[0], 0), node.outputs[0]
         sends = isinstance(node, Reshard) and communicates(node)
         depths.update(dict.fromkeys(node.outputs, depth + sends))
@@ -61,24 +59,25 @@ def _compatible_groups(graph: Graph) -> list[list[Reshard]]:
             # reaches either all parts of a bucket or none.
             phases = (node.transfer, node.transfer.dual)[: 1 + result.requires_grad]
             calls = tuple((t.action, t.group, t.wire_dtype, t.combine) for t in phases)
-            groups[calls, result.device, sources[result], node.region, depth].append(node)
+            groups[calls, result.device, sources[result], node.region, depth][node] = place
     return list(groups.values())
 
 
-def _into_buckets(graph: Graph, parts: Sequence[Reshard]) -> list[Bucket]:
-    """Cuts a group into consecutive buckets within the size limit. A reshard that ends up alone gets no bucket."""
-    sizes = [(p.transfer if p.transfer.communicates else p.transfer.dual).buffer_bytes for p in parts]
-    limit = graph.tuning.bucket_mb * 2**20
-    if parts[0].transfer.action == "all_gather":
-        limit = min(limit, max(sum(sizes) / _GATHER_SHARE, _SMALL_GATHER))
-    runs: list[list[Reshard]] = []
-    room = -1.0
-    for part, size in zip(parts, sizes):
-        if size > room or not limit:
-            runs.append([])
-            room = limit
-        runs[-1].append(part)
-        room -= size
+def _size(part: Reshard) -> int:
+    return (part.transfer if part.transfer.communicates else part.transfer.dual).buffer_bytes
+
+
+def _into_buckets(graph: Graph, parts: Mapping[Reshard, Place], gathered: int) -> list[Bucket]:
+    """Cuts a group into buckets, in the order in which its layers are used. A reshard that ends up alone gets none."""
+    layers: dict[tuple[int, int], list[Reshard]] = collections.defaultdict(list)
+    uses = collections.Counter[Place]()
+    for part, place in parts.items():
+        # A layer that is resharded again, as in another checkpoint, counts as another layer.
+        layers[place[0], uses[place]].append(part)
+        uses[place] += 1
+    as_stored = [sorted(layer, key=parts.__getitem__) for layer in layers.values()]
+    gathers = as_stored[0][0].transfer.action == "all_gather"
+    runs = into_buckets(as_stored, _size, graph.tuning.bucket_mb, gathered if gathers else None)
     return [
         Bucket(
             inputs=tuple(part.inputs[0] for part in run),

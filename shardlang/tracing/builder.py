@@ -59,6 +59,8 @@ class Trace:
         self.nodes: list[Node] = []
         self.closed_over: dict[int, tuple[Any, Any]] = {}
         """The tensors that the function uses but was not passed, as `id(tensor): (tensor, tracer)`."""
+        self.weight_groups: list[list[Value]] = []
+        """The weights of the modules that have run, by bucket."""
         self.arrays: list[tuple[torch.Tensor, torch.Tensor, Source]] = []
         """Each tensor that shares a NumPy array's memory, a copy of it, and where it was made."""
         self.size_guards: dict[Extent, int] = {}

@@ -1,0 +1,77 @@
+"""Decides which weights share a bucket, from their names and sizes alone.
+
+The pass that fills buckets and `parallelize`, which stores each bucket's shards together, both follow these rules.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+_T = TypeVar("_T")
+
+_SHARED_MB = 25.0
+"""By default, several layers share a bucket of up to this many MiB."""
+_GATHER_SHARE = 8
+_SMALL_GATHER = 2**17
+"""A bucket of all-gathers holds at most an eighth of all that is gathered, or this many bytes if that is more.
+
+Without the cap, one bucket could gather most of a fully sharded model at once.
+"""
+_FIRST_SHARE = 4
+"""The first bucket of all-gathers is this many times smaller than later ones, unless one layer is larger."""
+_ALONE = 2**30
+"""A weight of this many bytes leaves its layer's bucket. Copying it in and out would cost more than a collective."""
+
+_LIST_INDEX = re.compile(r"(?<=[.\['])\d+(?=[.\]])|^\d+(?=\.)")
+
+
+def layers_of(name: str) -> list[str]:
+    """The elements of lists that hold a weight, outermost first, such as "layers.3" for "layers.3.mlp.weight"."""
+    return [name[: index.end()] for index in _LIST_INDEX.finditer(name)]
+
+
+def gather_limit(gathered: int) -> float:
+    """The most bytes in one bucket of a function that all-gathers weights of `gathered` bytes."""
+    return max(gathered / _GATHER_SHARE, _SMALL_GATHER)
+
+
+def into_buckets(
+    layers: Iterable[Sequence[_T]], size: Callable[[_T], int], bucket_mb: float | None, gathered: int | None
+) -> list[list[_T]]:
+    """Gives each layer a bucket, cuts those that are too large, and joins neighbours that are small.
+
+    `gathered` is the size of all the weights that are all-gathered, or None if these are not among them.
+    """
+    most = math.inf if bucket_mb is None else bucket_mb * 2**20
+    most = most if gathered is None else min(most, gather_limit(gathered))
+    shared = min(most, _SHARED_MB * 2**20) if bucket_mb is None else most
+    buckets: list[list[_T]] = []
+    room, before = -1.0, 0
+    for weights in (run for layer in layers for run in _cut(layer, size, most)):
+        needed = sum(map(size, weights))
+        if needed > room or not most:
+            buckets.append([])
+            # No computation hides the first all-gather or the last reduce-scatter, so those buckets start small.
+            room = shared if gathered is None else min(shared, max(before, shared / _FIRST_SHARE, _SMALL_GATHER))
+        buckets[-1] += weights
+        room, before = room - needed, before + needed
+    return buckets
+
+
+def _cut(layer: Sequence[_T], size: Callable[[_T], int], most: float) -> Iterator[list[_T]]:
+    run: list[_T] = []
+    room = most
+    for weight in layer:
+        if size(weight) >= _ALONE:
+            yield [weight]
+            continue
+        if run and (size(weight) > room or not most):
+            yield run
+            run, room = [], most
+        run.append(weight)
+        room -= size(weight)
+    if run:
+        yield run

@@ -125,6 +125,12 @@ class Tracer(torch.Tensor):
     def sharding(self) -> Layout:
         return self.value.layout
 
+    def with_sharding(self, layout: Layout) -> Tracer:
+        """This tensor resharded, as one step of an expansion."""
+        trace, changed = self.builder, self.sharding.differing(layout)
+        reason = f"a step of {trace.outer_name}: {self.sharding.type_on(changed)} to {layout.type_on(changed)}"
+        return Tracer.of(trace, trace.convert(self.value, layout, reason), self.strides)
+
     @property  # type: ignore[override]
     def requires_grad(self) -> bool:
         return self.marked or self.value.requires_grad

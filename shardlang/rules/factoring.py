@@ -160,6 +160,8 @@ class Factoring:
     """Gives the call that each rank makes, if that differs from the original call."""
     when_split: Sequence[tuple[Collection[Factor], Expansion]] = ()
     """(factors, expansion) pairs. The first pair with a factor that the solver splits is traced in place of the op."""
+    when_gathered: Expansion | None = None
+    """Traced in place of the op, if the op would give up a split."""
     opaque: bool = False
     """Whether the op's backward may be nonlinear, so that it must not be given a gradient that is a pending sum."""
 

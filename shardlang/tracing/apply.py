@@ -158,6 +158,8 @@ class _OpCall:
             needed = any(split.ways > 1 or trace.options.explicit for split in splits)
             if needed and (values := self.expand(expansion)):
                 return values
+        if choice.gathered and choice.rule.when_gathered and (values := self.expand(choice.rule.when_gathered)):
+            return values
         return self.emit(choice)
 
     def on_reduced_operands(self) -> list[Value] | None:

@@ -36,6 +36,12 @@ class FlatStorage:
         _allocations[storage] = flat, start
 
 
+def allocation_of(tensor: torch.Tensor) -> torch.UntypedStorage:
+    """The storage that owns a tensor's memory: its own, or that of the `FlatStorage` which it lies in."""
+    storage = tensor.untyped_storage()
+    return _allocations[storage][0].untyped_storage() if storage in _allocations else storage
+
+
 def as_flat(shards: Sequence[torch.Tensor], sizes: Sequence[int]) -> torch.Tensor | None:
     """The memory of all the shards, each padded to its size, or None unless they lie so in one `FlatStorage`."""
     found = _allocations.get(shards[0].untyped_storage())

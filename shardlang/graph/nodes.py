@@ -45,6 +45,10 @@ class Ref:
     index: int
 
 
+ATTENTION = ("scaled_dot_product_attention", "flex_attention", "_varlen_attn")
+"""The names of the ops whose first three inputs are a query, a key and a value."""
+
+
 @attrs.frozen(eq=False, kw_only=True)
 class Op(Node):
     """A call that each rank makes on its own local tensors."""

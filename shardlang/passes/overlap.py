@@ -13,13 +13,13 @@ from typing import Any
 import attrs
 
 from shardlang.graph.flow import ragged_axes
-from shardlang.graph.nodes import Bucket, Finish, Graph, Op, Reshard, Start, Value, handle
+from shardlang.graph.nodes import ATTENTION, Bucket, Finish, Graph, Op, Reshard, Start, Value, handle
 from shardlang.graph.regions import Entry, Region, with_entries, with_regions
 from shardlang.planning.alias_analysis import CONTRACTIONS, escaping, is_opaque
 from shardlang.planning.ordering import arranged, axes_used, ready_nodes, relabels, stored_values
 
 Step = Reshard | Bucket
-_HEAVY = ("conv", "scaled_dot_product_attention", "einsum", "baddbmm")
+_HEAVY = ("conv", "einsum", "baddbmm", *ATTENTION)
 
 
 def overlap(graph: Graph) -> Graph:

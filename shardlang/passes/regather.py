@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 
 from shardlang.graph.flow import gradient_sources, ragged_axes
-from shardlang.graph.nodes import Bucket, Finish, Graph, Op, Regather, Release, Reshard, Value, handle
+from shardlang.graph.nodes import ATTENTION, Bucket, Finish, Graph, Op, Regather, Release, Reshard, Value, handle
 from shardlang.graph.regions import Entry, Region, with_entries, with_regions
 from shardlang.passes.rewriting import op_on, preceded
 from shardlang.planning.alias_analysis import alias_info, aten, escaping, is_view
@@ -115,6 +115,10 @@ def _gathers(graph: Graph, entries: Sequence[Entry], sources: dict[Value, int]) 
         # In a function's first op both operands are arguments, and the weight is the second.
         return bool(position) or isinstance(entry, Region) or not stored.issuperset(entry.inputs)
 
+    def is_key_or_value(entry: Entry, position: int) -> bool:
+        # Kept in every layer, these would make a rank's memory grow with the whole sequence.
+        return isinstance(entry, Op) and entry.name in ATTENTION and position in (1, 2)
+
     found = []
     for index, step in steps.items():
         kinds: dict[bool, list[Reshard]] = {True: [], False: []}
@@ -125,9 +129,12 @@ def _gathers(graph: Graph, entries: Sequence[Entry], sources: dict[Value, int]) 
             certain = value in differentiated and value in uses and not ragged.isdisjoint(part.transfer.group)
             if certain or uses.get(value):
                 weight = bool(certain) or any(is_weight(entries[at], position) for at, position in uses[value])
-                kinds[weight and value in stored].append(part)
+                weight = weight and value in stored
+                wanted = graph.tuning.regather_weights if weight else graph.tuning.regather_activations
+                if wanted or any(is_key_or_value(entries[at], position) for at, position in uses[value]):
+                    kinds[weight].append(part)
         for weights, parts in kinds.items():
-            if parts and (graph.tuning.regather_weights if weights else graph.tuning.regather_activations):
+            if parts:
                 savers = frozenset(saver for part in parts for saver, _ in uses[part.outputs[0]])
                 found.append(_Gather(index, tuple(parts), savers, weights))
     return found

@@ -12,7 +12,7 @@ import torch
 
 from shardlang import compat
 from shardlang.graph import probing
-from shardlang.graph.nodes import Graph, Node, Op, Ref, Reshard, Value
+from shardlang.graph.nodes import ATTENTION, Graph, Node, Op, Ref, Reshard, Value
 from shardlang.graph.per_rank import PerRank
 from shardlang.language.chunks import local_sizes
 
@@ -111,7 +111,7 @@ def _keeping_inputs(op: Op) -> AliasInfo:
 
 
 def _probe(op: Op) -> AliasInfo:
-    if op.target is aten.scaled_dot_product_attention.default:
+    if op.name in ATTENTION:
         # On the meta device it would keep its scores, which the fused kernels do not.
         return attrs.evolve(_keeping_inputs(op), saved_outputs=(0,) * op.outputs[0].requires_grad)
     first = dict.fromkeys(op.outputs[0].layout.mesh.axes, 0)

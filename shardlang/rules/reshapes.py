@@ -11,6 +11,7 @@ from shardlang.language.layout import Shape
 from shardlang.language.placement import proportions
 from shardlang.rules.factoring import Args, Assignment, Call, Factoring, Local
 from shardlang.rules.table import aten, expansion_for, rule_for
+from shardlang.rules.uneven_reshapes import by_all_to_alls
 
 
 @expansion_for(aten.view_as, aten.reshape_as)
@@ -21,6 +22,11 @@ def reshape_as(a: Args) -> Any:
 @rule_for(aten.view.default, aten.reshape, aten._unsafe_view, aten._reshape_alias)
 @rule_for(aten.flatten.using_ints, aten.unflatten.int)
 def reshape(call: Call) -> Factoring:
+    layout, old, new = call.x.layout, call.x.shape, call.out.shape
+    loses_a_split = _splits_after_reshape(old, new, dict(enumerate(layout.splits))) is None
+    if loses_a_split and (detour := by_all_to_alls(layout, old, new)):
+        dim, expansion = detour
+        return Factoring({call.x: range(call.x.ndim)}, [[None] * call.out.ndim], when_split=[([dim], expansion)])
     return Factoring(
         {call.x: range(call.x.ndim)},
         [[None] * call.out.ndim],

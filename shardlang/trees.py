@@ -1,4 +1,4 @@
-"""Walks nested arguments and results: tuples, lists, mappings, dataclasses and PyTorch's registered pytrees."""
+"""Walks nested arguments and results: tuples, lists, mappings, dataclasses, block masks and PyTorch's pytrees."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from typing import Any
 
 import attrs
 import torch
+from torch.nn.attention.flex_attention import BlockMask
 
 from shardlang import compat
 from shardlang.errors import refuse
@@ -42,6 +43,8 @@ def branch(node: Any) -> Branch | None:
         return Branch(keys, list(node.values()), lambda children: dict(zip(keys, children)))
     if isinstance(node, tuple) and hasattr(node, "_fields"):
         return Branch(node._fields, node, lambda children: kind(*children))
+    if kind is BlockMask:
+        return _block_mask_branch(node)
     # PyTorch would rebuild a Size as a plain tuple.
     if kind in compat.PYTREE_NODES and kind is not torch.Size:
         entry = compat.PYTREE_NODES[kind]
@@ -55,6 +58,54 @@ def branch(node: Any) -> Branch | None:
             fields, children, lambda children: _copy(node, fields, children), *_other_attributes(node, fields)
         )
     return _mapping_branch(node) if _is_mapping(kind) else None
+
+
+def _block_mask_branch(mask: BlockMask) -> Branch:
+    """Its children are its tables and what its function closes over, so the next batch's mask needs no new trace."""
+    children: list[Any] = []
+    context: list[Hashable] = []
+
+    def take_apart(thing: Any, within: tuple[int, ...]) -> Callable[[Iterator[Any]], Any]:
+        found = None if id(thing) in within else _parts_of(thing)
+        context.append(found and (type(thing), len(found[0]), found[2]))
+        if found is None:
+            children.append(thing)
+            return next
+        makers = [take_apart(part, (*within, id(thing))) for part in found[0]]
+        return lambda new: found[1]([make(new) for make in makers])
+
+    make = take_apart(vars(mask), ())
+
+    def rebuild(new: list[Any]) -> BlockMask:
+        copied = object.__new__(BlockMask)
+        vars(copied).update(make(iter(new)))
+        return copied
+
+    return Branch(range(len(children)), children, rebuild, tuple(context))
+
+
+def _parts_of(thing: Any) -> tuple[Sequence[Any], Callable[[list[Any]], Any], Hashable] | None:
+    """What a function or a plain container holds, how to make one that holds other things, and what else it is."""
+    kind = type(thing)
+    if kind in (tuple, list, dict) and (level := branch(thing)):
+        return level.children, level.rebuild, tuple(level.keys)
+    if kind is functools.partial and not vars(thing):
+        return [thing.func, thing.args, thing.keywords], lambda new: kind(new[0], *new[1], **new[2]), None
+    # A function at the top of a module stays the same object from one mask to the next.
+    if kind is not types.FunctionType or vars(thing) or "<" not in thing.__qualname__:
+        return None
+    try:
+        contents = [cell.cell_contents for cell in thing.__closure__ or ()]
+    except ValueError:  # A variable has not been assigned yet.
+        return None
+    code, table, name = thing.__code__, thing.__globals__, thing.__qualname__
+
+    def function(new: list[Any]) -> Any:
+        made = types.FunctionType(code, table, None, new[0], tuple(map(types.CellType, new[2:])))
+        made.__kwdefaults__, made.__qualname__ = new[1], name
+        return made
+
+    return [thing.__defaults__, thing.__kwdefaults__, *contents], function, (code, id(table))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -118,6 +118,7 @@ def trace_rank(
     """`repeats` gives, for each argument, the first that is the same tensor."""
     backend, name = mesh.backend, body.signature.name
     trace = Trace(backend.shape, backend.coords[index], backend.device, functools.partial(describe, mesh, index))
+    trace.compiled = body.tuning.compile
     outputs: list[Value] = []
 
     def leave(leaf: Any, wanted: Type | None, path: str) -> Any:

@@ -231,11 +231,8 @@ class _Writer:
             return self.step(entry)
         assert isinstance(entry, Op)
         user_defined = is_opaque(entry) and not isinstance(entry.target, compat.OpOverload)
-        return (
-            self.opaque_op(entry, self.opaque_calls)
-            if self.opaque_calls and (entry.random or user_defined)
-            else self.op(entry)
-        )
+        hidden = entry.random or user_defined or getattr(entry.target, "runs_eagerly", False)
+        return self.opaque_op(entry, self.opaque_calls) if self.opaque_calls and hidden else self.op(entry)
 
     def call(self, step: str, arguments: str) -> str:
         return f"yield {step}, {arguments}" if self.backend.lock_step else f"{step}({arguments})"
@@ -357,7 +354,7 @@ class _Writer:
             found = arg.at(self.coords)
             return (
                 repr(found)
-                if isinstance(found, int)
+                if not isinstance(found, torch.Tensor)
                 else self.constant("indices", (arg, device), lambda: found.to(device))
             )
         return self.held(str(arg).removeprefix("torch.") if kind is torch.dtype else kind.__name__.lower(), arg)

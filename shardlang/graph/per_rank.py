@@ -16,7 +16,7 @@ class PerRank:
     n: int
     splits: Splits
 
-    def at(self, coords: Coords) -> int | torch.Tensor:
+    def at(self, coords: Coords) -> int | tuple[tuple[int, int], ...] | torch.Tensor:
         raise NotImplementedError
 
 
@@ -35,6 +35,14 @@ class Held(PerRank):
     def at(self, coords: Coords) -> torch.Tensor:
         ranges = held_ranges(self.n, self.splits, coords) or [(0, 0)]
         return torch.cat([torch.arange(start, stop, device="cpu") for start, stop in ranges])
+
+
+@attrs.frozen
+class HeldRanges(PerRank):
+    """The same as half-open ranges, which a kernel can read on the host."""
+
+    def at(self, coords: Coords) -> tuple[tuple[int, int], ...]:
+        return tuple(held_ranges(self.n, self.splits, coords))
 
 
 @attrs.frozen

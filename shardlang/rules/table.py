@@ -18,7 +18,10 @@ Rule = Callable[[Call], Factoring | None]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 RULES: dict[Any, Rule] = {}
-"""The rules, keyed by overload, overload packet, `torch.Tag` or `autograd.Function`. The most specific key wins."""
+"""The rules, keyed by overload, overload packet, `torch.Tag` or `autograd.Function`. The most specific key wins.
+
+An op that exists only once its module has been imported is keyed by its qualified name.
+"""
 
 EXPANSIONS: dict[Any, Expansion] = {}
 
@@ -102,7 +105,7 @@ def local_op(signature: str) -> Callable[[Callable[..., Any]], Any]:
 
 
 def look_up(table: Mapping[Any, _Function], op: Any) -> _Function | None:
-    keys = (op, op.overloadpacket, *op.tags) if isinstance(op, compat.OpOverload) else (op,)
+    keys = (op, op.name(), op.overloadpacket, *op.tags) if isinstance(op, compat.OpOverload) else (op,)
     return next((table[key] for key in keys if key in table), None)
 
 

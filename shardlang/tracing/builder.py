@@ -52,6 +52,8 @@ class Trace:
         """Whether the function has called `requires_grad_()`."""
         self.has_memory = True
         """False if an input is a meta tensor, as on an abstract mesh. A kernel then has no device to run on."""
+        self.compiled = False
+        """Whether the program will be handed to `torch.compile`."""
         self.probed: dict[Any, Any] = {}
         """What custom ops did on real tensors, by op and arguments, so that repeated layers run them once."""
         self.constants = Constants()

@@ -13,6 +13,7 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 import torch.utils.checkpoint
+from torch._ops import HigherOrderOperator as HigherOrderOperator
 from torch._ops import OpOverload as OpOverload
 from torch._ops import OpOverloadPacket as OpOverloadPacket
 from torch.autograd.function import _SingleLevelFunction
@@ -236,6 +237,47 @@ def as_if_called_from_python() -> Iterator[None]:
 def in_plain_eager() -> bool:
     """Whether autograd sees ops, as it does not within `below_autograd`."""
     return not _C._dispatch_tls_is_dispatch_key_excluded(_Key.AutogradFunctionality)
+
+
+# vmap and higher-order ops
+
+is_batched = _C._functorch.is_batchedtensor
+tree_flatten, tree_map = _pytree.tree_flatten, _pytree.tree_map
+
+
+def only_vmap_is_active() -> bool:
+    """Whether each `torch.func` transform in force is a `vmap`."""
+    stack = _C._functorch.get_interpreter_stack() or ()
+    return all(transform.key() == _C._functorch.TransformType.Vmap for transform in stack)
+
+
+def unbatched(x: torch.Tensor) -> tuple[torch.Tensor, list[tuple[int, int]]]:
+    """The batch behind an example of `vmap`, and from the innermost `vmap` on, its level and the dimension it hides."""
+    levels = []
+    while is_batched(x):
+        levels.append((_C._functorch.maybe_get_level(x), _C._functorch.maybe_get_bdim(x)))
+        x = _C._functorch.get_unwrapped(x)
+    return x, levels
+
+
+def batched(x: torch.Tensor, levels: list[tuple[int, int]]) -> torch.Tensor:
+    """The inverse of `unbatched`."""
+    for level, dim in reversed(levels):
+        x = _C._functorch._add_batch_dim(x, dim, level)
+    return x
+
+
+def structure_of_init(combine: Any) -> Any:
+    """The pytree structure of the first carry, given the function that `scan` hands to its op."""
+    return combine.keywords["spec_init"]
+
+
+def associative_scan_in_ops(combine: Any, xs: Any, additional_inputs: Any) -> Any:
+    """What the op of `associative_scan` computes, in rounds of slices whose number is logarithmic in the length."""
+    from torch._higher_order_ops.associative_scan import generic_associative_scan
+
+    leaves = generic_associative_scan(combine, xs, additional_inputs=additional_inputs)
+    return _pytree.tree_unflatten(leaves, combine.keywords["spec"])
 
 
 # Custom autograd functions and checkpoints

@@ -20,7 +20,7 @@ from shardlang.runtime.mesh import current_mesh
 from shardlang.signatures.body import is_tensor
 from shardlang.tracing import named_collectives
 from shardlang.tracing.builder import active
-from shardlang.tracing.lifting import lift
+from shardlang.tracing.vmap import on_batch
 
 Axis = str | Sequence[str]
 _REDUCTIONS = ("sum", "mean", "max", "min")
@@ -45,20 +45,25 @@ def _dim(x: Any, dim: int) -> int:
 
 @builtin
 def _collective(function: Callable[..., Any], x: Any, names: tuple[str, ...], *options: Any) -> Any:
+    """The integers among `options` are dimensions of `x`."""
     trace = active.trace
     if trace is None:
         return x.clone()
-    with trace:
-        axes, x = named_collectives.present(trace, names), lift(trace, x)
+
+    def traced(x: Any, dims: list[int]) -> Any:
+        axes = named_collectives.present(trace, names)
         named_collectives.require_varying(trace, function.__name__, x, axes)
         trace.outer_name = f"sl.{function.__name__}"
         # The user asked for this collective, so collectives="explicit" allows all of its steps.
         options_before, trace.options = trace.options, attrs.evolve(trace.options, explicit=False)
         try:
             x = x if trace.mesh.real(axes) else named_collectives.copied_if_returned(trace, x)
-            return function(trace, x, axes, *options) if axes else x
+            return function(trace, x, axes, *(dims[o] if type(o) is int else o for o in options)) if axes else x
         finally:
             trace.options = options_before
+
+    with trace:
+        return on_batch(trace, x, traced)
 
 
 def _checked(x: Any) -> Any:

@@ -28,9 +28,8 @@ from shardlang.runtime.mesh import Mesh, current_mesh, required_mesh
 from shardlang.runtime.sharded import Sharded
 from shardlang.signatures.body import is_tensor
 from shardlang.signatures.signature import parse_tree
-from shardlang.tracing import retyping
+from shardlang.tracing import retyping, vmap
 from shardlang.tracing.builder import Trace, active
-from shardlang.tracing.lifting import lift
 
 
 @public
@@ -70,7 +69,7 @@ def _traced(trace: Trace, leaf: Any, wanted: Type | None, path: str) -> Any:
     if not is_tensor(leaf) or wanted is None:
         return leaf
     trace.source = Source.here()
-    return retyping.enforce(trace, lift(trace, leaf), wanted, "sl.reshard", "sl.reshard cannot take {} to {}.")
+    return vmap.typed_as(trace, leaf, wanted, "sl.reshard", "sl.reshard cannot take {} to {}.")
 
 
 def _on_device_of(value: Any, mesh: Mesh | None) -> Any:
@@ -138,7 +137,7 @@ def typeof(x: Any) -> Type:
     if not is_tensor(x):
         raise refuse(f"sl.typeof takes a tensor, but got a {type(x).__name__}.")
     if active.trace is not None:
-        return lift(active.trace, x).sharding.type
+        return vmap.type_of_example(active.trace, x)
     if isinstance(x, DTensor):
         return importer_of(x, mesh_for(x.device_mesh)).spec.layout.type
     return as_sharded(x).type if isinstance(x, Sharded) or current_mesh() else Type()
@@ -149,7 +148,7 @@ def _reinterpret(x: Any, wanted: Type, size: int | None) -> Any:
     if trace is None:
         return x.clone()
     trace.source = Source.here()
-    return retyping.reinterpret(trace, lift(trace, x), wanted, size)
+    return vmap.retyped(trace, x, wanted, lambda tracer, own: retyping.reinterpret(trace, tracer, own, size))
 
 
 @public

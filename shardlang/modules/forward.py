@@ -25,8 +25,8 @@ from shardlang.tracing.builder import Trace, active
 from shardlang.tracing.call_hook import observed
 from shardlang.tracing.functionalize import write
 from shardlang.tracing.lifting import lift
-from shardlang.tracing.retyping import enforce
 from shardlang.tracing.tracer import Tracer
+from shardlang.tracing.vmap import typed_as
 
 _swapping = threading.RLock()
 
@@ -79,7 +79,7 @@ def _conversions_caught(trace: Trace) -> Iterator[None]:
 def typed(trace: Trace, x: Any, wanted: Type, subject: str, parameter: bool = False) -> Tracer:
     trace.source = Source.here()
     mismatch = f"{verbatim(subject[0].upper() + subject[1:])} is {{}}, but its type says {{}}."
-    return enforce(trace, lift(trace, x), wanted, subject, mismatch, parameter)
+    return typed_as(trace, x, wanted, subject, mismatch, parameter)
 
 
 def _type_first_tensor(trace: Trace, tree: Any, wanted: Type, subject: str, parameter: bool) -> Any:

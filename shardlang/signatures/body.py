@@ -16,8 +16,7 @@ from shardlang.language.types import Type
 from shardlang.signatures.signature import Signature
 from shardlang.tracing.builder import Options, Trace
 from shardlang.tracing.call_hook import observed, unobserved
-from shardlang.tracing.lifting import lift
-from shardlang.tracing.retyping import enforce
+from shardlang.tracing.vmap import batch_of, typed_as
 
 
 def is_tensor(leaf: Any) -> bool:
@@ -58,16 +57,16 @@ class Body:
             trace.source, subject = call_site, f"argument {path} of {name}()"
             mismatch = f"The {verbatim(subject)} is {{}}, but its signature says {{}}."
             if (key := (id(leaf), wanted)) not in typed:
-                typed[key] = enforce(trace, lift(trace, leaf), wanted or Type(), subject, mismatch, parameter=True)
+                typed[key] = typed_as(trace, leaf, wanted or Type(), subject, mismatch, parameter=True)
             return typed[key]
 
         def result(leaf: Any, wanted: Type | None, path: str) -> Any:
             if not is_tensor(leaf):
                 return leaf
-            tracer, which = lift(trace, leaf), path.removeprefix("result")
+            tracer, which = batch_of(trace, leaf)[0], path.removeprefix("result")
             trace.source = trace.origins.get(tracer.value, self.signature.source)
             mismatch = f"{verbatim(name + '()' + which)} returns {{}}, but its signature says {{}}."
-            return enforce(trace, tracer, wanted or Type(), f"{path} of {name}()", mismatch)
+            return typed_as(trace, leaf, wanted or Type(), f"{path} of {name}()", mismatch)
 
         outer, trace.options = trace.options, self.options.within(trace.options)
         try:

@@ -41,6 +41,8 @@ def lift(trace: Trace, tensor: Any) -> Tracer:
             raise escaped()
         return tensor
     if id(tensor) not in trace.closed_over:
+        if compat.is_batched(tensor):
+            raise refuse("This cannot take one example of torch.vmap.", "Return it from the function under vmap first.")
         local, shape, layout = trace.describe(tensor)
         tracer = new_input(trace, local, shape, layout, "a tensor from outside the function")
         trace.closed_over[id(tensor)] = (tensor, tracer)

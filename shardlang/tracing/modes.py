@@ -19,11 +19,13 @@ from shardlang.tracing.call_hook import unobserved
 from shardlang.tracing.constants import tensors_in
 from shardlang.tracing.custom_op_probing import apply_custom
 from shardlang.tracing.functionalize import mutate, raw_data, written
+from shardlang.tracing.higher_order import TRACERS
 from shardlang.tracing.lifting import check_arrays, lift, literal
 from shardlang.tracing.patches.install import patched
 from shardlang.tracing.random_ops import draw_whole
 from shardlang.tracing.tensor_indices import from_tensors, subscript, with_constant_masks
 from shardlang.tracing.tracer import Tracer, needs_data
+from shardlang.tracing.vmap import call_on_examples
 
 _Tensor: Any = torch.Tensor
 _READS_DATA = {getattr(_Tensor, name) for name in ["tolist", "numpy", "__array__", "__float__", "__int__", "__index__"]}
@@ -58,10 +60,16 @@ class _FunctionMode(TorchFunctionMode):
         if function in _UNTRACEABLE:
             what, advice = _UNTRACEABLE[function]
             raise refuse(f"{what} cannot be traced inside a shard_fn.", advice)
-        if compat.functorch_is_active():
-            raise refuse("A torch.func transform cannot be traced inside a shard_fn.", "Use a batch dimension.")
+        if (in_vmap := compat.functorch_is_active()) and not compat.only_vmap_is_active():
+            raise refuse("A torch.func transform other than vmap cannot be traced inside a shard_fn.", _OUTSIDE)
+        if isinstance(function, compat.HigherOrderOperator) and function.name() in TRACERS:
+            with self:
+                return TRACERS[function.name()](*args, **kwargs)
         if any(kind is not Tracer and kind is not torch.Tensor for kind in types):
             args, kwargs = trees.map_leaves(self._lift_sharded, (args, kwargs))
+        if in_vmap and any(map(compat.is_batched, tensors_in(args, kwargs))):
+            trace.note_autocast()
+            return call_on_examples(trace, function, args, kwargs)
         if function in _READS_DATA:
             what = f"{function.__name__}()"
             return lift(trace, args[0]).read(lambda tensor: _read_only(function(tensor, *args[1:], **kwargs)), what)
@@ -164,6 +172,9 @@ def _trace_op(trace: Trace, op: Any, args: Sequence[Any], kwargs: Mapping[str, A
 @contextlib.contextmanager
 def running(trace: Trace) -> Iterator[None]:
     """In this context, the thread's tensor ops are recorded in `trace`, and are not run."""
+    if compat.functorch_is_active():
+        advice = "Put torch.vmap inside the function. For gradients, use sl.value_and_grad."
+        raise refuse("A shard_fn cannot run under a torch.func transform.", advice)
     # Autocast's cache would hand a tracer to code that runs after the trace, or the reverse.
     cached = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)

@@ -52,7 +52,7 @@ def dual(x):
         (lambda x: setattr(x * 2, "data", x), r"\.data"),
         (lambda x: (x * 2).requires_grad_(False), "requires_grad"),
         (lambda x: x.is_leaf, "is_leaf"),
-        (lambda x: torch.func.vmap(torch.sin)(x), "torch.func"),
+        (lambda x: torch.func.vmap(torch.func.grad(torch.sin))(x), "torch.func"),
         (lambda x: torch.func.grad(torch.sum)(x), "torch.func"),
         (lambda x: torch.func.jacrev(torch.sin)(x), "torch.func"),
         (lambda x: torch.func.jvp(torch.sin, (x,), (x,)), "torch.func"),

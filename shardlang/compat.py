@@ -13,6 +13,7 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 import torch.utils.checkpoint
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack as temporarily_clear_interpreter_stack
 from torch._ops import HigherOrderOperator as HigherOrderOperator
 from torch._ops import OpOverload as OpOverload
 from torch._ops import OpOverloadPacket as OpOverloadPacket
@@ -216,12 +217,13 @@ def below_autograd() -> Any:
 
 @contextlib.contextmanager
 def plain_eager() -> Iterator[None]:
-    """Ordinary eager PyTorch with gradients on, whatever modes and guards are in force outside."""
+    """Ordinary eager PyTorch with gradients on, whatever modes, guards and transforms are in force outside."""
     with (
         _disable_current_modes(),
         torch.inference_mode(False),
         _C._ForceDispatchKeyGuard(_DEFAULT_KEYS, _AUTOCAST_KEYS),
         without_torch_function(),
+        temporarily_clear_interpreter_stack(),
         torch.enable_grad(),
     ):
         yield
@@ -305,6 +307,14 @@ def saved_tensors_are_hooked() -> bool:
 def saved_tensors_hooks_in_force() -> Any:
     """The innermost pair of pack and unpack hooks, or None."""
     return _C._autograd._top_saved_tensors_default_hooks(False)
+
+
+# The profiler and anomaly detection
+
+is_profiling = _C._autograd._profiler_enabled
+ENTER_RANGE, EXIT_RANGE = torch.ops.profiler._record_function_enter_new, torch.ops.profiler._record_function_exit
+FORWARD_STACK = "traceback_"
+"""Where in an autograd node's `metadata` anomaly detection keeps the formatted stack of the call that made the node."""
 
 
 # The backward pass
@@ -478,7 +488,7 @@ def dtensor_maker(device_mesh: DeviceMesh, placements: Any, like: torch.Tensor) 
 dict_version = _C._dynamo.guards.dict_version
 """A number that changes with each write to a dict. Dynamo's own guards rely on it."""
 
-COMPILER_MODULES = ("torch._dynamo.convert_frame", "torch._dynamo.mutation_guard", "torch._higher_order_ops")
+COMPILER_MODULES = ("torch._dynamo.convert_frame", "torch._dynamo.mutation_guard")
 
 
 def stance_class() -> Any:

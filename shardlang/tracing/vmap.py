@@ -43,7 +43,8 @@ def _attention(trace: Trace, given: Mapping[str, Any]) -> Any:
         for name, x in batches.items():
             shared = name == "attn_mask" and math.prod(x.shape[:-3]) == 1
             batches[name] = (x if shared else x.expand(*leading, *x.shape[-3:])).flatten(0, -4)
-    result = F.scaled_dot_product_attention(**{**given, **batches})
+    with compat.temporarily_clear_interpreter_stack():
+        result = F.scaled_dot_product_attention(**{**given, **batches})
     return compat.batched(result.unflatten(0, leading) if merges else result, [(level, 0) for level in levels[::-1]])
 
 

@@ -321,6 +321,7 @@ FORWARD_STACK = "traceback_"
 
 graph_task_id = _C._current_graph_task_id
 backward_keeps_graph = _C._autograd._get_current_graph_task_keep_graph
+backward_will_run = _C._will_engine_execute_node
 at_end_of_backward = torch.autograd.Variable._execution_engine.queue_callback
 
 

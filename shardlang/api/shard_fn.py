@@ -190,8 +190,8 @@ def shard_fn(  # type: ignore[misc]
         collectives: "insert", or "explicit" to refuse any collective that the function did not ask for.
         reduce_dtype: The dtype in which sums of floats across ranks are taken.
         rng: "local", where each shard draws its own numbers, or "whole" for those that one device would draw.
-        **tuning: `compile`, `bucket_mb`, `overlap`, `regather_weights` and `regather_activations`, which change how
-            the function runs and never what it computes.
+        **tuning: `compile`, `bucket_mb`, `overlap`, `overlap_chunks`, `regather_weights` and `regather_activations`,
+            which change how the function runs and never what it computes.
     """
     if unknown := tuning.keys() - attrs.fields_dict(Tuning).keys():
         known = ["in_types", "out_types", "collectives", "reduce_dtype", "rng", *attrs.fields_dict(Tuning)]

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 
 from shardlang import compat
+from shardlang.codegen.deferred_linear import DEFERRED_LINEARS, weight_gradient
 from shardlang.graph import probing
+from shardlang.graph.linears import DeferredLinear, WeightGradient
 from shardlang.graph.nodes import Op, Ref, map_args
 from shardlang.graph.per_rank import PerRank
 
@@ -27,6 +29,8 @@ def _dispatched_as(function: Callable[..., Any], args: Sequence[Any], kwargs: Ma
 def binding(node: Op) -> Callable[..., Any]:
     """A function that makes exactly the node's call. It is probed, since bindings and schemas do not always agree."""
     op = node.target
+    if isinstance(node, DeferredLinear | WeightGradient):
+        return DEFERRED_LINEARS[op] if isinstance(node, DeferredLinear) else weight_gradient
     if not isinstance(op, compat.OpOverload) or op.namespace != "aten":
         return op
 

@@ -28,6 +28,7 @@ from shardlang.communication.local_transfer import LocalTransfer
 from shardlang.communication.regather import RELEASES, Tape
 from shardlang.communication.remat import Checkpoint
 from shardlang.graph.flow import gradient_sources
+from shardlang.graph.linears import DeferredLinear, WeightGradient
 from shardlang.graph.nodes import Finish, Graph, Node, Op, Ref, Regather, Release, Reshard, ReshardGroup, Start, Value
 from shardlang.graph.per_rank import PerRank
 from shardlang.graph.regions import Entry, Region, with_regions
@@ -314,6 +315,7 @@ class _Writer:
         arguments += [f"{key}={self.argument(arg, inputs, device)}" for key, arg in node.kwargs]
         function = binding(node)
         label = node.name if node.target is not function else getattr(function, "__name__", node.name)
+        label = {WeightGradient: "weight_gradient", DeferredLinear: f"deferred_{label}"}.get(type(node), label)
         call = f"{self.held(node.name if label == 'apply' else label, function)}({', '.join(arguments)})"
         if node.picks is not None and node.picks != tuple(range(len(outputs))):
             targets = ["_"] * (node.picks[-1] + 1)

@@ -21,6 +21,11 @@ def _megabytes(_: Any, field: attrs.Attribute[Any], value: Any) -> None:
         raise refuse(f"{field.name} must be a number of MiB, such as 25, or 0 for no buckets, but is {value!r}.")
 
 
+def _chunks(_: Any, field: attrs.Attribute[int], value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+        raise refuse(f"{field.name} must be a whole number, such as 4, or 1 for no chunks, but is {value!r}.")
+
+
 @attrs.frozen(kw_only=True)
 class Tuning:
     """The tuning options. The outermost call's options also apply to every `shard_fn` that it calls."""
@@ -34,6 +39,8 @@ class Tuning:
     """
     overlap: bool = attrs.field(default=True, validator=_switch)
     """Starts collectives early and waits for them late, so that they run beside computation."""
+    overlap_chunks: int = attrs.field(default=1, validator=_chunks)
+    """With `overlap`, pipelines each tensor-parallel collective with its matmul, in this many parts."""
     regather_weights: bool = attrs.field(default=True, validator=_switch)
     """Frees a fully sharded weight after its use, and gathers it again in backward."""
     regather_activations: bool = attrs.field(default=False, validator=_switch)

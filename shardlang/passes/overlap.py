@@ -13,6 +13,7 @@ from typing import Any
 import attrs
 
 from shardlang.graph.flow import ragged_axes
+from shardlang.graph.linears import WeightGradient
 from shardlang.graph.nodes import ATTENTION, Bucket, Finish, Graph, Op, Reshard, Start, Value, handle
 from shardlang.graph.regions import Entry, Region, with_entries, with_regions
 from shardlang.planning.alias_analysis import CONTRACTIONS, escaping, is_opaque
@@ -61,7 +62,7 @@ def _is_heavy(entry: Entry) -> bool:
     return isinstance(entry, Region)
 
 
-def _start_and_finish(step: Step) -> tuple[Start, Finish]:
+def start_and_finish(step: Step) -> tuple[Start, Finish]:
     token = handle(step.outputs[0], step.outputs[0].requires_grad)
     place: dict[str, Any] = {"source": step.source, "region": step.region, "parts": step.parts}
     return Start(inputs=step.inputs, outputs=(token,), **place), Finish(inputs=(token,), outputs=step.outputs, **place)
@@ -79,6 +80,8 @@ class _Scheduler:
         self.entries = [entry for entry in entries if not relabels(entry)]
         self.heavy = [0, *itertools.accumulate(map(_is_heavy, self.entries))]
         """How many heavy entries lie before each gap."""
+        self.work = [0, *itertools.accumulate(_is_heavy(e) or isinstance(e, WeightGradient) for e in self.entries)]
+        """The same, with those that are heavy only in backward."""
         self.origin: dict[Value, Value] = {}
         for entry in self.relabelled:
             self.origin[entry.outputs[0]] = self.origin.get(entry.inputs[0], entry.inputs[0])
@@ -117,7 +120,7 @@ class _Scheduler:
                 gap = previous + 1
             latest[kind] = index, gap
             if gap is not None:
-                start, finish = _start_and_finish(step)
+                start, finish = start_and_finish(step)
                 self.starts[gap].append(start)
                 self.in_place[index] = [finish]
 
@@ -126,8 +129,8 @@ class _Scheduler:
         firsts, lasts = self.earliest(steps), self.latest(steps)
         for index, step in steps.items():
             # Ranks with ragged pieces must all split the same steps, even if only some have work to overlap.
-            if self.heavy[lasts[index]] > self.heavy[firsts[index]] or axes_used(step) & self.info.ragged:
-                start, finish = _start_and_finish(step)
+            if self.work[lasts[index]] > self.work[firsts[index]] or axes_used(step) & self.info.ragged:
+                start, finish = start_and_finish(step)
                 self.in_place[index] = [start] if firsts[index] == index else []
                 self.starts[firsts[index]] += [start] if firsts[index] < index else []
                 self.finishes[lasts[index]].append(finish)

@@ -53,7 +53,8 @@ def is_opaque(op: Op) -> bool:
     if isinstance(op.target, compat.OpOverload):
         return op.target.namespace != "aten"
     if isinstance(op.target, types.FunctionType):
-        return not op.target.__module__.startswith("shardlang.rules") or op.target.__module__.endswith("registered")
+        module = op.target.__module__
+        return not module.startswith(("shardlang.rules", "shardlang.graph.row_chunks")) or module.endswith("registered")
     return op.target not in (torch.clone, torch.sum)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import attrs
 
+from shardlang.graph.linears import DeferredLinear, WeightGradient, linear_operands
 from shardlang.graph.nodes import Finish, Graph, Node, Op, Regather, Release, Reshard, ReshardGroup, Start, Value
 from shardlang.graph.regions import Entry, Region, with_regions
 from shardlang.graph.transfers import Transfer
@@ -74,6 +75,10 @@ class _MemorySimulation:
         self.buffers: dict[tuple[Reshard, ...], list[_Block]] = {}
         """The buffers of each collective that has started and not finished."""
         self.regathered: dict[Value, _Block] = {}
+        self.copies: dict[_Block, _Block] = {}
+        """For each block that was released in forward, the one into which backward has gathered it again."""
+        self.factors: dict[Value, list[_Block]] = {}
+        """The two activations that each postponed weight gradient keeps alive."""
 
     def forward(self, entries: Sequence[Entry], outputs: Sequence[Value], saves: bool) -> None:
         last_use = {value: entry for entry in entries for value in (*entry.outputs, *entry.inputs)}
@@ -150,6 +155,7 @@ class _MemorySimulation:
         for entry in reversed(entries):
             if isinstance(entry, Regather):
                 self.regathered[entry.inputs[0]] = self.heap.new(sum(p.transfer.buffer_bytes for p in entry.parts))
+                self.copies |= {self.blocks[p.outputs[0]]: self.regathered[entry.inputs[0]] for p in entry.parts}
             elif isinstance(entry, Release):
                 self.heap.drop([self.regathered.pop(entry.outputs[0])])
             elif not self.gradients.keys().isdisjoint(entry.outputs):
@@ -168,6 +174,14 @@ class _MemorySimulation:
 
     def gradients_of(self, node: Node, given: list[_Block]) -> Iterable[tuple[Value, _Block]]:
         heap = self.heap
+        if isinstance(node, DeferredLinear) and (operands := linear_operands(node)):
+            x, weight = (node.inputs[index] for index in operands)
+            self.factors[weight] = [heap.hold(given[0]), heap.hold(self.copies.get(self.blocks[x], self.blocks[x]))]
+            return [(v, heap.new(0 if v is weight else local_bytes(v))) for v in node.inputs if v.requires_grad]
+        if isinstance(node, WeightGradient):
+            total = heap.hold(given[0]) if given[0].bytes else heap.new(local_bytes(node.inputs[0]))
+            heap.drop(self.factors.pop(node.outputs[0]))
+            return [(node.inputs[0], total)]
         if isinstance(node, Op):
             passes = len(given) == 1 and (is_view(node) or node.target in _PASSES_GRADIENT_ON)
             reached = [node.inputs[index] for index in dict.fromkeys(i for own in node.reaches for i in own)]

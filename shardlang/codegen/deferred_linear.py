@@ -1,0 +1,71 @@
+"""Runs a linear layer as two autograd nodes, so that backward can compute its weight's gradient after its input's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from shardlang import compat
+
+aten = torch.ops.aten
+
+
+def _rows(x: torch.Tensor) -> torch.Tensor:
+    return x if x.ndim == 2 else x.flatten(0, -2)
+
+
+class _WeightGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: torch.Tensor) -> torch.Tensor:
+        ctx.factors, ctx.transposed = None, not weight.is_contiguous()
+        ctx.set_materialize_grads(False)
+        return weight.detach()
+
+    @staticmethod
+    def backward(ctx: Any, total: torch.Tensor | None) -> torch.Tensor | None:
+        """`total` is the gradient from the weight's later uses, such as later chunks. Nothing else holds it."""
+        if ctx.factors is None:
+            return total
+        (left, right), ctx.factors = map(_rows, ctx.factors), None
+        if total is None:
+            # A gradient that lies in memory as its weight does is stored without a copy.
+            return right.t().mm(left).t() if ctx.transposed else left.t().mm(right)
+        return total.addmm(left.t(), right) if torch.is_grad_enabled() else total.addmm_(left.t(), right)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, outputs_first: bool
+    ) -> torch.Tensor:
+        ctx.later, ctx.outputs_first = weight.grad_fn, outputs_first
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(x, weight if ctx.needs_input_grad[0] else None)
+        result = F.linear(x, weight if outputs_first else weight.t(), bias)
+        # Autograd forbids a write into a view that is made here.
+        return result.detach() if compat.is_view(result) else result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> Any:
+        if gradient is None:
+            return None, None, None, None
+        x, weight = ctx.saved_tensors
+        if compat.backward_will_run(ctx.later):
+            ctx.later.factors = (gradient, x) if ctx.outputs_first else (x, gradient)
+        of_x = None if weight is None else gradient.matmul(weight if ctx.outputs_first else weight.t())
+        return of_x, None, _rows(gradient).sum(0) if ctx.needs_input_grad[2] else None, None
+
+
+weight_gradient = compat.apply_directly(_WeightGradient)
+_linear = compat.apply_directly(_Linear)
+
+DEFERRED_LINEARS: dict[Any, Callable[..., torch.Tensor]] = {
+    aten.linear.default: lambda x, weight, bias=None: _linear(x, weight, bias, True),
+    aten.matmul.default: lambda x, weight: _linear(x, weight, None, False),
+    aten.mm.default: lambda x, weight: _linear(x, weight, None, False),
+    aten.addmm.default: lambda bias, x, weight: _linear(x, weight, bias, False),
+}
+"""For each op, a function with its arguments. The weight must be a result of `weight_gradient`."""

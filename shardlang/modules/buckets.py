@@ -27,6 +27,7 @@ class Member:
 
     name: str
     dtype: torch.dtype
+    ndim: int
     requires_grad: bool
     axes: tuple[str, ...]
     """The axes over which `forward` all-gathers it."""
@@ -40,7 +41,7 @@ class Member:
         whole = {mesh.find(axis) for use in uses for axis, placement in use.entries if placement.kind == "R"}
         axes = mesh.real([axis for axis in layout.axes("S") if axis in whole])
         size = numel * mesh.size(*axes) * tensor.dtype.itemsize
-        return Member(name, tensor.dtype, tensor.requires_grad, axes, numel, size)
+        return Member(name, tensor.dtype, len(tensor.shape), tensor.requires_grad, axes, numel, size)
 
 
 def buckets_of(members: Iterable[Member], bucket_mb: float | None) -> list[list[Member]]:
@@ -55,6 +56,9 @@ def buckets_of(members: Iterable[Member], bucket_mb: float | None) -> list[list[
         names = layers_of(member.name) or [member.name]
         layer = next((name for name in names if sizes[name] <= gather_limit(total)), names[-1])
         kinds[member.axes, member.dtype].setdefault(layer, []).append(member)
+    # Where a layer is cut, its norms go with the first part, since they may be registered last and used first.
+    for weights in (weights for layers in kinds.values() for weights in layers.values()):
+        weights.sort(key=lambda member: member.ndim > 1)
     # Frozen weights have collectives of their own, and backward gathers no biases. Each part must be consecutive too.
     return [
         sorted(bucket, key=lambda member: (member.requires_grad, member.name.endswith("bias")))

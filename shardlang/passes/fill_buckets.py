@@ -12,11 +12,8 @@ from shardlang.graph.flow import gradient_sources
 from shardlang.graph.nodes import Bucket, Graph, Reshard, Value
 from shardlang.graph.regions import Region, with_entries, with_regions
 from shardlang.planning.alias_analysis import escaping
-from shardlang.planning.bucket_sizes import into_buckets
+from shardlang.planning.bucket_sizes import Place, into_buckets, weight_places
 from shardlang.planning.ordering import arranged, communicates, ready_nodes
-
-Place = tuple[int, int]
-"""The number of a weight's group in `Graph.weight_groups`, and its position there."""
 
 
 def fill_buckets(graph: Graph) -> Graph:
@@ -45,12 +42,11 @@ def _compatible_groups(graph: Graph) -> list[dict[Reshard, Place]]:
     """Groups of weight reshards that could share a collective, in both forward and backward."""
     ready, sources, escapes = ready_nodes(graph), gradient_sources(graph), escaping(graph)
     depths: dict[Value, int] = {}
-    places = {value: (i, j) for i, group in enumerate(graph.weight_groups) for j, value in enumerate(group)}
+    places = weight_places(graph)
     groups: dict[Any, dict[Reshard, Place]] = collections.defaultdict(dict)
     for node in graph.nodes:
         if node not in ready or (place := places.get(node.inputs[0])) is None:
             continue
-        places.update(dict.fromkeys(node.outputs, place))
         depth, result = depths.get(node.inputs[0], 0), node.outputs[0]
         sends = isinstance(node, Reshard) and communicates(node)
         depths.update(dict.fromkeys(node.outputs, depth + sends))
@@ -75,9 +71,11 @@ def _into_buckets(graph: Graph, parts: Mapping[Reshard, Place], gathered: int) -
         # A layer that is resharded again, as in another checkpoint, counts as another layer.
         layers[place[0], uses[place]].append(part)
         uses[place] += 1
-    as_stored = [sorted(layer, key=parts.__getitem__) for layer in layers.values()]
-    gathers = as_stored[0][0].transfer.action == "all_gather"
-    runs = into_buckets(as_stored, _size, graph.tuning.bucket_mb, gathered if gathers else None)
+    gathers = next(iter(parts)).transfer.action == "all_gather"
+    runs = into_buckets(layers.values(), _size, graph.tuning.bucket_mb, gathered if gathers else None)
+    as_stored = {part: (number, parts[part][1]) for number, layer in enumerate(layers.values()) for part in layer}
+    for run in runs:
+        run.sort(key=as_stored.__getitem__)
     return [
         Bucket(
             inputs=tuple(part.inputs[0] for part in run),

@@ -16,6 +16,9 @@ from shardlang.passes.rewriting import op_on, preceded
 from shardlang.planning.alias_analysis import alias_info, aten, escaping, is_view
 from shardlang.planning.ordering import stored_values
 
+_KEPT_SHARE = 6
+"""A call keeps at most a sixth of its gathered weights until backward."""
+
 
 @attrs.frozen(eq=False)
 class _Gather:
@@ -45,6 +48,10 @@ def regather(graph: Graph) -> Graph:
     for chain in chains.values():
         gaps |= find_gaps(chain, len(entries), graph.tuning.overlap)
     rereading = {index for gather in gaps for index in gather.savers}
+    for chain in chains.values():
+        last = chain[-1] if ragged else max(reversed(chain), key=lambda gather: max(gather.savers))
+        if graph.tuning.overlap and _is_kept(last, chain):
+            del gaps[last]
     once = len({sources[value] for index in rereading for value in entries[index].outputs} - {0}) == 1
     releases: dict[int, list[Entry]] = collections.defaultdict(list)
     regathers: dict[int, list[Entry]] = collections.defaultdict(list)
@@ -62,6 +69,17 @@ def regather(graph: Graph) -> Graph:
     frozen = [part for gather in gaps for part in gather.parts if not sources[part.outputs[0]]]
     flush = _flush_ops(graph, sources, frozen, ragged)
     return preceded(with_entries(graph, [*result, *regathers[len(entries)]]), flush)
+
+
+def _is_kept(last: _Gather, chain: Sequence[_Gather]) -> bool:
+    """Whether the bucket that backward reads first stays gathered, since no computation could hide its all-gather.
+
+    A weight that is alone there is usually the output layer. It is freed, because its logits make the step's peak.
+    """
+    if not last.weights or len(last.parts) == 1:
+        return False
+    sizes = {gather: sum(part.transfer.buffer_bytes for part in gather.parts) for gather in chain}
+    return sizes[last] * _KEPT_SHARE <= sum(sizes.values())
 
 
 def _flush_ops(graph: Graph, sources: dict[Value, int], frozen: Sequence[Reshard], ragged: set[str]) -> list[Op]:

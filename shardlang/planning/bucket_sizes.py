@@ -10,7 +10,12 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
+from shardlang.graph.nodes import Graph, Value
+from shardlang.planning.ordering import stored_values
+
 _T = TypeVar("_T")
+Place = tuple[int, int]
+"""The number of a weight's group in `Graph.weight_groups`, and its position there."""
 
 _SHARED_MB = 25.0
 """By default, several layers share a bucket of up to this many MiB."""
@@ -22,6 +27,8 @@ Without the cap, one bucket could gather most of a fully sharded model at once.
 """
 _FIRST_SHARE = 4
 """The first bucket of all-gathers is this many times smaller than later ones, unless one layer is larger."""
+_SLACK = 128
+"""A full bucket still takes a weight that is this many times smaller, such as the gain of a model's last norm."""
 _ALONE = 2**30
 """A weight of this many bytes leaves its layer's bucket. Copying it in and out would cost more than a collective."""
 
@@ -31,6 +38,16 @@ _LIST_INDEX = re.compile(r"(?<=[.\['])\d+(?=[.\]])|^\d+(?=\.)")
 def layers_of(name: str) -> list[str]:
     """The elements of lists that hold a weight, outermost first, such as "layers.3" for "layers.3.mlp.weight"."""
     return [name[: index.end()] for index in _LIST_INDEX.finditer(name)]
+
+
+def weight_places(graph: Graph) -> dict[Value, Place]:
+    """The place of each weight, and of its views, casts and reshards."""
+    places = {value: (i, j) for i, group in enumerate(graph.weight_groups) for j, value in enumerate(group)}
+    stored = stored_values(graph)
+    for node in graph.nodes:
+        if node.inputs and node.inputs[0] in places and stored.issuperset(node.outputs):
+            places.update(dict.fromkeys(node.outputs, places[node.inputs[0]]))
+    return places
 
 
 def gather_limit(gathered: int) -> float:
@@ -49,13 +66,16 @@ def into_buckets(
     most = most if gathered is None else min(most, gather_limit(gathered))
     shared = min(most, _SHARED_MB * 2**20) if bucket_mb is None else most
     buckets: list[list[_T]] = []
-    room, before = -1.0, 0
+    room, slack, before = -1.0, 0.0, 0
     for weights in (run for layer in layers for run in _cut(layer, size, most)):
         needed = sum(map(size, weights))
-        if needed > room or not most:
+        if needed > room and needed < slack:
+            slack -= needed
+        elif needed > room or not most:
             buckets.append([])
             # No computation hides the first all-gather or the last reduce-scatter, so those buckets start small.
             room = shared if gathered is None else min(shared, max(before, shared / _FIRST_SHARE, _SMALL_GATHER))
+            slack = needed / _SLACK if bucket_mb is None and len(weights) > 1 else 0
         buckets[-1] += weights
         room, before = room - needed, before + needed
     return buckets

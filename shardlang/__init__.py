@@ -1,7 +1,7 @@
 """A typed sharding language for PyTorch. Only the names in `__all__`, and `shardlang.testing`, are public."""
 
 from shardlang import old_pickles as _old_pickles  # noqa: F401
-from shardlang import testing
+from shardlang import optim, testing
 from shardlang.api.broadcast import broadcast_
 from shardlang.api.clipping import clip_grad_norm_
 from shardlang.api.collectives import (
@@ -31,11 +31,13 @@ from shardlang.modules.checkpoints import load_checkpoint, load_safetensors, sav
 from shardlang.modules.parallelize import parallelize, plan
 from shardlang.modules.shard_module import shard_module
 from shardlang.modules.sharded_module import ShardedModule
+from shardlang.optim import Muon
 from shardlang.runtime.mesh import Mesh, current_mesh, set_mesh
 from shardlang.runtime.sharded import Sharded
 
 __all__ = [
     "Mesh",
+    "Muon",
     "Plan",
     "ShardTypeError",
     "Sharded",
@@ -54,6 +56,7 @@ __all__ = [
     "load_checkpoint",
     "load_safetensors",
     "local_tensors",
+    "optim",
     "parallelize",
     "plan",
     "ppermute",

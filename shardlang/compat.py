@@ -26,6 +26,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard
+from torch.optim import _muon
 from torch.utils import _pytree
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -149,6 +150,20 @@ def allow_foreach(kind: Any) -> None:
 
     of_optimizers.append(kind)
     of_clipping.append(kind)
+
+
+# Muon
+
+newton_schulz = _muon._zeropower_via_newtonschulz
+"""Takes a matrix, which it may overwrite, and Muon's `ns_coefficients`, `ns_steps` and `eps`."""
+muon_lr = _muon._adjust_lr
+
+
+def muon_operands(optimizer: torch.optim.Muon, group: dict[str, Any]) -> Iterator[tuple[Any, Any, Any]]:
+    """Each parameter of a group that has a gradient, with that and its momentum, which the first step makes."""
+    lists: tuple[Any, Any, Any] = [], [], []
+    optimizer._init_group(group, *lists)
+    return zip(*lists)
 
 
 # What a module keeps in its `__dict__`

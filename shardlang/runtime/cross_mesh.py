@@ -44,7 +44,7 @@ def _overlap(have: Ranges, want: Ranges) -> tuple[Ranges, Ranges]:
     return there, here
 
 
-class _Part:
+class Selection:
     """Some ranges of each dimension of a local tensor."""
 
     def __init__(self, ranges: Sequence[Ranges]) -> None:
@@ -83,10 +83,10 @@ class _Route:
             return [held_ranges(n, splits, layout.mesh.coords(rank)) for n, splits in zip(shape, layout.splits)]
 
         @functools.cache
-        def common(sender: int, receiver: int) -> tuple[_Part, _Part]:
+        def common(sender: int, receiver: int) -> tuple[Selection, Selection]:
             have, want = held(source.layout, sender), held(target.layout, in_target[processes[receiver]])
             pairs = list(map(_overlap, have, want))
-            return _Part([pair[0] for pair in pairs]), _Part([pair[1] for pair in pairs])
+            return Selection([pair[0] for pair in pairs]), Selection([pair[1] for pair in pairs])
 
         self.common = common
         self.peers = [[grid.rank(m) for m in grid.members(coords, self.axes)] for coords in source.backend.coords]

@@ -1,27 +1,26 @@
-"""The pass that casts a tensor to a narrower dtype before its all-gather, so that fewer bytes are sent."""
+"""The pass that sends a tensor, and its gradient, in the narrower dtype in which the tensor is used."""
 
 from __future__ import annotations
 
 import attrs
 import torch
 
-from shardlang.graph.flow import readers
+from shardlang.graph.flow import ragged_axes, readers
 from shardlang.graph.nodes import Graph, Node, Op, Ref, Reshard, Value
 from shardlang.planning.alias_analysis import CASTS, aten
+from shardlang.planning.weights import reduces_gradient
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
 _REARRANGEMENTS = (aten.t, aten.numpy_T, aten.mT, aten.transpose, aten.permute, aten.reshape)
 
 
 def cast_before_gathers(graph: Graph) -> Graph:
-    """All-gathers in a lower precision if every reader casts the result to it.
-
-    Gradients are still summed in the original precision.
-    """
+    """Runs an all-gather or an all-to-all in a lower precision if every reader casts the result to it."""
+    graph = _narrow_gradients(graph)
     read_by, outputs = readers(graph.nodes), set(graph.outputs)
     replaced: dict[Node, list[Node]] = {}
     for gather in graph.nodes:
-        if not isinstance(gather, Reshard) or gather.transfer.action != "all_gather":
+        if not isinstance(gather, Reshard) or gather.transfer.action not in ("all_gather", "all_to_all"):
             continue
         chain: list[Node] = [gather]
         while len(casts := read_by[chain[-1].outputs[0]]) == 1 and _rearranges(casts[0]):
@@ -30,7 +29,8 @@ def cast_before_gathers(graph: Graph) -> Graph:
         if len(dtypes) != 1 or not (dtype := dtypes.pop()):
             continue
         reason = gather.reason.replace(": <", f" as {str(dtype).removeprefix('torch.')}: <", 1)
-        if len(casts) > 1 or any(node.region != gather.region for node in (*chain, *casts)):
+        apart = any(node.region != gather.region for node in (*chain, *casts))
+        if apart or len(casts) > 1 or isinstance(casts[0], Reshard):
             transfer = attrs.evolve(gather.transfer, rounded=dtype)
             replaced[gather] = [attrs.evolve(gather, transfer=transfer, reason=reason)]
             continue
@@ -42,6 +42,24 @@ def cast_before_gathers(graph: Graph) -> Graph:
     return attrs.evolve(graph, nodes=tuple(new for node in graph.nodes for new in replaced.get(node, [node])))
 
 
+def _narrow_gradients(graph: Graph) -> Graph:
+    """Sums a gradient in the lower precision in which its terms were computed, unless an option names another."""
+    read_by, outputs, ragged = readers(graph.nodes), set(graph.outputs), ragged_axes(graph)
+
+    def narrowed(node: Node) -> Node:
+        if not (isinstance(node, Reshard) and reduces_gradient(node)) or node.transfer.reduce_dtype:
+            return node
+        # Another rank, with a ragged piece, may read the value in another dtype.
+        if not node.transfer.communicates and ragged.intersection(node.transfer.group):
+            return node
+        dtypes = _precisions_read(node.outputs[0], read_by, outputs)
+        if len(dtypes) != 1 or not (dtype := dtypes.pop()):
+            return node
+        return attrs.evolve(node, transfer=attrs.evolve(node.transfer, reduce_dtype=dtype))
+
+    return attrs.evolve(graph, nodes=tuple(map(narrowed, graph.nodes)))
+
+
 def _precisions_read(value: Value, read_by: dict[Value, list[Node]], outputs: set[Value]) -> set[torch.dtype | None]:
     """The narrower dtypes to which the readers of `value` cast it, with None if any reader needs it uncast.
 
@@ -51,16 +69,23 @@ def _precisions_read(value: Value, read_by: dict[Value, list[Node]], outputs: se
     while todo and None not in found:
         value = todo.pop()
         found.update([None] * (value in outputs))
-        found.update(_narrows_to(node, value) for node in read_by[value] if not _rearranges(node))
-        todo += [node.outputs[0] for node in read_by[value] if _rearranges(node)]
+        found.update(narrows_to(node, value) for node in read_by[value] if not _moves(node))
+        todo += [node.outputs[0] for node in read_by[value] if _moves(node)]
     return found
+
+
+def _moves(node: Node) -> bool:
+    """Whether the node only rearranges elements or hands them to other ranks, so that a cast could come first."""
+    if isinstance(node, Reshard):
+        return node.transfer.action in ("none", "slice", "all_gather", "all_to_all")
+    return _rearranges(node)
 
 
 def _rearranges(node: Node) -> bool:
     return isinstance(node, Op) and getattr(node.target, "overloadpacket", None) in _REARRANGEMENTS
 
 
-def _narrows_to(node: Node, value: Value) -> torch.dtype | None:
+def narrows_to(node: Node, value: Value) -> torch.dtype | None:
     """The result's dtype if the node only casts `value` to a narrower one, and otherwise None."""
     if not (isinstance(node, Op) and node.target in CASTS and node.inputs == (value,) and node.args[0] == Ref(0)):
         return None

@@ -112,7 +112,7 @@ def test_under_autocast_a_weight_is_gathered_and_gathered_again_as_bfloat16(prod
     layer(*whole).sum().backward()
     torch.testing.assert_close([arg.grad.full() for arg in args], [leaf.grad for leaf in whole])
     sent = [(c.kind, c.bytes) for c in fn.plan(*args).collectives]
-    assert sent == [("all_gather", 12), ("all_gather", 12), ("reduce_scatter", 24)]
+    assert sent == [("all_gather", 12), ("all_gather", 12), ("reduce_scatter", 12)]
 
 
 def test_a_gather_that_is_also_read_as_it_is_keeps_its_precision():

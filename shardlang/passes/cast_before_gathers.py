@@ -1,22 +1,25 @@
-"""The pass that sends a tensor, and its gradient, in the narrower dtype in which the tensor is used."""
+"""The pass that casts a tensor to a narrower dtype before its all-gather, so that fewer bytes are sent."""
 
 from __future__ import annotations
+
+from collections.abc import Iterator
 
 import attrs
 import torch
 
-from shardlang.graph.flow import ragged_axes, readers
+from shardlang.graph.flow import readers
 from shardlang.graph.nodes import Graph, Node, Op, Ref, Reshard, Value
 from shardlang.planning.alias_analysis import CASTS, aten
-from shardlang.planning.weights import reduces_gradient
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
 _REARRANGEMENTS = (aten.t, aten.numpy_T, aten.mT, aten.transpose, aten.permute, aten.reshape)
 
 
 def cast_before_gathers(graph: Graph) -> Graph:
-    """Runs an all-gather or an all-to-all in a lower precision if every reader casts the result to it."""
-    graph = _narrow_gradients(graph)
+    """Runs an all-gather or an all-to-all in a lower precision if every reader casts the result to it.
+
+    The dtype in which gradients are summed does not change.
+    """
     read_by, outputs = readers(graph.nodes), set(graph.outputs)
     replaced: dict[Node, list[Node]] = {}
     for gather in graph.nodes:
@@ -25,7 +28,7 @@ def cast_before_gathers(graph: Graph) -> Graph:
         chain: list[Node] = [gather]
         while len(casts := read_by[chain[-1].outputs[0]]) == 1 and _rearranges(casts[0]):
             chain += casts
-        dtypes = _precisions_read(gather.outputs[0], read_by, outputs)
+        dtypes = {node and narrows_to(node, x) for node, x in final_readers(gather.outputs[0], read_by, outputs)}
         if len(dtypes) != 1 or not (dtype := dtypes.pop()):
             continue
         reason = gather.reason.replace(": <", f" as {str(dtype).removeprefix('torch.')}: <", 1)
@@ -42,36 +45,19 @@ def cast_before_gathers(graph: Graph) -> Graph:
     return attrs.evolve(graph, nodes=tuple(new for node in graph.nodes for new in replaced.get(node, [node])))
 
 
-def _narrow_gradients(graph: Graph) -> Graph:
-    """Sums a gradient in the lower precision in which its terms were computed, unless an option names another."""
-    read_by, outputs, ragged = readers(graph.nodes), set(graph.outputs), ragged_axes(graph)
-
-    def narrowed(node: Node) -> Node:
-        if not (isinstance(node, Reshard) and reduces_gradient(node)) or node.transfer.reduce_dtype:
-            return node
-        # Another rank, with a ragged piece, may read the value in another dtype.
-        if not node.transfer.communicates and ragged.intersection(node.transfer.group):
-            return node
-        dtypes = _precisions_read(node.outputs[0], read_by, outputs)
-        if len(dtypes) != 1 or not (dtype := dtypes.pop()):
-            return node
-        return attrs.evolve(node, transfer=attrs.evolve(node.transfer, reduce_dtype=dtype))
-
-    return attrs.evolve(graph, nodes=tuple(map(narrowed, graph.nodes)))
-
-
-def _precisions_read(value: Value, read_by: dict[Value, list[Node]], outputs: set[Value]) -> set[torch.dtype | None]:
-    """The narrower dtypes to which the readers of `value` cast it, with None if any reader needs it uncast.
+def final_readers(
+    value: Value, read_by: dict[Value, list[Node]], outputs: set[Value]
+) -> Iterator[tuple[Node | None, Value]]:
+    """Each node that computes with `value`, wherever that has been moved, and what it reads. None is the caller.
 
     The number of readers must not matter: ranks with ragged pieces may read a weight different numbers of times.
     """
-    found, todo = set[torch.dtype | None](), [value]
-    while todo and None not in found:
+    todo = [value]
+    while todo:
         value = todo.pop()
-        found.update([None] * (value in outputs))
-        found.update(narrows_to(node, value) for node in read_by[value] if not _moves(node))
+        yield from [(None, value)] * (value in outputs)
+        yield from ((node, value) for node in read_by[value] if not _moves(node))
         todo += [node.outputs[0] for node in read_by[value] if _moves(node)]
-    return found
 
 
 def _moves(node: Node) -> bool:

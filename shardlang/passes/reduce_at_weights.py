@@ -40,10 +40,10 @@ def reduce_at_weights(graph: Graph, derived: Collection[Value]) -> Graph:
     models: dict[Value, Reshard] = {}
     for values, nodes, exits in _families(graph, derived):
         casts = {axis: node for node in reversed(nodes) for axis in _axes_cast(node)}
-        # Ranks with ragged pieces must keep the same buckets, whichever casts each of them has.
-        gathers = [node.transfer for node in nodes if isinstance(node, Reshard) and node.transfer.communicates]
-        if any(ragged.intersection(transfer.group) for transfer in gathers):
-            continue
+        for node in nodes:
+            # Ranks with ragged pieces may differ in what reads an `R` value, so such a cast has to stay.
+            if node.inputs and ragged.intersection(node.inputs[0].layout.axes("R")):
+                casts = {axis: cast for axis, cast in casts.items() if axis not in _axes_cast(node)}
         weights = values.difference(value for node in nodes for value in node.outputs)
         axes = [axis for axis in graph.mesh.axes if axis in casts and _can_move(axis, weights, values, nodes, exits)]
         if any(set(axes).intersection(_axes_cast(node)) and node.inputs[0] not in weights for node in nodes):
@@ -136,5 +136,7 @@ def _cast_like(model: Reshard, weight: Value, result: Value, axes: tuple[str, ..
     transfer = attrs.evolve(
         model.transfer, axes=axes, source=source, target=target, shape=weight.shape, dtype=weight.dtype
     )
+    if weight.dtype != model.transfer.dtype:
+        transfer = attrs.evolve(transfer, reduce_dtype=model.transfer.dual.wire_dtype)
     reason = f"{model.reason.partition(': <')[0]}: {source.type_on(axes)} to {target.type_on(axes)}"
     return attrs.evolve(model, inputs=(weight,), outputs=(result,), region=0, transfer=transfer, reason=reason)

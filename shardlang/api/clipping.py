@@ -18,6 +18,7 @@ from shardlang.errors import public, refuse
 from shardlang.language.chunks import Split
 from shardlang.language.layout import Layout
 from shardlang.runtime.mesh import Mesh
+from shardlang.runtime.pending_gradients import reduce_pending
 from shardlang.runtime.sharded import Sharded
 from shardlang.runtime.spec import Spec
 
@@ -27,12 +28,14 @@ from shardlang.runtime.spec import Spec
 def clip_grad_norm_(tree: Any, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
     """Scales the gradients in a pytree or module to a norm of at most `max_norm`, and returns the norm before.
 
-    Each element counts once, whatever the types. Every rank must call it: it makes one all-gather of a scalar.
+    Each element counts once, whatever the types. Every rank must call it: it makes one all-gather of a scalar,
+    after it has summed any gradients that `no_sync` has left pending.
     """
     norm_type = float(norm_type)
     if not norm_type > 0:
         raise refuse(f"norm_type must be positive, but is {norm_type}.")
     leaves = parameters_in(tree, "clip_grad_norm_")
+    reduce_pending(x for x in leaves if isinstance(x, Sharded))
     plain = [t.grad for t in leaves if not isinstance(t, Sharded | DTensor)]
     spread = [_gradient(x) for x in leaves if isinstance(x, Sharded) or (isinstance(x, DTensor) and x.grad is not None)]
     norms = [_norm(plain, norm_type)]

@@ -167,6 +167,11 @@ def _choice(option: str, value: str, *choices: str) -> str:
     return value.strip().lower()
 
 
+def check_dtype(option: str, dtype: Any) -> None:
+    if dtype is not None and dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
+        raise refuse(f"{option} must be a floating-point dtype such as torch.float32, but is {dtype!r}.")
+
+
 @overload
 def shard_fn(function: Callable[..., Any], /, **options: Any) -> ShardFn: ...
 @overload
@@ -179,6 +184,7 @@ def shard_fn(  # type: ignore[misc]
     out_types: Any = None,
     collectives: str = "insert",
     reduce_dtype: torch.dtype | None = None,
+    grad_reduce_dtype: torch.dtype | None = None,
     rng: str = "local",
     **tuning: Any,
 ) -> Any:
@@ -189,17 +195,22 @@ def shard_fn(  # type: ignore[misc]
         out_types: A pytree prefix of types for the result, in place of the annotation.
         collectives: "insert", or "explicit" to refuse any collective that the function did not ask for.
         reduce_dtype: The dtype in which sums of floats across ranks are taken.
+        grad_reduce_dtype: The dtype in which the gradients of weights are summed across ranks, in its place.
         rng: "local", where each shard draws its own numbers, or "whole" for those that one device would draw.
         **tuning: `compile`, `bucket_mb`, `overlap`, `overlap_chunks`, `regather_weights` and `regather_activations`,
             which change how the function runs and never what it computes.
     """
     if unknown := tuning.keys() - attrs.fields_dict(Tuning).keys():
-        known = ["in_types", "out_types", "collectives", "reduce_dtype", "rng", *attrs.fields_dict(Tuning)]
+        if only := unknown & {"param_dtype", "remat"}:
+            advice = "In a function, cast with .to(dtype), and recompute with torch.utils.checkpoint."
+            raise refuse(f"{min(only)} is an option of sl.parallelize only.", advice)
+        known = ["in_types", "out_types", "collectives", "reduce_dtype", "grad_reduce_dtype", "rng"]
+        known += attrs.fields_dict(Tuning)
         raise refuse(f"shard_fn has no option {min(unknown)!r}.", f"Its options are {', '.join(known)}.")
-    if reduce_dtype is not None and reduce_dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
-        raise refuse(f"reduce_dtype must be a floating-point dtype such as torch.float32, but is {reduce_dtype!r}.")
+    check_dtype("reduce_dtype", reduce_dtype)
+    check_dtype("grad_reduce_dtype", grad_reduce_dtype)
     explicit = _choice("collectives", collectives, "insert", "explicit") == "explicit"
-    options = Options(explicit, reduce_dtype, _choice("rng", rng, "local", "whole") == "whole")
+    options = Options(explicit, reduce_dtype, _choice("rng", rng, "local", "whole") == "whole", grad_reduce_dtype)
     scope: Mapping[str, Any] = dict(sys._getframe(1).f_locals)
 
     def decorate(function: Callable[..., Any]) -> ShardFn:

@@ -19,10 +19,12 @@ from shardlang.cache.input_labels import input_labels
 from shardlang.cache.keys import leaf_key, leaf_keys
 from shardlang.cache.snapshot import Snapshot
 from shardlang.cache.trace_call import RankTrace, Slot, name_arguments, trace_rank
+from shardlang.cache.unsynced import Unsynced, leaves_among, unsynced
 from shardlang.dtensor.importing import imported
 from shardlang.errors import Source, refuse
 from shardlang.graph.flow import draws
 from shardlang.runtime.mesh import Mesh
+from shardlang.runtime.pending_gradients import may_be_pending, open_blocks, reducers, sink_of
 from shardlang.runtime.program import Program
 from shardlang.runtime.sharded import Sharded, wrap
 from shardlang.runtime.spec import Spec
@@ -97,6 +99,9 @@ class CacheEntry:
         picks = [[*range(len(arguments)), *(places[id(t)] for t in traced.closed_over)] for traced in self.traces]
         self._picks = None if all(own == list(range(len(arguments) + len(places))) for own in picks) else picks
         """Which of the arguments and closed-over tensors each rank takes, unless each takes them all in order."""
+        self._places = picks
+        self._unsynced: dict[tuple[int, ...], Unsynced | None] = {}
+        self._unsynced_programs: dict[Unsynced, Program] = {}
         self.guards = snapshot.guards(self.closed_over) if snapshot else None
         self.unguarded = snapshot.unguarded() if snapshot else []
         self._advanced = snapshot.advanced() if snapshot else []
@@ -141,6 +146,24 @@ class CacheEntry:
         labels = input_labels(self._body.function, self.name, self.paths, self.traces)
         return Program(self.backend, [traced.graph for traced in self.traces], self.name, labels, self._body.builtin)
 
+    def unsynced(self, tensors: Sequence[Any]) -> Unsynced | None:
+        """The form of this call that leaves its weights' gradients pending, if it has any weights."""
+        # A checkpoint around the call needs the same saved tensors when it runs again, perhaps outside `no_sync`.
+        if not torch.is_grad_enabled() or (self._body.tuning.compile and compat.saved_tensors_are_hooked()):
+            return None
+        if (leaves := leaves_among([*tensors, *self.closed_over])) not in self._unsynced:
+            self._unsynced[leaves] = unsynced(self.backend, self.traces, self._places, leaves) if leaves else None
+        return self._unsynced[leaves]
+
+    def _with_sinks(self, form: Unsynced, tensors: Sequence[Any], inputs: Sequence[Any]) -> tuple[Program, list[Any]]:
+        if form not in self._unsynced_programs:
+            labels = input_labels(self._body.function, self.name, self.paths, self.traces)
+            labels = [*labels, *(f"gradient sink {index}" for index in range(len(form.routes)))]
+            self._unsynced_programs[form] = Program(self.backend, form.graphs, self.name, labels, self._body.builtin)
+        tensors = [*tensors, *self.closed_over]
+        sinks = zip(*[sink_of(tensors[place], route) for place, route in form.routes])
+        return self._unsynced_programs[form], [[*own, *more] for own, more in zip(inputs, sinks)]
+
     def stale(self, tensors: Sequence[Any]) -> str | None:
         """The name of something that the trace read and that has changed since."""
         if self._repeats is not None and _repeats(tensors) != self._repeats:
@@ -173,7 +196,11 @@ class CacheEntry:
         inputs: Sequence[Any] = [*zip(*columns)] or [()] * len(self.traces)
         if self._picks:
             inputs = [[own[place] for place in picks] for own, picks in zip(inputs, self._picks)]
-        outputs = self.program.run(inputs, mesh.random, mesh.check_ranks is None or mesh.checks)
+        if (open_blocks or reducers) and may_be_pending(self.backend) and (form := self.unsynced(tensors)):
+            program, inputs = self._with_sinks(form, tensors, inputs)
+        else:
+            program = self.program
+        outputs = program.run(inputs, mesh.random, mesh.check_ranks is None or mesh.checks)
         for spec, plain, shards in zip(self.specs, self._plain, zip(*outputs)):
             values.append(self.backend.fan_in(shards) if plain else wrap(mesh, spec, shards))
         if self.written:

@@ -19,7 +19,10 @@ from shardlang.graph.per_rank import Extent
 from shardlang.language.layout import Layout, Shape
 from shardlang.language.types import Type
 from shardlang.passes.eliminate_dead_code import eliminate_dead_code
+from shardlang.passes.free_gathered import free_gathered
+from shardlang.passes.merge_autocasts import merge_autocasts
 from shardlang.passes.pipeline import optimise
+from shardlang.passes.reduce_at_weights import set_gradient_dtypes
 from shardlang.planning.explicit import check_explicit
 from shardlang.runtime.mesh import Mesh
 from shardlang.runtime.sharded import Sharded
@@ -157,6 +160,8 @@ def trace_rank(
         outputs += [_as_stored(trace, buffer, tracer) for buffer, tracer in written]
     graph = eliminate_dead_code(attrs.evolve(trace.graph(outputs), tuning=body.tuning))
     check_explicit(graph, name)
+    graph = merge_autocasts(set_gradient_dtypes(graph, len(arguments), trace.gradient_dtypes), trace.under_autocast)
+    graph = free_gathered(graph, len(arguments))
     paths = [argument.path for argument in arguments]
     graph = attrs.evolve(graph, weight_groups=weight_groups(graph, paths, trace.weight_groups))
     graph = _without_call_site(graph, body.signature.source)

@@ -27,15 +27,17 @@ from shardlang.communication.bucket_buffer import BucketBuffer
 from shardlang.communication.local_transfer import LocalTransfer
 from shardlang.communication.regather import RELEASES, Tape
 from shardlang.communication.remat import Checkpoint
+from shardlang.communication.selective import keeping
 from shardlang.graph.flow import gradient_sources
 from shardlang.graph.linears import DeferredLinear, WeightGradient
 from shardlang.graph.nodes import Finish, Graph, Node, Op, Ref, Regather, Release, Reshard, ReshardGroup, Start, Value
 from shardlang.graph.per_rank import PerRank
-from shardlang.graph.regions import Entry, Region, with_regions
+from shardlang.graph.regions import Entry, Region, is_kept, with_regions
 from shardlang.language.mesh_shape import Coords
 from shardlang.planning.alias_analysis import is_opaque
 from shardlang.planning.ordering import relabels
 from shardlang.planning.schedule import Scheduled, starts_regathers
+from shardlang.planning.selective import needed_again
 
 if TYPE_CHECKING:
     from shardlang.codegen.opaque_calls import OpaqueCalls
@@ -52,8 +54,8 @@ class Code:
     entry: str
     names: Mapping[str, Any]
     """The global variables of the source."""
-    regions: Mapping[str, tuple[str, tuple[bool, ...]]]
-    """Maps each checkpoint's name to the name of its function, and to which of its outputs have a gradient."""
+    regions: Mapping[str, tuple[str, tuple[bool, ...], bool]]
+    """By name, each checkpoint's function, which of its outputs have a gradient, and whether it is selective."""
     opaque: Mapping[str, Callable[[Any], Any]]
     """Maps each function that `torch.compile` must not trace to a wrapper that hides it from the compiler."""
     hoisted: tuple[str, ...]
@@ -75,7 +77,7 @@ class Code:
         if traced is not None:
             scope, real = self._executed(traced), scope
             scope |= {name: hide(real[name]) for name, hide in self.opaque.items()}
-        scope |= {name: Checkpoint(backend, scope[region], flags) for name, (region, flags) in self.regions.items()}
+        scope |= {name: Checkpoint(backend, scope[region], *rest) for name, (region, *rest) in self.regions.items()}
         return scope[self.entry]
 
     def _executed(self, constants: Mapping[str, torch.Tensor]) -> dict[str, Any]:
@@ -132,7 +134,10 @@ class _Writer:
         self.bucket = functools.cache(lambda transfers, spare: BucketBuffer(transfers, coords, spare))
         self.constants: dict[str, Any] = {}
         self.functions: list[str] = []
-        self.regions: dict[str, tuple[str, tuple[bool, ...]]] = {}
+        self.regions: dict[str, tuple[str, tuple[bool, ...], bool]] = {}
+        self.needed: set[Value] | None = None
+        """Within a selective checkpoint, the values that its recomputation reads."""
+        self.slots = 0
         self.opaque_calls: OpaqueCalls | None = None
         self.opaque: dict[str, Callable[[Any], Any]] = {}
         self.names: dict[Value, str] = {}
@@ -146,7 +151,7 @@ class _Writer:
         if (
             keyword.iskeyword(hint)
             or not re.fullmatch(r"[a-zA-Z]\w*", hint)
-            or re.fullmatch(r"v\d*|rng|tape|constants|.*_\d+", hint)
+            or re.fullmatch(r"v\d*|rng|tape|kept|constants|.*_\d+", hint)
         ):
             hint = f"fn_{hint}_"
         self.counts[hint] = self.counts.get(hint, 0) + 1
@@ -184,7 +189,8 @@ class _Writer:
         first: Sequence[str] = (),
     ) -> str:
         name = self.fresh(name)
-        lines = [f"def {name}({', '.join(['rng', *self.bind(inputs)])}):"]
+        parameters = ["rng", *["kept"] * (self.needed is not None), *self.bind(inputs)]
+        lines = [f"def {name}({', '.join(parameters)}):"]
         # A rank's code is a generator even if it has nothing to yield.
         lines += ["    yield from ()"] * self.backend.lock_step
         lines += [f"    {line}" for line in first]
@@ -233,7 +239,9 @@ class _Writer:
         assert isinstance(entry, Op)
         user_defined = is_opaque(entry) and not isinstance(entry.target, compat.OpOverload)
         hidden = entry.random or user_defined or getattr(entry.target, "runs_eagerly", False)
-        return self.opaque_op(entry, self.opaque_calls) if self.opaque_calls and hidden else self.op(entry)
+        if self.opaque_calls and hidden:
+            return self.opaque_op(entry, self.opaque_calls)
+        return self.kept_op(entry) if self.needed is not None and is_kept(entry) else self.op(entry)
 
     def call(self, step: str, arguments: str) -> str:
         return f"yield {step}, {arguments}" if self.backend.lock_step else f"{step}({arguments})"
@@ -252,10 +260,12 @@ class _Writer:
         self.names = {value: f"v{index}" for index, value in enumerate(region.inputs)}
         own = _tuple(self.bind(region.inputs))
         first = [f"{own} = {self.held('fresh', self.opaque_calls.fresh)}({own})"] if self.opaque_calls else []
+        selective = any(map(is_kept, region.nodes))
+        self.needed = needed_again(region) if selective else None
         function = self.function("region", region.inputs, region.nodes, region.outputs, first=first)
-        self.names = outer
+        self.names, self.needed = outer, None
         constant = self.fresh("checkpoint")
-        self.regions[constant] = (function, tuple(value.requires_grad for value in region.outputs))
+        self.regions[constant] = (function, tuple(value.requires_grad for value in region.outputs), selective)
         return f"{_tuple(self.bind(region.outputs))} = {self.call(constant, '(' + _tuple(['rng', *arguments]) + ')')}"
 
     def step(self, node: Reshard | ReshardGroup) -> str:
@@ -274,6 +284,8 @@ class _Writer:
             hint = f"{function.__name__}_{hint}"
         if isinstance(node, Release):
             function, hint = RELEASES[node.once], "release"
+        if self.needed is not None and is_kept(node) and not isinstance(node, Finish):
+            function, arguments = keeping(function), f"{self.slot([p.outputs[0] for p in node.parts])}, {arguments}"
 
         def bucket(call: Scheduled, spare: bool) -> BucketBuffer:
             shared = self.bucket(tuple(call.transfers), spare)
@@ -291,16 +303,31 @@ class _Writer:
     def hidden(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return self.opaque_calls.step(function) if self.opaque_calls else function
 
-    def opaque_op(self, node: Op, opaque_calls: OpaqueCalls) -> str:
-        name, inputs = self.fresh(f"opaque_{node.name}"), list(dict.fromkeys(node.inputs))
+    def slot(self, results: Sequence[Value]) -> str:
+        """The place where a selective checkpoint keeps a node's results."""
+        self.slots += 1
+        return f"kept.slot({self.slots}, {', '.join(str(value in (self.needed or ())) for value in results)})"
+
+    def kept_op(self, node: Op) -> str:
+        name, arguments = self.op_function(node, "kept")
+        flags = tuple(value.requires_grad for value in dict.fromkeys(node.inputs))
+        return f"{_tuple(self.bind(node.outputs))} = {self.slot(node.outputs)}.op({name}, {flags}, {arguments})"
+
+    def op_function(self, node: Op, prefix: str) -> tuple[str, str]:
+        """Writes a function that runs one op. Returns its name, and the arguments of a call."""
+        name, inputs = self.fresh(f"{prefix}_{node.name}"), list(dict.fromkeys(node.inputs))
         arguments = self.connected(inputs, [node.inputs[index] for own in node.reaches for index in own])
         outer, self.names = self.names, {value: f"v{index}" for index, value in enumerate(inputs)}
         header = f"def {name}({', '.join(['rng', *self.bind(inputs)])}):"
         self.functions.append(f"{header}\n    {self.op(node)}\n    return ({_tuple(self.bind(node.outputs))})\n")
         self.names = outer
+        return name, ", ".join(["rng", *arguments])
+
+    def opaque_op(self, node: Op, opaque_calls: OpaqueCalls) -> str:
+        name, arguments = self.op_function(node, "opaque")
         forms = [(v.layout.local_shape(v.shape, self.coords), v.dtype, v.device) for v in node.outputs]
         self.opaque[name] = lambda function: opaque_calls.op(function, forms, [v.requires_grad for v in node.outputs])
-        return f"{_tuple(self.bind(node.outputs))} = {name}({', '.join(['rng', *arguments])})"
+        return f"{_tuple(self.bind(node.outputs))} = {name}({arguments})"
 
     def op(self, node: Op) -> str:
         inputs, outputs = self.bind(node.inputs), self.bind(node.outputs)

@@ -16,6 +16,7 @@ import torch
 from shardlang import compat
 from shardlang.communication.backend import Backend
 from shardlang.communication.local_transfer import check_first_order
+from shardlang.communication.selective import Kept
 
 
 @attrs.frozen(eq=False)
@@ -26,6 +27,8 @@ class Checkpoint:
     function: Callable[..., Any]
     differentiable: tuple[bool, ...]
     """For each output."""
+    selective: bool = False
+    """Whether the function is also given a `Kept`, in front of its tensors."""
 
     def callees(self) -> list[Any]:
         """What its generated code refers to, its steps among them."""
@@ -42,39 +45,52 @@ def _regroup(flat: Sequence[Any], counts: Sequence[int]) -> list[Sequence[Any]]:
 def recomputed(together: Callable[..., Any], regions: Sequence[Checkpoint], given: Sequence[Any]) -> list[Any]:
     """The outputs of some local ranks' regions. `together` is `Backend.run` for those ranks."""
     streams, counts = given[0][0], [len(args) - 1 for args in given]
+    kept = [[Kept()] if region.selective else [] for region in regions]
 
     def run(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        inputs = [(streams, *args) for args in _regroup(tensors, counts)]
+        inputs = [(streams, *own, *args) for own, args in zip(kept, _regroup(tensors, counts))]
         return [out for outputs in together([region.function for region in regions], inputs) for out in outputs]
 
     flags = [flag for region in regions for flag in region.differentiable]
-    outputs = _Recompute.apply(run, flags, *(tensor for args in given for tensor in args[1:]))
+    outputs = _Recompute.apply(
+        run, flags, list(itertools.chain(*kept)), *(tensor for args in given for tensor in args[1:])
+    )
     return _regroup(outputs, [len(region.differentiable) for region in regions])
 
 
 class _Recompute(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, run: Any, differentiable: Sequence[bool], *tensors: torch.Tensor) -> Any:
+    def forward(
+        ctx: Any, run: Any, differentiable: Sequence[bool], kept: Sequence[Kept], *tensors: torch.Tensor
+    ) -> Any:
         ctx.run, ctx.leaves = run, [tensor.is_leaf for tensor in tensors]
-        ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
         # Two outputs may be one tensor at run time, and only one of them have a gradient.
         outputs = [out.detach() for out in run(tensors)]
+        ctx.kept, ctx.counts = kept, [len(tensors), *(len(own.tensors) for own in kept)]
+        ctx.save_for_backward(*tensors, *(tensor for own in kept for tensor in own.tensors))
+        for own in kept:
+            own.tensors, own.recomputing = (), True
         ctx.mark_non_differentiable(*(out for out, flag in zip(outputs, differentiable) if not flag))
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
         check_first_order()
-        tensors = [t.detach().requires_grad_(flag) for t, flag in zip(ctx.saved_tensors, ctx.needs_input_grad[2:])]
+        given, *results = _regroup(ctx.saved_tensors, ctx.counts)
+        tensors = [t.detach().requires_grad_(flag) for t, flag in zip(given, ctx.needs_input_grad[3:])]
+        for own, saved in zip(ctx.kept, results):
+            own.tensors = saved
         with torch.enable_grad(), compat.without_autocast():
             pairs = [(out, g) for out, g in zip(ctx.run(tensors), gradients) if g is not None and out.requires_grad]
+        for own in ctx.kept:
+            own.tensors = ()
         torch.autograd.backward([out for out, _ in pairs], [g for _, g in pairs])
         # Ops differ in whether they pass a None on, and ranks with empty shards run other ops.
         for tensor, leaf in zip(tensors, ctx.leaves):
             if tensor.requires_grad and tensor.grad is None and not leaf:
                 tensor.grad = torch.zeros_like(tensor)
-        return None, None, *(tensor.grad for tensor in tensors)
+        return None, None, None, *(tensor.grad for tensor in tensors)
 
 
 def anchored(outputs: Sequence[Sequence[torch.Tensor]]) -> list[Sequence[torch.Tensor]]:
@@ -83,7 +99,7 @@ def anchored(outputs: Sequence[Sequence[torch.Tensor]]) -> list[Sequence[torch.T
     Each saves one more tensor, the last in forward and the first that backward needs. So every rank starts to
     recompute at the same point, and none stops early before a collective.
     """
-    return [[_Anchor.apply(out) if out.requires_grad else out for out in rank] for rank in outputs]
+    return [[_Anchor.apply(out) if getattr(out, "requires_grad", False) else out for out in rank] for rank in outputs]
 
 
 class _Anchor(torch.autograd.Function):

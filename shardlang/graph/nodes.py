@@ -36,6 +36,8 @@ class Node:
     """The number of the activation checkpoint that contains the node, or 0. A checkpoint's nodes are contiguous."""
     rereads: bool = False
     """Whether its backward reads a gathered value that is freed after forward, and so must be gathered again."""
+    keep: bool = False
+    """Whether its selective checkpoint keeps its results from forward, and so does not run it again."""
 
 
 @attrs.frozen

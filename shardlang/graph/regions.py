@@ -7,12 +7,12 @@ from collections.abc import Iterable
 
 import attrs
 
-from shardlang.graph.nodes import Graph, Node, Value
+from shardlang.graph.nodes import Graph, Node, Reshard, ReshardGroup, Value
 
 
 @attrs.frozen(eq=False)
 class Region:
-    """The nodes of one activation checkpoint. They save nothing in forward, and run again in backward."""
+    """The nodes of one activation checkpoint. They run again in backward, except for those that `is_kept`."""
 
     inputs: tuple[Value, ...]
     nodes: tuple[Node, ...]
@@ -24,6 +24,13 @@ class Region:
 
 
 Entry = Node | Region
+
+
+def is_kept(node: Node) -> bool:
+    """Whether a node of a region runs only in forward. A reshard that sends nothing is cheaper to repeat."""
+    if isinstance(node, Reshard | ReshardGroup):
+        return node.parts[0].keep and node.parts[0].transfer.communicates
+    return node.keep
 
 
 def with_regions(graph: Graph) -> list[Node | Region]:

@@ -61,4 +61,5 @@ def _parallelize_like(module: nn.Module, model: nn.Module) -> None:
     part = next(filter(None, map(part_of, model.modules())))
     settings, alike = part.settings, type(module) is type(part.module)
     types, inputs = (settings.types, settings.inputs) if alike else (None, None)
-    parallelize(module, types, inputs, settings.fsdp, settings.mesh, **settings.options)
+    options = {name: value for name, value in settings.options.items() if alike or name != "remat"}
+    parallelize(module, types, inputs, settings.fsdp, settings.mesh, **options)

@@ -16,7 +16,9 @@ from shardlang import compat, trees
 from shardlang.api.local_tensors import replaced_name
 from shardlang.errors import Source, refuse
 from shardlang.language.types import Type
+from shardlang.modules.mixed_precision import Casts
 from shardlang.modules.patterns import Boundary
+from shardlang.modules.remat import checkpointed, checkpoints_hooked
 from shardlang.modules.retrace import Retrace
 from shardlang.modules.weights import named_tensors
 from shardlang.runtime.weight import Weight
@@ -34,15 +36,19 @@ _swapping = threading.RLock()
 class _Slots(dict[str, Any]):
     """A submodule's parameters or buffers. One is gathered when it is read, so no sooner than it is needed."""
 
-    def __init__(self, stored: Mapping[str, Any], read: Callable[[Any], Any]) -> None:
+    def __init__(self, stored: Mapping[str, Any], read: Callable[[Any], Any], cast: Callable[[Any], Any]) -> None:
         super().__init__(stored)
-        self._read = read
+        self._read, self._cast = read, cast
         self._handed_out: list[tuple[str, Any, Any]] = []
 
     def __getitem__(self, name: str) -> Any:
         stored = super().__getitem__(name)
         self._handed_out.append((name, used := self._read(stored), stored))
         return used
+
+    def items(self) -> Any:
+        # `parameters()` reads these. Models take their dtype from the first.
+        return [(name, self._cast(stored)) for name, stored in super().items()]
 
     def __setitem__(self, name: str, new: Any) -> None:
         # `functional_call` puts back what it read.
@@ -98,6 +104,9 @@ class Forward:
     module: nn.Module
     weights: Sequence[Weight]
     boundaries: Mapping[str, Boundary]
+    param_dtype: torch.dtype | None = None
+    remat: Mapping[nn.Module, Any] = attrs.field(factory=dict)
+    """The policy of each submodule that is checkpointed."""
 
     def run(self, trace: Trace, call: Callable[..., Any], args: Any, kwargs: Any, seen: dict[int, Any]) -> Any:
         """Runs `call`, which is the module or its `forward`.
@@ -105,7 +114,14 @@ class Forward:
         `seen` gains an entry for each tracer that stands for a weight: its `id`, and the tracer with that weight.
         """
         own, name = self.boundaries.get(""), type(self.module).__name__
-        with _swapping, self._weights_swapped(trace, seen), self._boundaries_hooked(trace), _conversions_caught(trace):
+        with (
+            _swapping,
+            self._weights_swapped(trace, seen),
+            self._boundaries_hooked(trace),
+            checkpoints_hooked(trace, self.remat),
+            checkpointed(trace, self.remat.get(self.module)),
+            _conversions_caught(trace),
+        ):
             if own is None or call is self.module:
                 return observed(call, *args, **kwargs)
             # `forward` by itself runs no hooks.
@@ -131,11 +147,17 @@ class Forward:
         by_tracer = {id(tracers[weight.names[0]]): weight for weight in self.weights}
         for weight in self.weights:
             tracers[weight.names[0]].memory.owner = "" if weight.is_buffer else f"the parameter {weight.names[0]}"
+        casts = Casts(trace, self.param_dtype)
+
+        def cast(x: Any) -> Any:
+            weight = by_tracer.get(id(x))
+            return casts(x) if weight and not weight.is_buffer else x
 
         def read(x: Any) -> Any:
             if weight := by_tracer.get(id(x)):
                 for wanted in weight.uses:
                     x = typed(trace, x, wanted, f"the weight {weight.names[0]}")
+                x = x if weight.is_buffer else casts(x)
                 seen[id(x)] = x, weight.value
             return x
 
@@ -144,7 +166,7 @@ class Forward:
             prefix = f"{path}." if path else ""
             for table in (compat.PARAMETERS, compat.BUFFERS):
                 own = vars(submodule)[table]
-                slots = _Slots({name: tracers.get(prefix + name) for name in own}, read)
+                slots = _Slots({name: tracers.get(prefix + name) for name in own}, read, cast)
                 swaps.append((vars(submodule), table, own, slots, prefix))
         try:
             for holder, table, _, slots, _ in swaps:
@@ -162,7 +184,7 @@ class Forward:
         assigned = [
             (prefix + name, _assignable(prefix + name, tracers.get(prefix + name), new))
             for _, _, _, slots, prefix in swaps
-            for name, new in slots.items()
+            for name, new in dict.items(slots)
             if new is not tracers.get(prefix + name)
         ]
         for name, new in assigned:

@@ -67,12 +67,20 @@ def called_by_a_library(finish: Callable[[Any], Any], inputs: Mapping[str, Type]
 class Part:
     """One submodule's share of a `parallelize`. It is stored as the method that `module(...)` runs."""
 
-    __slots__ = ("_calls", "_filled", "_forward", "boundary", "module", "path", "settings", "types")
+    __slots__ = ("_calls", "_filled", "_forward", "boundary", "module", "path", "remat", "settings", "types")
 
     def __init__(
-        self, module: nn.Module, settings: Settings, path: str, types: dict[str, Type], boundary: Boundary | None
+        self,
+        module: nn.Module,
+        settings: Settings,
+        path: str,
+        types: dict[str, Type],
+        boundary: Boundary | None,
+        remat: Any = None,
     ) -> None:
         self.module, self.settings, self.boundary = module, settings, boundary
+        self.remat = remat
+        """Its policy, if it is checkpointed."""
         self.path = path
         """Its name in the module that `parallelize` was given."""
         self.types = types
@@ -134,7 +142,7 @@ class Part:
         return result if _thread.finish is None or active.trace is not None else _thread.finish(result)
 
     def __getstate__(self) -> Any:
-        return self.module, self.settings, self.path, self.types, self.boundary
+        return self.module, self.settings, self.path, self.types, self.boundary, self.remat
 
     def __setstate__(self, state: Any) -> None:
         Part.__init__(self, *state)
@@ -159,7 +167,7 @@ def _blank_copy(make: Callable[..., nn.Module], arguments: Any) -> nn.Module:
         own["__reduce_ex__"] = types.MethodType(_reduce, copied)
         # In a deep copy the part is the copy's own already, or is still being made.
         if (part := part_of(copied)) and (original := getattr(part, "module", copied)) is not copied:
-            own[compat.CALL] = new = Part(copied, part.settings, part.path, part.types, part.boundary)
+            own[compat.CALL] = new = Part(copied, part.settings, part.path, part.types, part.boundary, part.remat)
             for name, method in list(own.items()):
                 if isinstance(method, types.MethodType) and method.__self__ is original:
                     own[name] = types.MethodType(method.__func__, copied)
@@ -273,5 +281,7 @@ def _describe(part: Part, settings: Settings) -> Forward:
             wanted = Type(e for e in splits_of(layout.type).entries if e[0].casefold() not in settings.fsdp)
         uses = () if first.is_buffer else uses_of(layout, wanted or Type(), settings.fsdp, settings.batch_axes)
         weights.append(Weight(names, value, uses, first.is_buffer, (), False))
-    parts = ((path, part_of(submodule)) for path, submodule in module.named_modules())
-    return Forward(module, weights, {path: each.boundary for path, each in parts if each and each.boundary})
+    parts = {path: each for path, submodule in module.named_modules() if (each := part_of(submodule))}
+    boundaries = {path: each.boundary for path, each in parts.items() if each.boundary}
+    remat = {each.module: each.remat for each in parts.values() if each.remat is not None}
+    return Forward(module, weights, boundaries, settings.param_dtype, remat)

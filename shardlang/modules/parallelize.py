@@ -18,6 +18,7 @@ from shardlang.modules.additions import watch_additions
 from shardlang.modules.buckets import BucketStorage, Member, buckets_of
 from shardlang.modules.parallel import ON_PARALLELIZE, Part, derived_types, part_of, recorded_type, settings_of
 from shardlang.modules.patterns import match_types
+from shardlang.modules.remat import match_remat
 from shardlang.modules.settings import Settings
 from shardlang.modules.weights import (
     Attribute,
@@ -59,7 +60,9 @@ def parallelize(
         fsdp: The axis or axes over which parameters are also stored split, to be gathered where they are used.
         mesh: Defaults to the mesh in force.
         pipeline: Must be None, since pipelines of modules are not supported yet.
-        options: Those of `shard_fn`, such as `reduce_dtype` and `rng`.
+        options: Those of `shard_fn`, such as `grad_reduce_dtype` and `rng`, and two more. `param_dtype` is the dtype in
+            which parameters are gathered and used. `remat` maps globs of submodule names to "full", "selective" or a
+            policy of `torch.utils.checkpoint`, and checkpoints each of those submodules.
     """
     if pipeline is not None:
         advice = "Leave pipeline= out, and split the layers' weights with types or fsdp."
@@ -70,6 +73,7 @@ def parallelize(
     # A submodule that was parallelised by itself keeps what this call leaves unsaid.
     inner = {} if part_of(module) else {sub: part for sub in module.modules() if (part := part_of(sub))}
     earlier = {a.name: wanted for a in attributes(module) if a.owner in inner and (wanted := recorded_type(a))}
+    remat = {sub: part.remat for sub, part in inner.items()} | match_remat(module, options.get("remat"))
     placed = derived_types(module, earlier | placed) | earlier | placed
     own_types: dict[nn.Module, dict[str, Type]] = {submodule: {} for submodule in module.modules()}
     members: list[Member] = []
@@ -99,7 +103,7 @@ def parallelize(
         boundary = by_submodule.get(submodule, inner[submodule].boundary if submodule in inner else None)
         if own_types[submodule] and not part_of(submodule):
             submodule.register_load_state_dict_pre_hook(_shard_before_assigning)
-        Part(submodule, settings, path, own_types[submodule], boundary).install()
+        Part(submodule, settings, path, own_types[submodule], boundary, remat.get(submodule)).install()
         for adapt in ON_PARALLELIZE:
             adapt(submodule)
     return module

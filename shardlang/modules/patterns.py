@@ -34,12 +34,7 @@ def match_types(
     if not isinstance(types, Mapping):
         advice = 'It reads like {"*.q_proj.weight": "<tp: S(0)>"}, and {} leaves every weight whole.'
         raise refuse(f"types must be a dict from patterns to types, but is a {type(types).__name__}.", advice)
-    # A container, such as a ModuleList, is never called.
-    submodules = [
-        n
-        for n, sub in module.named_modules(remove_duplicate=False)
-        if type(sub).forward is not nn.Module.forward or "forward" in vars(sub)
-    ]
+    submodules = called_submodules(module)
     placed: dict[str, Type] = {}
     boundaries: dict[str, Boundary] = {}
     for pattern, text in types.items():
@@ -49,11 +44,11 @@ def match_types(
         if len(sides) > 2:
             raise refuse(f"The type for {pattern!r} has more than one arrow.", 'It reads like "<tp: I> -> <tp: S(1)>".')
         names, others = (tensors, submodules) if len(sides) == 1 else (submodules, tensors)
-        found = _matching(pattern, names)
+        found = matching(pattern, names)
         if not found:
             kind = "parameter or buffer" if len(sides) == 1 else "submodule"
             advice = nearest_names(pattern.strip(), filter(None, names))
-            if _matching(pattern, others):
+            if matching(pattern, others):
                 advice += (
                     '\nIt matches a submodule, whose type has an arrow: "<in> -> <out>".'
                     if len(sides) == 1
@@ -63,21 +58,30 @@ def match_types(
         if len(sides) == 1:
             placed |= dict.fromkeys(found, Type.of(text))
         else:
-            boundaries |= dict.fromkeys(_outermost(found), Boundary(*(Type(side.strip()) for side in sides)))
+            boundaries |= dict.fromkeys(outermost(found), Boundary(*(Type(side.strip()) for side in sides)))
     return placed, boundaries
+
+
+def called_submodules(module: nn.Module) -> list[str]:
+    """The names of the submodules that have a `forward`, which a container such as a ModuleList has not."""
+    return [
+        name
+        for name, sub in module.named_modules(remove_duplicate=False)
+        if type(sub).forward is not nn.Module.forward or "forward" in vars(sub)
+    ]
 
 
 def type_for(name: str, types: Mapping[str, Any]) -> Type | None:
     """The type that the last matching pattern gives to one parameter or buffer. `match_types` has checked them."""
-    texts = [text for pattern, text in types.items() if _matching(pattern, [name])]
+    texts = [text for pattern, text in types.items() if matching(pattern, [name])]
     return next((Type.of(text) for text in reversed(texts) if not _ARROW.search(str(text))), None)
 
 
-def _matching(pattern: str, names: Collection[str]) -> list[str]:
+def matching(pattern: str, names: Collection[str]) -> list[str]:
     return [name for name in names if fnmatch.fnmatchcase(name, pattern.strip()) and (name or not pattern.strip())]
 
 
-def _outermost(paths: Collection[str]) -> list[str]:
+def outermost(paths: Collection[str]) -> list[str]:
     """Leaves out the submodules of others, so that "layers.*" means the layers and not all of their parts."""
     every = set(paths)
     return [path for path in paths if not any(path[:at] in every for at, c in enumerate(path) if c == ".")]

@@ -8,10 +8,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
+import torch
 from torch import nn
 
 from shardlang import trees
-from shardlang.api.shard_fn import shard_fn
+from shardlang.api.shard_fn import check_dtype, shard_fn
 from shardlang.api.values import outside_a_trace
 from shardlang.errors import refuse
 from shardlang.modules.patterns import match_inputs
@@ -29,7 +30,7 @@ class Settings:
     """A pytree prefix of `Type`s for each argument of `forward` that has any."""
     fsdp: tuple[str, ...]
     options: Mapping[str, Any]
-    """Those of `shard_fn`."""
+    """Those of `shard_fn`, and `param_dtype` and `remat`."""
 
     @staticmethod
     def of(caller: str, module: Any, types: Any, inputs: Any, fsdp: Any, mesh: Any, options: Any) -> Settings:
@@ -42,10 +43,20 @@ class Settings:
         if odd := {"in_types", "out_types"} & options.keys():
             raise refuse(f"sl.{caller} has no {min(odd)}.", 'Use inputs=, or {"": "<in> -> <out>"} in types.')
         # A bad option is refused before any weight has moved.
-        shard_fn(lambda: None, **options)
+        check_dtype("param_dtype", options.get("param_dtype"))
+        shard_fn(lambda: None, **(_for_function(options) if caller == "parallelize" else options))
         types = {} if types is None else dict(types) if isinstance(types, Mapping) else types
         typed = match_inputs(module, {} if inputs is None else inputs)
         return Settings(required_mesh(mesh), types, typed, _axes(fsdp), options)
+
+    @property
+    def function_options(self) -> dict[str, Any]:
+        """The options of the `shard_fn` that runs the module."""
+        return _for_function(self.options)
+
+    @property
+    def param_dtype(self) -> torch.dtype | None:
+        return self.options.get("param_dtype")
 
     @functools.cached_property
     def batch_axes(self) -> dict[str, str]:
@@ -66,6 +77,13 @@ class Settings:
 
     def __deepcopy__(self, memo: Any) -> Settings:
         return self
+
+
+def _for_function(options: Mapping[str, Any]) -> dict[str, Any]:
+    own = {name: value for name, value in options.items() if name not in ("param_dtype", "remat")}
+    if own.get("grad_reduce_dtype") is None and options.get("param_dtype") is not None:
+        own["grad_reduce_dtype"] = own.get("reduce_dtype") or options["param_dtype"]
+    return own
 
 
 def _axes(fsdp: str | Sequence[str] | None) -> tuple[str, ...]:

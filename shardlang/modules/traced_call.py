@@ -20,6 +20,7 @@ from shardlang.language.types import Type
 from shardlang.modules.buckets import grouped_weights
 from shardlang.modules.forward import Forward, typed
 from shardlang.modules.kept import KeptTensors, Snapshot
+from shardlang.modules.mixed_precision import Casts
 from shardlang.modules.objects import Objects, Packed, differs
 from shardlang.modules.patterns import positional_names
 from shardlang.modules.retrace import Retrace
@@ -159,6 +160,8 @@ def _as_shard_fn(traced: TracedCall, describe: Callable[[], Forward], forward: C
         if not traced.strict:
             others = settings.inputs.get("*")
             inputs = {n: _typed_where_it_fits(trace, x, settings.inputs.get(n, others), n) for n, x in inputs.items()}
+        if settings.param_dtype is not None:
+            inputs = trees.map_leaves(Casts(trace, settings.param_dtype), inputs)
         before, contents = objects.snapshot(), {name: list(trees.leaves(value)) for name, value in inputs.items()}
         args, kwargs = [inputs[n] for n in by_position], {n: inputs[n] for n in by_name}
         target = _only_tensor(inputs) if keep else None
@@ -185,7 +188,7 @@ def _as_shard_fn(traced: TracedCall, describe: Callable[[], Forward], forward: C
     run.__name__ = run.__qualname__ = type(traced.module).__name__
     code = getattr(inspect.unwrap(forward), "__code__", None)
     in_types = {"inputs": dict(settings.inputs) if traced.strict else {}}
-    body = shard_fn(run, in_types=in_types, **settings.options)._body
+    body = shard_fn(run, in_types=in_types, **settings.function_options)._body
     source = Source(code.co_filename, code.co_firstlineno) if code else body.signature.source
     signature = attrs.evolve(body.signature, source=source)
     return ShardFn(

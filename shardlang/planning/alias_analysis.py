@@ -54,7 +54,7 @@ def is_opaque(op: Op) -> bool:
         return op.target.namespace != "aten"
     if isinstance(op.target, types.FunctionType):
         module = op.target.__module__
-        return not module.startswith(("shardlang.rules", "shardlang.graph.row_chunks")) or module.endswith("registered")
+        return not module.startswith(("shardlang.rules", "shardlang.graph")) or module.endswith("registered")
     return op.target not in (torch.clone, torch.sum)
 
 

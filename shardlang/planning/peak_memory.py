@@ -9,9 +9,11 @@ import attrs
 
 from shardlang.graph.linears import DeferredLinear, WeightGradient, linear_operands
 from shardlang.graph.nodes import Finish, Graph, Node, Op, Regather, Release, Reshard, ReshardGroup, Start, Value
-from shardlang.graph.regions import Entry, Region, with_regions
+from shardlang.graph.redirect import redirect_gradient
+from shardlang.graph.regions import Entry, Region, is_kept, with_regions
 from shardlang.graph.transfers import Transfer
 from shardlang.planning.alias_analysis import alias_info, aten, is_view, local_bytes
+from shardlang.planning.selective import needed_again
 
 _PASSES_GRADIENT_ON = {aten.add.Tensor, aten.clone.default}
 
@@ -79,22 +81,43 @@ class _MemorySimulation:
         """For each block that was released in forward, the one into which backward has gathered it again."""
         self.factors: dict[Value, list[_Block]] = {}
         """The two activations that each postponed weight gradient keeps alive."""
+        self.kept: dict[Entry, tuple[list[_Block], list[_Block]]] = {}
+        """For each node that a selective checkpoint keeps, its results, and what else it saves beside its inputs."""
 
-    def forward(self, entries: Sequence[Entry], outputs: Sequence[Value], saves: bool) -> None:
+    def forward(
+        self, entries: Sequence[Entry], outputs: Sequence[Value], saves: bool, region: Region | None = None
+    ) -> None:
+        """`region` is given where `entries` are those of a checkpoint, which `saves` only when it is recomputed."""
+        needed = needed_again(region) if region and not saves and any(map(is_kept, region.nodes)) else set()
         last_use = {value: entry for entry in entries for value in (*entry.outputs, *entry.inputs)}
         own = {value for entry in entries for value in entry.outputs}.difference(outputs)
         for entry in entries:
-            kept = self.run(entry)
+            selected = region is not None and isinstance(entry, Node) and is_kept(entry)
+            kept = self.reuse(entry) if selected and saves else self.run(entry)
+            if selected and not saves:
+                self.keep(entry, kept, needed)
             if saves:
                 self.saved[entry] = [self.heap.hold(b) for b in kept if not (entry.rereads and b in self.released)]
             ended = (v for v in {*entry.inputs, *entry.outputs} if v in own and last_use[v] is entry)
             self.heap.drop(self.blocks[value] for value in ended)
 
+    def keep(self, entry: Entry, saved: list[_Block], needed: set[Value]) -> None:
+        results = [self.blocks[value] if value in needed else _Block(0) for value in entry.outputs]
+        others = [block for block in saved if not any(block is self.blocks[value] for value in entry.inputs)]
+        self.kept[entry] = [*map(self.heap.hold, results)], [*map(self.heap.hold, others)]
+
+    def reuse(self, entry: Entry) -> list[_Block]:
+        """As `run`, where a selective checkpoint has kept the results."""
+        results, others = self.kept[entry]
+        self.blocks |= zip(entry.outputs, map(self.heap.hold, results))
+        saved = alias_info(entry).saved_inputs if isinstance(entry, Op) else ()
+        return [*(self.blocks[entry.inputs[index]] for index in saved), *others]
+
     def run(self, entry: Entry) -> list[_Block]:
         """Allocates the entry's outputs, and returns the blocks that it would save for backward."""
         heap, inputs = self.heap, [self.blocks[value] for value in entry.inputs]
         if isinstance(entry, Region):
-            self.forward(entry.nodes, entry.outputs, saves=False)
+            self.forward(entry.nodes, entry.outputs, saves=False, region=entry)
             return inputs
         if isinstance(entry, Op):
             found = alias_info(entry)
@@ -165,8 +188,9 @@ class _MemorySimulation:
     def differentiate(self, entry: Entry) -> None:
         heap = self.heap
         if isinstance(entry, Region):
-            self.forward(entry.nodes, (), saves=True)
+            self.forward(entry.nodes, (), saves=True, region=entry)
             self.backward(entry.nodes)
+            heap.drop(block for node in entry.nodes for blocks in self.kept.pop(node, ()) for block in blocks)
             return
         given = [self.gradients.pop(value) for value in entry.outputs if value in self.gradients]
         self.accumulate(self.gradients_of(entry, given))
@@ -182,6 +206,9 @@ class _MemorySimulation:
             total = heap.hold(given[0]) if given[0].bytes else heap.new(local_bytes(node.inputs[0]))
             heap.drop(self.factors.pop(node.outputs[0]))
             return [(node.inputs[0], total)]
+        if isinstance(node, Op) and node.target is redirect_gradient:
+            # It is added to the earlier terms, which the sink stands for.
+            return [(node.inputs[1], heap.new(0))]
         if isinstance(node, Op):
             passes = len(given) == 1 and (is_view(node) or node.target in _PASSES_GRADIENT_ON)
             reached = [node.inputs[index] for index in dict.fromkeys(i for own in node.reaches for i in own)]

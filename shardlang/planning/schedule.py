@@ -9,7 +9,7 @@ import attrs
 from shardlang.errors import Source
 from shardlang.graph.collective import Collective
 from shardlang.graph.nodes import Bucket, Finish, Graph, Node, Op, Regather, Reshard, Start, Value
-from shardlang.graph.regions import Entry, Region, with_regions
+from shardlang.graph.regions import Entry, Region, is_kept, with_regions
 from shardlang.graph.transfers import Transfer, bytes_sent
 
 
@@ -81,7 +81,7 @@ def _backward(entries: Sequence[Entry], reached: set[Value]) -> Iterator[Schedul
                 reached.update(entry.inputs[index] for index in indices if value in reached)
             continue
         if isinstance(entry, Region):
-            yield from _forward(entry.nodes, "backward", "checkpoint repeats")
+            yield from _forward([node for node in entry.nodes if not is_kept(node)], "backward", "checkpoint repeats")
             yield from _backward(entry.nodes, reached)
             continue
         if isinstance(entry, Reshard | Bucket | Finish):

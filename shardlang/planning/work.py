@@ -74,7 +74,7 @@ def _runs(graph: Graph) -> Iterator[tuple[Op, int, int]]:
             if isinstance(node, Op):
                 for value, indices in zip(node.outputs, node.reaches):
                     reached.update(node.inputs[index] for index in indices if value in reached)
-                yield node, 1 + repeats, flows
+                yield node, 1 + (repeats and not node.keep), flows
             elif flows:
                 reached.update(value for value in node.inputs if value.requires_grad)
 

@@ -25,6 +25,7 @@ from shardlang.runtime.boxes import Checkpointable
 from shardlang.runtime.mesh import Mesh
 from shardlang.runtime.relayout import relayout
 from shardlang.runtime.spec import Spec
+from shardlang.runtime.unreduced import Unreduced
 from shardlang.runtime.wrapper_autograd import Shards, joined, link_shards, link_wrapper
 
 _Tensor: Any = torch.Tensor
@@ -73,6 +74,8 @@ class Sharded(Checkpointable, torch.Tensor):
     view_of: Any = None
     """For a view, how it comes from its base."""
     gradient_hooks: Any = None
+    gradient_sinks: Any = None
+    """Where `no_sync` sends the terms of its gradient. See `pending_gradients.py`."""
     keeps_gradient = True
     """Whether `grad` may hold on to its result. Not where an optimiser frees the shards' gradients behind its back."""
     own_batch: Any = None
@@ -227,6 +230,8 @@ class Sharded(Checkpointable, torch.Tensor):
             if held[0] is gradients[0] and (len(held) == 1 or all(map(operator.is_, gradients, held))):
                 return known
         self._gradient = None
+        if type(gradients[0]) is Unreduced:
+            return gradients[0].pending.read(self)
         if all(gradient is None for gradient in gradients):
             return None
         for index, shard in enumerate(shards):
@@ -238,6 +243,8 @@ class Sharded(Checkpointable, torch.Tensor):
 
     @grad.setter
     def grad(self, gradient: torch.Tensor | None) -> None:
+        if gradient is not None and type(self.shards[0].grad) is Unreduced and gradient is self.grad:
+            return
         seeds: Sequence[Any] = [None] * len(self.shards)
         fits = isinstance(gradient, Sharded) and gradient.spec is self.spec.dual
         if isinstance(gradient, Sharded) and fits:

@@ -110,7 +110,7 @@ def _by_id(inputs: Sequence[Pair]) -> dict[int, Pieces]:
 
 def _tolerance(body: Body, mesh: Mesh, dtypes: list[torch.dtype]) -> float:
     kind = mesh.device.type
-    dtypes = [*dtypes, body.options.reduce_dtype or torch.float64]
+    dtypes = [*dtypes, *filter(None, (body.options.reduce_dtype, body.options.grad_reduce_dtype)), torch.float64]
     dtypes += [torch.get_autocast_dtype(kind)] * torch.is_autocast_enabled(kind)
     return max(TOLERANCES.get(dtype.to_real(), 0) for dtype in dtypes)
 

@@ -17,6 +17,7 @@ from shardlang.graph.transfers import Transfer
 from shardlang.language import limits
 from shardlang.language.layout import Layout, Shape
 from shardlang.language.mesh_shape import Coords, MeshShape
+from shardlang.planning.alias_analysis import CASTS
 from shardlang.planning.reshard_paths import cost, path
 from shardlang.tracing.constants import Constants
 
@@ -31,10 +32,10 @@ class Options:
     explicit: bool = False
     reduce_dtype: torch.dtype | None = None
     whole_rng: bool = False
+    grad_reduce_dtype: torch.dtype | None = None
 
     def within(self, outer: Options) -> Options:
-        reduce_dtype = self.reduce_dtype or outer.reduce_dtype
-        return Options(self.explicit or outer.explicit, reduce_dtype, self.whole_rng or outer.whole_rng)
+        return Options(*(own or other for own, other in zip(attrs.astuple(self), attrs.astuple(outer))))
 
 
 class Trace:
@@ -77,6 +78,10 @@ class Trace:
         self.outer_name = ""
         self.outer_fix = ""
         """Inside an expansion, the advice for `collectives="explicit"` about the op that is being expanded."""
+        self.gradient_dtypes: dict[Value, torch.dtype] = {}
+        """The `grad_reduce_dtype` that was in force for the result of each reshard."""
+        self.under_autocast: set[Value] = set()
+        """The results of the casts that were traced while autocast was on."""
         self._versions: dict[Value, list[Value]] = {}
         self._parents: dict[Value, Value] = {}
         self._regions: dict[Value, int] = {}
@@ -106,6 +111,8 @@ class Trace:
             advice = "Call the shard_fn from the loop instead of looping inside it."
             raise refuse(f"This function runs more than {limits.TRACED_OPS:,} ops, which is the limit.", advice)
         self.nodes.append(node)
+        if self.autocast and getattr(node, "target", None) in CASTS and len(node.inputs) == 1:
+            self.under_autocast.update(node.outputs)
         for value in node.outputs:
             self.origins[value] = node.source
             if "P" in value.layout.kinds and (dtype := self._reduce_dtype(node.inputs)):
@@ -155,6 +162,8 @@ class Trace:
     ) -> Value:
         """Adds one `Reshard`. `details` are fields of its `Transfer`."""
         result = Value(value.shape if shape is None else shape, value.dtype, value.device, layout, value.requires_grad)
+        if self.options.grad_reduce_dtype:
+            self.gradient_dtypes[result] = self.options.grad_reduce_dtype
         transfer = Transfer(
             tuple(axes), value.layout, layout, value.shape, value.dtype, self._reduce_dtype([value]), **details
         )

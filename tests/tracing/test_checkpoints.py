@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.func import functional_call
-from torch.utils.checkpoint import checkpoint, checkpoint_sequential, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 import shardlang as sl
 from tests.ranks import counting
@@ -159,7 +159,7 @@ def test_a_reentrant_checkpoint_needs_an_input_with_a_gradient_as_on_one_device(
 @pytest.mark.parametrize(
     "options, message",
     [
-        ({"use_reentrant": False, "context_fn": lambda: create_selective_checkpoint_contexts([])}, "context_fn"),
+        ({"use_reentrant": False, "context_fn": lambda: (torch.no_grad(), torch.no_grad())}, "context_fn"),
         ({"use_reentrant": True}, "inside a list or a dict"),
     ],
 )

@@ -1,0 +1,45 @@
+"""`no_sync`, and the hook with which an optimiser's step sums what it has left pending."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from shardlang.api.values import outside_a_trace
+from shardlang.runtime.pending_gradients import in_no_sync, open_blocks, reduce_pending, reducers
+from shardlang.runtime.sharded import Sharded
+from shardlang.runtime.unreduced import Unreduced, sums_are_pending
+
+
+@contextlib.contextmanager
+def no_sync() -> Iterator[None]:
+    """Calls and backwards within this leave the gradients of `Sharded` weights as pending sums.
+
+    Reading a weight's `.grad` then sends nothing, and gives a `P` value. The next backward outside the block sums them,
+    and so do an optimiser's step and `sl.clip_grad_norm_`. Every rank must enter it alike.
+    """
+    outside_a_trace("no_sync")
+    before = in_no_sync.get()
+    open_blocks.append(True)
+    in_no_sync.set(True)
+    try:
+        yield
+    finally:
+        in_no_sync.set(before)
+        open_blocks.pop()
+
+
+def _reduce_before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    if torch.compiler.is_compiling() or not reducers:
+        return
+    tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+    if any(type(tensor) is not Sharded and type(tensor.grad) is Unreduced for tensor in tensors):
+        raise sums_are_pending("An optimiser of bare shards cannot step with a gradient")
+    reduce_pending(tensor for tensor in tensors if type(tensor) is Sharded)
+
+
+register_optimizer_step_pre_hook(_reduce_before_step)

@@ -59,9 +59,11 @@ def buckets_of(members: Iterable[Member], bucket_mb: float | None) -> list[list[
     # Where a layer is cut, its norms go with the first part, since they may be registered last and used first.
     for weights in (weights for layers in kinds.values() for weights in layers.values()):
         weights.sort(key=lambda member: member.ndim > 1)
-    # Frozen weights have collectives of their own, and backward gathers no biases. Each part must be consecutive too.
+    # Frozen weights are gathered apart from the others, and backward leaves out the biases of matrices. Each such part
+    # of a bucket must be consecutive too.
+    biases = {member.name.removesuffix("weight") + "bias" for member in gathered if member.ndim > 1}
     return [
-        sorted(bucket, key=lambda member: (member.requires_grad, member.name.endswith("bias")))
+        sorted(bucket, key=lambda member: (member.requires_grad, member.name in biases))
         for layers in kinds.values()
         for bucket in into_buckets(layers.values(), lambda member: member.gathered_bytes, bucket_mb, total)
     ]

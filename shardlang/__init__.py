@@ -1,7 +1,7 @@
-"""A typed sharding language for PyTorch. Only the names in `__all__`, and `shardlang.testing`, are public."""
+"""A typed sharding language for PyTorch. Only the names in `__all__`, and `shardlang.hf`, are public."""
 
+from shardlang import debug, optim, testing
 from shardlang import old_pickles as _old_pickles  # noqa: F401
-from shardlang import optim, testing
 from shardlang.api.broadcast import broadcast_
 from shardlang.api.clipping import clip_grad_norm_
 from shardlang.api.collectives import (
@@ -51,6 +51,7 @@ __all__ = [
     "broadcast_",
     "clip_grad_norm_",
     "current_mesh",
+    "debug",
     "from_dtensor",
     "from_local",
     "load_checkpoint",

@@ -39,6 +39,7 @@ _Key = _C.DispatchKey
 BINDING_MODULES = (_C._VariableFunctions, _C._nn, _C.TensorBase, _C._linalg, _C._special, _C._fft)
 PYTREE_NODES: dict[Any, Any] = _pytree.SUPPORTED_NODES
 TO_COPY = torch.ops.aten._to_copy.default
+CHECK_LINALG_ERRORS = torch.ops.aten._linalg_check_errors.default
 is_view = torch.Tensor._is_view
 make_wrapper = torch.Tensor._make_wrapper_subclass
 

@@ -15,11 +15,13 @@ from typing import Any, TypeVar, cast
 import attrs
 import torch
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
-_LIBRARIES = (_PACKAGE, os.path.dirname(torch.__file__) + os.sep, "<shardlang", "<frozen", "<attrs")
+PACKAGE = os.path.dirname(__file__) + os.sep
+GENERATED = "<shardlang"
+"""How the file name of generated code begins."""
+_LIBRARIES = (PACKAGE, os.path.dirname(torch.__file__) + os.sep, GENERATED, "<frozen", "<attrs")
 _PLUMBING = ("contextlib.py", "functools.py")
 _CALLERS_OF_TORCH = tuple(
-    os.path.join(_PACKAGE, *name.split("/"))
+    os.path.join(PACKAGE, *name.split("/"))
     for name in ("graph/probing.py", "tracing/shape_inference.py", "tracing/modes.py", "tracing/tensor_indices.py")
 )
 """Where the user's own ops are handed to PyTorch, so that what they raise is about the user's code."""
@@ -27,7 +29,7 @@ _CALLERS_OF_TORCH = tuple(
 
 def is_users(filename: str) -> bool:
     """Whether a file is the user's code rather than shardlang's or PyTorch's. The examples are users."""
-    if filename.startswith(_PACKAGE + "examples"):
+    if filename.startswith(PACKAGE + "examples"):
         return True
     return not filename.startswith(_LIBRARIES) and not filename.endswith(_PLUMBING)
 
@@ -74,7 +76,7 @@ class ShardTypeError(Exception):
     def _render_traceback_(self) -> list[str]:
         """What IPython shows in place of a traceback: the user's calls that led here, and the message."""
         # The first frame is that of IPython, which runs the cell.
-        entries = _entries(self.__traceback__)[1:]
+        entries = entries_of(self.__traceback__)[1:]
         calls = dict.fromkeys(Source(_file(entry), entry.tb_lineno) for entry in entries if is_users(_file(entry)))
         lines = [line for call in calls if (line := f"  {call}    {call.text}") not in str(self)]
         return [f"\x1b[31mShardTypeError\x1b[0m: {self}", *(["Reached through:", *lines] if lines else [])]
@@ -89,7 +91,7 @@ def refuse(what: str, advice: str = "", source: Source | None = None) -> ShardTy
 def users_frames(traceback: TracebackType | None) -> TracebackType | None:
     """A traceback without the frames inside shardlang and PyTorch."""
     kept = None
-    for entry in reversed(_entries(traceback)):
+    for entry in reversed(entries_of(traceback)):
         if is_users(_file(entry)):
             kept = TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
     return kept
@@ -97,8 +99,8 @@ def users_frames(traceback: TracebackType | None) -> TracebackType | None:
 
 def shorten_traceback(error: Exception) -> None:
     """Leaves an error from a trace only the user's frames. One that shardlang did not mean to raise keeps them all."""
-    files = (_file(entry) for entry in reversed(_entries(error.__traceback__)))
-    raiser = next((file for file in files if is_users(file) or file.startswith(_PACKAGE)), "")
+    files = (_file(entry) for entry in reversed(entries_of(error.__traceback__)))
+    raiser = next((file for file in files if is_users(file) or file.startswith(PACKAGE)), "")
     if not (isinstance(error, ShardTypeError) or is_users(raiser) or raiser in _CALLERS_OF_TORCH):
         return
     # A refusal explains itself, whatever shardlang caught on the way to it.
@@ -109,7 +111,7 @@ def shorten_traceback(error: Exception) -> None:
         chain += [cause for cause in (link.__cause__, link.__context__) if cause is not None and cause not in chain]
 
 
-def _entries(traceback: TracebackType | None) -> list[TracebackType]:
+def entries_of(traceback: TracebackType | None) -> list[TracebackType]:
     entries = []
     while traceback is not None:
         entries.append(traceback)

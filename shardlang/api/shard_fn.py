@@ -19,7 +19,7 @@ from shardlang.api.rank_checks import check_call, share_failure
 from shardlang.cache.dtensor_entry import DTensorEntry
 from shardlang.cache.entry import CacheEntry
 from shardlang.cache.keys import ambient, flatten
-from shardlang.errors import ShardTypeError, Source, refuse, shorten_traceback
+from shardlang.errors import Source, refuse, shorten_traceback
 from shardlang.graph.tuning import Tuning
 from shardlang.language import limits
 from shardlang.runtime.mesh import current_mesh, required_mesh
@@ -66,7 +66,7 @@ class ShardFn:
             if mesh.check_ranks:
                 check_call(entry, tensors)
             return entry.run(mesh, tensors)
-        except ShardTypeError as error:
+        except Exception as error:
             shorten_traceback(error)
             raise error
 

@@ -8,9 +8,7 @@ from __future__ import annotations
 
 import collections
 import functools
-import hashlib
 import keyword
-import linecache
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -21,6 +19,7 @@ import torch
 
 from shardlang import compat
 from shardlang.codegen.bindings import binding
+from shardlang.codegen.profiler_ranges import open_ranges, range_changes
 from shardlang.communication import autograd_functions
 from shardlang.communication.backend import Backend
 from shardlang.communication.bucket_buffer import BucketBuffer
@@ -28,14 +27,17 @@ from shardlang.communication.local_transfer import LocalTransfer
 from shardlang.communication.regather import RELEASES, Tape
 from shardlang.communication.remat import Checkpoint
 from shardlang.communication.selective import keeping
+from shardlang.errors import Source
+from shardlang.graph import source_map
 from shardlang.graph.flow import gradient_sources
 from shardlang.graph.linears import DeferredLinear, WeightGradient
 from shardlang.graph.nodes import Finish, Graph, Node, Op, Ref, Regather, Release, Reshard, ReshardGroup, Start, Value
 from shardlang.graph.per_rank import PerRank
+from shardlang.graph.profiler_ranges import ranges_of
 from shardlang.graph.regions import Entry, Region, is_kept, with_regions
 from shardlang.language.mesh_shape import Coords
 from shardlang.planning.alias_analysis import is_opaque
-from shardlang.planning.ordering import relabels
+from shardlang.planning.ordering import relabels, stored_values
 from shardlang.planning.schedule import Scheduled, starts_regathers
 from shardlang.planning.selective import needed_again
 
@@ -44,6 +46,8 @@ if TYPE_CHECKING:
 
 Hook = Callable[[Scheduled], Callable[[], Any]]
 """Makes the function that the first local rank calls in front of one collective."""
+_FROM = "  # from "
+"""Until the source is complete, a line ends in this and its index in `_Writer.origins`."""
 
 
 @attrs.frozen
@@ -60,6 +64,8 @@ class Code:
     """Maps each function that `torch.compile` must not trace to a wrapper that hides it from the compiler."""
     hoisted: tuple[str, ...]
     """The names of the values that the function `constants` returns."""
+    lines: tuple[tuple[int, Source], ...]
+    """The user's line behind each line of the source that has one, by its number."""
 
     def constants(self) -> dict[str, torch.Tensor]:
         """The tensors that the source refers to, some of which are computed now."""
@@ -81,8 +87,9 @@ class Code:
         return scope[self.entry]
 
     def _executed(self, constants: Mapping[str, torch.Tensor]) -> dict[str, Any]:
-        scope = {**self.names, **constants}
-        exec(_compiled(self.source), scope)
+        compiled = source_map.compiled(self.source, self.lines)
+        scope = {**self.names, **constants, "__source_map__": compiled}
+        exec(compiled.code, scope)
         return scope
 
 
@@ -113,15 +120,14 @@ def generate(
     hoisted = [value for node in graph.constants for value in node.outputs if value in read]
     names = writer.hoisted(graph.constants, hoisted) if hoisted else ()
     writer.opaque_calls = opaque_calls
+    # The compiler fuses ops across ranges, and simulated ranks take turns, so only the first one's could nest.
+    if not opaque_calls and coords is backend.coords[0] and any(ranges_of(node.source) for node in graph.nodes):
+        writer.stored = stored_values(graph)
     entry = writer.function(name, graph.inputs, with_regions(graph), graph.outputs, names)
-    return Code("\n".join(writer.functions), entry, writer.constants, writer.regions, writer.opaque, names)
-
-
-@functools.lru_cache(maxsize=64)
-def _compiled(source: str) -> Any:
-    filename = f"<shardlang {hashlib.sha256(source.encode()).hexdigest()[:8]}>"
-    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-    return compile(source, filename, "exec")
+    parts = [line.partition(_FROM) for line in "\n".join(writer.functions).split("\n")]
+    lines = tuple((number, writer.origins[int(origin)]) for number, (*_, origin) in enumerate(parts, 1) if origin)
+    source = "\n".join(code for code, _, _ in parts)
+    return Code(source, entry, writer.constants, writer.regions, writer.opaque, names, lines)
 
 
 def _tuple(names: Sequence[str]) -> str:
@@ -144,6 +150,25 @@ class _Writer:
         self.known: dict[Any, str] = {}
         self.counts: dict[str, int] = {}
         self.draws: collections.Counter[tuple[str, ...]] = collections.Counter()
+        self.origins: list[Source] = []
+        self.stored: set[Value] | None = None
+        """The graph's `stored_values`, if the code is to open the user's profiler ranges."""
+
+    def located(self, line: str, entry: Entry) -> str:
+        """Notes the user's line behind a line of the source. A checkpoint's own lines have theirs."""
+        if isinstance(entry, Region):
+            return line
+        self.origins.append(entry.source)
+        return f"{line}{_FROM}{len(self.origins) - 1}"
+
+    def range_lines(self, entries: Sequence[Entry]) -> dict[int, list[str]]:
+        """The lines that open and close profiler ranges, by the index of the entry that they precede."""
+        in_region = any(not isinstance(entry, Region) and entry.region for entry in entries)
+        changes = {} if self.stored is None else range_changes(entries, self.stored, in_region)
+        lines = {i: [f"if ranges: ranges.become({self.held('names', ranges)})"] for i, ranges in changes.items()}
+        if lines:
+            lines[min(lines)].insert(0, f"ranges = {self.held('open_ranges', open_ranges)}()")
+        return lines
 
     def fresh(self, hint: str) -> str:
         """An unused Python identifier that resembles `hint`."""
@@ -151,7 +176,7 @@ class _Writer:
         if (
             keyword.iskeyword(hint)
             or not re.fullmatch(r"[a-zA-Z]\w*", hint)
-            or re.fullmatch(r"v\d*|rng|tape|kept|constants|.*_\d+", hint)
+            or re.fullmatch(r"v\d*|rng|tape|ranges|kept|constants|.*_\d+", hint)
         ):
             hint = f"fn_{hint}_"
         self.counts[hint] = self.counts.get(hint, 0) + 1
@@ -209,7 +234,9 @@ class _Writer:
         for variable in last_use.keys() - {*given, *self.bind(outputs)}:
             dead.setdefault(last_use[variable], []).append(variable)
         lines = [f"tape = {self.held('Tape', Tape)}()"] if taped else []
+        range_lines = self.range_lines(entries)
         for index, (statement, entry) in enumerate(statements):
+            lines += range_lines.get(index, ())
             if not statement:
                 continue
             if taped and starts_regathers(entry):
@@ -221,8 +248,8 @@ class _Writer:
             if statement.startswith("with "):
                 context, _, statement = statement.removeprefix("with ").partition(": ")
                 contexts.append(context)
-            lines.append(f"with {', '.join(contexts)}: {statement}" if contexts else statement)
-        return [f"    {line}" for line in lines]
+            lines.append(self.located(f"with {', '.join(contexts)}: {statement}" if contexts else statement, entry))
+        return [f"    {line}" for line in (*lines, *range_lines.get(len(entries), ()))]
 
     def statement(self, entry: Entry) -> str:
         if isinstance(entry, Region):
@@ -289,7 +316,7 @@ class _Writer:
 
         def bucket(call: Scheduled, spare: bool) -> BucketBuffer:
             shared = self.bucket(tuple(call.transfers), spare)
-            return shared.with_hook(self.hook(call)) if self.hook and call.transfer.communicates else shared
+            return shared.with_hook(self.hook(call), call.label) if self.hook and call.transfer.communicates else shared
 
         def make() -> Any:
             backward = bucket(Scheduled(node.parts, "backward", "gradient"), spare[1]) if differentiable else None
@@ -319,7 +346,8 @@ class _Writer:
         arguments = self.connected(inputs, [node.inputs[index] for own in node.reaches for index in own])
         outer, self.names = self.names, {value: f"v{index}" for index, value in enumerate(inputs)}
         header = f"def {name}({', '.join(['rng', *self.bind(inputs)])}):"
-        self.functions.append(f"{header}\n    {self.op(node)}\n    return ({_tuple(self.bind(node.outputs))})\n")
+        line = self.located(self.op(node), node)
+        self.functions.append(f"{header}\n    {line}\n    return ({_tuple(self.bind(node.outputs))})\n")
         self.names = outer
         return name, ", ".join(["rng", *arguments])
 

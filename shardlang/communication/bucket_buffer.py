@@ -39,6 +39,8 @@ class BucketBuffer:
         """A `spare` tensor is one that nothing else reads."""
         self.before: Callable[[], Any] = _nothing
         """A backend calls this each time that it is about to run the collective."""
+        self.label = ""
+        """What the profiler calls the collective."""
         self.parts = [LocalTransfer(transfer, coords) for transfer in transfers]
         self.first, self.spare = self.parts[0], spare
         self.ways = transfers[0].source.mesh.size(*self.first.group)
@@ -58,10 +60,10 @@ class BucketBuffer:
         self._may_lie_flat = self.first.action == "all_gather" and all(map(_pads_at_end, self.parts))
         self._splits_into_results = all(map(_joins_as_view, self.parts))
 
-    def with_hook(self, before: Callable[[], Any]) -> BucketBuffer:
+    def with_hook(self, before: Callable[[], Any], label: str = "") -> BucketBuffer:
         """A copy for one place in a program, since many places share a bucket's layout."""
         hooked = copy.copy(self)
-        hooked.before = before
+        hooked.before, hooked.label = before, label
         return hooked
 
     def may_overwrite(self) -> bool:

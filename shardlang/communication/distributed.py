@@ -17,6 +17,7 @@ from shardlang.communication.bucket_buffer import BucketBuffer, Tensors
 from shardlang.communication.call_stacks import users_stack
 from shardlang.communication.local_transfer import LocalTransfer
 from shardlang.communication.process_groups import Group, Groups
+from shardlang.communication.profiling import labelled
 
 _T = TypeVar("_T")
 _COMBINE = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
@@ -176,7 +177,8 @@ class Distributed(Backend):
             return local_runner([bucket])
         group = self.groups[bucket.first.group]
         plain = bucket.plain and group.in_order
-        return (_PLAIN.get(bucket.first.action, _CollectiveRunner) if plain else _CollectiveRunner)(bucket, group)
+        kind = _PLAIN.get(bucket.first.action, _CollectiveRunner) if plain else _CollectiveRunner
+        return labelled(kind(bucket, group))
 
     def step(self, function: Callable[..., Any], forward: BucketBuffer, backward: BucketBuffer | None) -> Any:
         return functools.partial(function, self._runner(forward), backward and self._runner(backward))

@@ -17,6 +17,7 @@ from shardlang import compat
 from shardlang.communication.backend import Backend
 from shardlang.communication.local_transfer import check_first_order
 from shardlang.communication.selective import Kept
+from shardlang.graph.source_map import point_anomalies_at_user
 
 
 @attrs.frozen(eq=False)
@@ -81,10 +82,13 @@ class _Recompute(torch.autograd.Function):
         tensors = [t.detach().requires_grad_(flag) for t, flag in zip(given, ctx.needs_input_grad[3:])]
         for own, saved in zip(ctx.kept, results):
             own.tensors = saved
+        start = compat.autograd_clock()
         with torch.enable_grad(), compat.without_autocast():
             pairs = [(out, g) for out, g in zip(ctx.run(tensors), gradients) if g is not None and out.requires_grad]
         for own in ctx.kept:
             own.tensors = ()
+        if torch.is_anomaly_enabled():
+            point_anomalies_at_user([out for out, _ in pairs], start)
         torch.autograd.backward([out for out, _ in pairs], [g for _, g in pairs])
         # Ops differ in whether they pass a None on, and ranks with empty shards run other ops.
         for tensor, leaf in zip(tensors, ctx.leaves):

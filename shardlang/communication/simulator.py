@@ -14,6 +14,7 @@ from shardlang.communication.autograd_functions import Runner, finish, local_run
 from shardlang.communication.backend import Backend, Shards
 from shardlang.communication.bucket_buffer import BucketBuffer, Tensors
 from shardlang.communication.local_transfer import LocalTransfer, check_first_order
+from shardlang.communication.profiling import labelled
 from shardlang.communication.remat import Checkpoint, recomputed
 from shardlang.language.mesh_shape import MeshShape
 
@@ -56,7 +57,7 @@ class _CollectiveRunner(Runner):
 
 
 def _runner(buckets: list[Any]) -> Runner | None:
-    return buckets[0] and (_CollectiveRunner if buckets[0].first.communicates else local_runner)(buckets)
+    return buckets[0] and labelled((_CollectiveRunner if buckets[0].first.communicates else local_runner)(buckets))
 
 
 def _run_step(steps: Sequence[_Step], given: Sequence[Sequence[Any]]) -> list[Sequence[Any]]:

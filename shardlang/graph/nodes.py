@@ -51,6 +51,17 @@ ATTENTION = ("scaled_dot_product_attention", "flex_attention", "_varlen_attn")
 """The names of the ops whose first three inputs are a query, a key and a value."""
 
 
+class Effect:
+    """The target of an `Op` that is run for what it does, and so is never dead code. Its one output is a mere token."""
+
+    def run(self, *args: Any) -> None:
+        raise NotImplementedError
+
+    def __call__(self, *args: Any) -> torch.Tensor:
+        self.run(*args)
+        return torch.empty((), dtype=torch.bool, device="cpu")
+
+
 @attrs.frozen(eq=False, kw_only=True)
 class Op(Node):
     """A call that each rank makes on its own local tensors."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import attrs
 
-from shardlang.graph.nodes import Graph, Node, Op
+from shardlang.graph.nodes import Effect, Graph, Node, Op
 
 
 def eliminate_dead_code(graph: Graph) -> Graph:
@@ -12,8 +12,12 @@ def eliminate_dead_code(graph: Graph) -> Graph:
     needed = set(graph.outputs)
     kept: list[Node] = []
     for node in reversed(graph.nodes):
-        # Under rng="whole", an unused random op must still advance the generator, as it does on one device.
-        if not needed.isdisjoint(node.outputs) or (isinstance(node, Op) and node.random == "whole"):
+        if not needed.isdisjoint(node.outputs) or _has_effect(node):
             needed.update(node.inputs)
             kept.append(node)
     return attrs.evolve(graph, nodes=tuple(reversed(kept)))
+
+
+def _has_effect(node: Node) -> bool:
+    # Under rng="whole", an unused random op must still advance the generator, as it does on one device.
+    return isinstance(node, Op) and (node.random == "whole" or isinstance(node.target, Effect))

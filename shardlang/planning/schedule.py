@@ -39,6 +39,11 @@ class Scheduled:
         reason = self.node.reason if len(self.parts) == 1 else f"bucket of {len(self.parts)}, from {self.node.reason}"
         return f"{self.occasion}: {reason}" if self.occasion else reason
 
+    @property
+    def label(self) -> str:
+        """Its name in the profiler, whose trace files do not escape double quotes."""
+        return f"{self.transfer.action} over {','.join(self.transfer.group)}: {self.reason}".replace('"', "'")
+
 
 def schedule(graph: Graph) -> list[Scheduled]:
     """All transfers in order, including local ones. It assumes a backward from every output that has a gradient."""

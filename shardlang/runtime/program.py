@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import attrs
 import torch
+from torch import is_anomaly_enabled
 
 from shardlang import compat
 from shardlang.codegen.python import Hook, generate
@@ -13,9 +16,12 @@ from shardlang.communication.backend import Backend
 from shardlang.communication.remat import anchored
 from shardlang.graph.flow import draws
 from shardlang.graph.nodes import Graph
+from shardlang.graph.source_map import point_anomalies_at_user, point_error_at_user
 from shardlang.runtime.monitor import Monitor
 from shardlang.runtime.random import RandomState
 from shardlang.runtime.replicas import ReplicaCheck
+
+_COMPILED_NOTE = "To see the line behind this, call under torch.autograd.detect_anomaly(), which runs it uncompiled."
 
 
 class Program:
@@ -32,11 +38,12 @@ class Program:
         monitor = Monitor(backend, graphs[0], name, labels, builtin)
         self._monitor = monitor if monitor.communicates else None
         self._check_replicas = ReplicaCheck(backend, graphs, labels) if backend.lock_step else None
+        self._compiles = graphs[0].tuning.compile and backend.kind != "abstract"
+        self._uncompiled = functools.cache(functools.partial(_eager, backend, graphs, name, monitor.hook, builtin))
         # A constant made under inference_mode could not be saved for a later call's backward, and a selective
         # checkpoint would take its ops for those of the step.
         with compat.plain_eager():
-            compiles = graphs[0].tuning.compile and backend.kind != "abstract"
-            self._run = (_compiled if compiles else _eager)(backend, graphs, name, monitor.hook)
+            self._run = _compiled(backend, graphs, name, monitor.hook) if self._compiles else self._uncompiled()
 
     def run(self, inputs: Sequence[Sequence[torch.Tensor]], random: RandomState, checks: bool = True) -> list[Any]:
         """Each local rank's outputs, given each one's inputs. `checks` is False on a mesh with `check_ranks=False`."""
@@ -45,19 +52,36 @@ class Program:
         monitor = self._monitor
         has_notes = monitor and monitor.begin(inputs[0], checks)
         streams = random.next_call() if self.random else None
-        # The trace has autocast's casts in it already.
-        if compat.any_autocast():
-            with compat.without_autocast():
-                outputs = self._run(streams, inputs)
-        else:
-            outputs = self._run(streams, inputs)
+        run = self._run_for_anomalies if is_anomaly_enabled() else self._run
+        try:
+            # The trace has autocast's casts in it already.
+            if compat.any_autocast():
+                with compat.without_autocast():
+                    outputs = run(streams, inputs)
+            else:
+                outputs = run(streams, inputs)
+        except Exception as error:
+            if not point_error_at_user(error) and self._compiles:
+                vars(error).setdefault("__notes__", []).append(_COMPILED_NOTE)
+            raise error
         if monitor and has_notes:
             monitor.attach(outputs)
         return anchored(outputs) if compat.saved_tensors_are_hooked() else outputs
 
+    def _run_for_anomalies(self, streams: Any, inputs: Sequence[Sequence[torch.Tensor]]) -> list[Any]:
+        """Runs op by op, since a compiled program is one autograd node, and has each node recall the user's line."""
+        with compat.plain_eager():
+            run = self._uncompiled() if self._compiles else self._run
+        start = compat.autograd_clock()
+        outputs = run(streams, inputs)
+        point_anomalies_at_user([output for own in outputs for output in own], start)
+        return outputs
 
-def _eager(backend: Backend, graphs: Sequence[Graph], name: str, hook: Hook) -> Callable[..., list[Any]]:
+
+def _eager(backend: Backend, graphs: Sequence[Graph], name: str, hook: Hook, builtin: bool) -> Callable[..., list[Any]]:
     codes = [generate(graph, backend, coords, name, hook=hook) for graph, coords in zip(graphs, backend.coords)]
+    # One of shardlang's own ops is traced at the first line that calls it, and serves all others.
+    codes = [attrs.evolve(code, lines=()) if builtin else code for code in codes]
     functions = [code.function(backend, code.constants() if backend.kind != "abstract" else {}) for code in codes]
     if backend.kind == "distributed":
         (function,) = functions

@@ -13,6 +13,7 @@ from shardlang import compat
 from shardlang.errors import ShardTypeError, Source, refuse
 from shardlang.graph.nodes import Graph, Node, Reshard, Value
 from shardlang.graph.per_rank import Extent
+from shardlang.graph.profiler_ranges import Ranges, SourceInRanges
 from shardlang.graph.transfers import Transfer
 from shardlang.language import limits
 from shardlang.language.layout import Layout, Shape
@@ -72,6 +73,8 @@ class Trace:
         """Each axis that a type or a collective names, and the kinds that it is given."""
         self.origins: dict[Value, Source] = {}
         self.source = Source.here()
+        self.ranges: Ranges = ()
+        """The `record_function` ranges that are open."""
         self.region = 0
         self.depth = 0
         """How many ops are being traced, one inside another. The user's own are at depth 1."""
@@ -110,7 +113,8 @@ class Trace:
         if len(self.nodes) >= limits.TRACED_OPS:
             advice = "Call the shard_fn from the loop instead of looping inside it."
             raise refuse(f"This function runs more than {limits.TRACED_OPS:,} ops, which is the limit.", advice)
-        self.nodes.append(node)
+        source = self.ranges and SourceInRanges(node.source.file, node.source.line, self.ranges)
+        self.nodes.append(attrs.evolve(node, source=source) if source else node)
         if self.autocast and getattr(node, "target", None) in CASTS and len(node.inputs) == 1:
             self.under_autocast.update(node.outputs)
         for value in node.outputs:

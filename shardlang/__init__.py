@@ -17,6 +17,7 @@ from shardlang.api.dtensors import from_dtensor, to_dtensor, to_placements
 from shardlang.api.from_local import from_local
 from shardlang.api.gradients import value_and_grad
 from shardlang.api.local_tensors import local_tensors
+from shardlang.api.no_sync import no_sync
 from shardlang.api.plan import Plan
 from shardlang.api.register_rule import register_rule
 from shardlang.api.reshard import reinterpret, reshard, typeof
@@ -57,6 +58,7 @@ __all__ = [
     "load_checkpoint",
     "load_safetensors",
     "local_tensors",
+    "no_sync",
     "optim",
     "parallelize",
     "plan",

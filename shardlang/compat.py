@@ -310,6 +310,44 @@ CHECKPOINT_GENERATOR = "_checkpoint_without_reentrant_generator"
 CHECKPOINT_GENERATOR += "_impl" * hasattr(torch.utils.checkpoint, f"{CHECKPOINT_GENERATOR}_impl")
 
 
+def policy_of(context: Any) -> Any:
+    """The policy behind the first result of `create_selective_checkpoint_contexts`. None for any other context."""
+    return context.policy_fn if isinstance(context, torch.utils.checkpoint._CachingTorchDispatchMode) else None
+
+
+def policy_context(result: Any) -> Any:
+    """A policy's first argument in forward. Older releases do not give it the op's result."""
+    context: Any = torch.utils.checkpoint.SelectiveCheckpointContext(is_recompute=False)
+    context.op_output = result
+    return context
+
+
+def is_kernel(op: Any) -> bool:
+    """Whether a selective checkpoint's list of ops may hold it."""
+    return isinstance(op, OpOverload | torch._ops.HigherOrderOperator)
+
+
+def functional_collective(kind: str) -> OpOverload:
+    """The op by which a policy that was written for DTensor knows a kind of collective."""
+    names = {
+        "all_reduce": "all_reduce",
+        "all_gather": "all_gather_into_tensor",
+        "reduce_scatter": "reduce_scatter_tensor",
+    }
+    return getattr(torch.ops._c10d_functional, names.get(kind, "all_to_all_single")).default
+
+
+def attention_kernels(name: str, device: torch.device) -> list[Any]:
+    """The fused ops that may run an attention function."""
+    if name == "flex_attention":
+        return [torch.ops.higher_order.flex_attention]
+    if name == "_varlen_attn":
+        return [torch.ops.torch_attn._varlen_attn.default]
+    kinds = ["flash", "efficient", "cudnn"] if device.type == "cuda" else []
+    names = [f"{kind}_attention" for kind in kinds] or ["flash_attention_for_cpu"]
+    return [getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}").default for kernel in names]
+
+
 def apply_directly(function: type[torch.autograd.Function]) -> Any:
     """An autograd function's `apply`, without the Python wrapper that serves `torch.func`."""
     return super(FunctionBase, function).apply
@@ -339,6 +377,10 @@ graph_task_id = _C._current_graph_task_id
 backward_keeps_graph = _C._autograd._get_current_graph_task_keep_graph
 backward_will_run = _C._will_engine_execute_node
 at_end_of_backward = torch.autograd.Variable._execution_engine.queue_callback
+
+
+backward_accumulates = torch.autograd._is_checkpoint_valid
+"""Whether the running backward adds to every leaf's `.grad`, unlike `torch.autograd.grad` or one with `inputs=`."""
 
 
 def in_backward() -> bool:
@@ -395,6 +437,11 @@ def autograd_clock() -> int:
 def node_number(node: Any) -> int:
     """What `autograd_clock` showed when the node was made."""
     return node._sequence_nr()
+
+
+def set_node_number(node: Any, number: int) -> None:
+    """Of the nodes that are ready, autograd runs the one with the highest number first."""
+    node._set_sequence_nr(number)
 
 
 def running_node() -> tuple[str, int]:

@@ -8,7 +8,7 @@ import attrs
 
 from shardlang.graph.flow import gradient_sources, ragged_axes
 from shardlang.graph.nodes import Graph, Reshard
-from shardlang.graph.regions import Entry, Region, with_entries, with_regions
+from shardlang.graph.regions import Entry, Region, is_kept, with_entries, with_regions
 from shardlang.planning.bucket_sizes import into_buckets, weight_places
 from shardlang.planning.ordering import stored_values
 
@@ -29,7 +29,12 @@ def lift_out_of_checkpoints(graph: Graph) -> Graph:
             for node in entry.nodes:
                 result = node.outputs[0]
                 movable = isinstance(node, Reshard) and node.transfer.action in actions and result in stored
-                if movable and node.inputs[0] in outside and sources[result] == bits * result.requires_grad:
+                if (
+                    movable
+                    and not is_kept(node)
+                    and node.inputs[0] in outside
+                    and sources[result] == bits * result.requires_grad
+                ):
                     outside.add(result)
                     entries.append(attrs.evolve(node, region=0))
                 else:

@@ -7,6 +7,7 @@ import datetime
 import functools
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
@@ -98,6 +99,31 @@ def is_data_access_error(error: Exception) -> bool:
 
 def same_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
     return _C._is_alias_of(a, b)
+
+
+# Attention kernels
+
+cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+"""Returns the result and its log-sum-exp, both of which its backward takes."""
+cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+VARLEN_ATTENTION = "torch_attn::_varlen_attn"
+"""The op behind `varlen_attn`. It exists only once that module, which loads the compiler, has been imported."""
+
+
+def varlen_attention(**arguments: Any) -> Any:
+    return torch.ops.torch_attn._varlen_attn.default(**arguments)
+
+
+def flash_attention_lower_right(*qkv: torch.Tensor, dropout_p: float, scale: float | None) -> torch.Tensor:
+    """Causal attention in which the last query sees all keys, which is what `is_causal` means to this kernel."""
+    return torch.ops.aten._scaled_dot_product_flash_attention(*qkv, dropout_p, True, scale=scale)[0]
+
+
+def efficient_attention_lower_right(*qkv: torch.Tensor, dropout_p: float, scale: float | None) -> torch.Tensor:
+    """The same with the memory-efficient kernel, for which it is the mask of type 2."""
+    rows, unused, saves = [t.transpose(1, 2) for t in qkv], [None] * 5, any(t.requires_grad for t in qkv)
+    out = torch.ops.aten._efficient_attention_forward(*rows, *unused, dropout_p, 2, saves, scale=scale)[0]
+    return out.transpose(1, 2)
 
 
 # Wrapper subclasses
@@ -205,6 +231,7 @@ def flag_readers(builtin: Any) -> list[Any]:
 
 no_torch_function = _C._disabled_torch_function_impl
 without_torch_function = _C.DisableTorchFunction
+with_torch_function = _C._EnableTorchFunction
 without_autocast = _C._DisableAutocast
 any_autocast = _C._is_any_autocast_enabled
 functorch_is_active = _C._are_functorch_transforms_active
@@ -558,6 +585,14 @@ COMPILER_MODULES = ("torch._dynamo.convert_frame", "torch._dynamo.mutation_guard
 def stance_class() -> Any:
     """The class of the compiler's process-wide stance, or None while no function can be under `torch.compile`."""
     return getattr(sys.modules.get("torch._dynamo.eval_frame"), "DynamoStance", None)
+
+
+def called_through_compile() -> bool:
+    """Whether a function under `torch.compile` is running on this thread, if only as the plain function."""
+    callers = (
+        (frame.f_globals.get("__name__"), frame.f_code.co_name) for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    return ("torch._dynamo.eval_frame", "compile_wrapper") in callers
 
 
 def forget_compiled(function: Any) -> None:

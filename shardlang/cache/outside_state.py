@@ -56,6 +56,7 @@ from shardlang.cache.introspection import (
 from shardlang.cache.keys import leaf_key
 from shardlang.cache.namespaces import NO_DICT, Namespace, Namespaces
 from shardlang.runtime.sharded import Sharded
+from shardlang.tracing.flex.patch import REDIRECTED
 from shardlang.tracing.tracer import Tracer
 
 MOST_ITEMS = 100_000
@@ -218,7 +219,7 @@ class OutsideState:
         self.reach(name, guard.value, read)
 
     def _guard_function(self, name: str, function: types.FunctionType) -> None:
-        if function is torch.compiler.is_compiling:
+        if function is torch.compiler.is_compiling or function in REDIRECTED:
             # Its code is replaced for the length of each trace.
             return
         code = function.__code__

@@ -22,6 +22,7 @@ from shardlang.errors import is_users, refuse
 from shardlang.tracing.builder import Trace, active
 from shardlang.tracing.constants import tensors_in
 from shardlang.tracing.custom_op_probing import apply_custom
+from shardlang.tracing.flex.patch import redirected
 from shardlang.tracing.patches.function_aliases import attribute_reader
 from shardlang.tracing.tracer import NO_DTENSORS
 
@@ -188,6 +189,7 @@ def _install() -> None:
     if compat.NATIVE_APPLY:
         _patch(compat.FunctionMeta, "__getattribute__", attribute_reader(_traced, _apply_traced))
     _patch(_checkpoint, compat.CHECKPOINT_GENERATOR, _generator)
+    _installed.enter_context(redirected(_traced))
     hooks, advice = torch.autograd.graph.saved_tensors_hooks, "Put it around the call."
     _patch(hooks, "__enter__", _refusing(hooks.__enter__, "saved_tensors_hooks or save_on_cpu", advice))
     for owner, name, advice in _GLOBAL_STATE:

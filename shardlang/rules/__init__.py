@@ -9,6 +9,7 @@ from shardlang.rules import (  # noqa: F401
     gemm_kernels,
     indexing,
     linalg,
+    linear_cross_entropy,
     losses,
     matmul,
     norms,

@@ -144,7 +144,7 @@ def class_loss(call: Call) -> Factoring:
     )
 
 
-def _target_weights(a: Args) -> tuple[Any, Any]:
+def target_weights(a: Args) -> tuple[Any, Any]:
     """The class indices, with ignored ones set to 0, and the weight of each target in the loss."""
     ignored = a.target == a.ignore_index
     classes = a.target.long().masked_fill(ignored, 0)
@@ -157,7 +157,7 @@ def _target_weights(a: Args) -> tuple[Any, Any]:
 def _count(a: Args, dim: int) -> Any:
     if a.target.is_floating_point():
         return a.self.numel() // a.self.shape[dim]
-    return widened(_target_weights(a)[1]).sum()
+    return widened(target_weights(a)[1]).sum()
 
 
 def _losses(a: Args, dim: int, logits: bool) -> Any:
@@ -179,7 +179,7 @@ def _losses(a: Args, dim: int, logits: bool) -> Any:
     uniform = smoothing / x.shape[dim]
     if a.target.is_floating_point():
         return weighted(widened(a.target) * (1 - smoothing) + uniform)
-    classes, weights = _target_weights(a)
+    classes, weights = target_weights(a)
     losses = log_total - x.gather(dim, classes.unsqueeze(dim)).squeeze(dim)
     if a.weight is not None:
         losses = losses * weights

@@ -12,7 +12,8 @@ from shardlang.graph.per_rank import Extent
 from shardlang.language import limits
 from shardlang.language.chunks import Split, Splits
 from shardlang.language.placement import proportions
-from shardlang.rules.factoring import Args, Assignment, Call, Factor, Factoring, Local, Solution
+from shardlang.rules.factoring import Args, Assignment, Call, Expansion, Factor, Factoring, Local, Solution
+from shardlang.rules.resplitting import LONG, scattered_evenly, sliced_evenly
 from shardlang.rules.table import aten, rule_for
 
 
@@ -36,6 +37,14 @@ def _parts(call: Call, dim: int, spans: Sequence[tuple[int, int]], splits: Assig
     return None if None in found else [_along(dim, call.x.ndim, splits, own or ()) for own in found]
 
 
+def _unless_whole_blocks(call: Call, dim: int, spans: Sequence[tuple[int, int]], step: int = 1) -> Expansion | None:
+    """The expansion for slices that cut across the chunks of a split dimension."""
+    n, splits = call.x.shape[dim], call.x.layout.splits[dim]
+    if not splits or (step == 1 and all(_blocks_between(n, splits, *span) is not None for span in spans)):
+        return None
+    return lambda a: sliced_evenly(a.self, dim, spans, step)
+
+
 @rule_for(aten.slice.Tensor)
 def slice_(call: Call) -> Factoring:
     a, dims = call.args, range(call.x.ndim)
@@ -56,6 +65,7 @@ def slice_(call: Call) -> Factoring:
         linear=[call.x],
         arrange=lambda splits: _parts(call, dim, [(start, stop)], splits),
         local=local,
+        when_gathered=_unless_whole_blocks(call, dim, [(start, max(start, stop))], a.step),
     )
 
 
@@ -75,12 +85,8 @@ def split(call: Call) -> Factoring:
         linear=[call.x],
         arrange=lambda splits: _parts(call, dim, spans, splits),
         local=local,
+        when_gathered=_unless_whole_blocks(call, dim, spans),
     )
-
-
-_LONG = 256
-"""From this size on, one index of a split dimension is read or written by the rank that holds it, as an embedding's
-padding row is. A shorter dimension is gathered, once, since code tends to go through all of its indices."""
 
 
 def _select_by_lookup(a: Args) -> Any:
@@ -101,7 +107,7 @@ def select(call: Call) -> Factoring:
     dims = range(call.x.ndim)
     dim = dims[call.args.dim]
     kept = [d for d in dims if d != dim]
-    if call.op is aten.select.int and call.x.shape[dim] >= _LONG:
+    if call.op is aten.select.int and call.x.shape[dim] >= LONG:
         return Factoring({call.x: dims}, [kept], linear=[call.x], when_split=[([dim], _select_by_lookup)])
     return Factoring({call.x: dims}, [kept] * len(call.results), whole=[dim], linear=[call.x])
 
@@ -112,9 +118,15 @@ def scatter_back(call: Call) -> Factoring:
     dims = range(base.ndim)
     dim = dims[call.args.dim]
     factors = {base: dims, part: [d for d in dims if d != dim or part.ndim == base.ndim]}
-    if part.ndim < base.ndim and base.shape[dim] >= _LONG:
+    if part.ndim < base.ndim and base.shape[dim] >= LONG:
         return Factoring(factors, [dims], linear=call.operands, when_split=[([dim], _select_scatter_by_mask)])
-    return Factoring(factors, [dims], whole=[dim], linear=call.operands)
+
+    def evenly(a: Args) -> Any:
+        return (
+            scattered_evenly(a.self, a.src, dim, a.start, a.end, a.step) if part.ndim == base.ndim else NotImplemented
+        )
+
+    return Factoring(factors, [dims], whole=[dim], linear=call.operands, when_gathered=evenly)
 
 
 @rule_for(aten.cat.default)

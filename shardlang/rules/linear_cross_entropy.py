@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from shardlang import compat
 from shardlang.graph.flops import Flops, flop_formula_for, product_flops
 from shardlang.graph.per_rank import Positions
 from shardlang.language.chunks import Split, Splits
@@ -19,10 +18,6 @@ from shardlang.rules.reductions import widened
 from shardlang.rules.table import local_op, rule_for, stand_in_for
 
 Tensor = torch.Tensor
-
-
-def _options(chunk: int | None, method: str | None, **others: Any) -> Any:
-    return torch.nn.LinearCrossEntropyOptions(batch_chunk_size=chunk, chunking_method=method, **others)
 
 
 @local_op(
@@ -43,7 +38,7 @@ def summed_losses(
     dtype: torch.dtype | None,
 ) -> Tensor:
     """PyTorch's own kernel on a rank's rows. It finds the gradients in forward, and so computes the logits once."""
-    options = _options(chunk, method, allow_retain_graph=retain, acc_policy=policy, acc_dtype=dtype)
+    options = torch.nn.LinearCrossEntropyOptions(retain, chunk, method, policy, dtype)  # type: ignore[arg-type]
     keywords = {"linear_bias": bias, "weight": class_weight, "ignore_index": ignore_index, "options": options}
     return widened(F.linear_cross_entropy(x, weight, target, reduction="sum", **keywords))
 
@@ -111,7 +106,8 @@ def logit_statistics(
 ) -> tuple[Tensor, Tensor]:
     """Both results have a column for each of the `parts` ranks that share the classes, and a rank makes its own."""
     places = torch.arange(len(weight), device=x.device) if positions is None else positions
-    rows = compat.linear_cross_entropy_rows(_options(chunk, method), x, len(weight))
+    # By default, a chunk's logits are about half as large as `x`.
+    rows = chunk or max(1, x.numel() // max(2 * len(weight), 1) if method else len(x))
     totals, picked = _LogitStatistics.apply(x, weight, bias, places.index_select(0, target).unsqueeze(1), rows)
     return F.pad(totals, (0, parts - 1), value=-math.inf), F.pad(picked, (0, parts - 1))
 

@@ -14,6 +14,7 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 import torch.utils.checkpoint
+from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack as temporarily_clear_interpreter_stack
 from torch._ops import HigherOrderOperator as HigherOrderOperator
 from torch._ops import OpOverload as OpOverload
@@ -70,6 +71,10 @@ def decompose(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
 def python_decomposition(op: OpOverload) -> Any:
     """The function of other ops that PyTorch's compilers use for an op with a kernel of its own, or None."""
     return torch._decomp.decomposition_table.get(op)
+
+
+symbolic_meta_kernels = enable_python_dispatcher
+"""A context in which ops on meta tensors use PyTorch's Python kernels, which take symbolic shapes."""
 
 
 def has_autocast_rule(op: OpOverload, device_type: str) -> bool:

@@ -7,13 +7,14 @@ import torch
 
 from shardlang.language.chunks import Splits, held_ranges, local_size
 from shardlang.language.mesh_shape import Coords
+from shardlang.language.sizes import structure
 
 
 @attrs.frozen
 class PerRank:
     """A property of one rank's chunk of a dimension of global size `n`. `at` evaluates it for a rank."""
 
-    n: int
+    n: int = attrs.field(eq=structure)
     splits: Splits
 
     def at(self, coords: Coords) -> int | tuple[tuple[int, int], ...] | torch.Tensor:
@@ -58,7 +59,12 @@ class Positions(PerRank):
 class Position(PerRank):
     """The local index of one global index, or -1 if the rank does not hold it."""
 
-    index: int
+    index: int = attrs.field(eq=structure)
 
     def at(self, coords: Coords) -> int:
-        return int(Positions(self.n, self.splits).at(coords)[self.index])
+        offset, index = 0, self.index + self.n if self.index < 0 else self.index
+        for start, stop in held_ranges(self.n, self.splits, coords):
+            if start <= index < stop:
+                return offset + index - start
+            offset += stop - start
+        return -1

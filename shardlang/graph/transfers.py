@@ -12,6 +12,7 @@ import torch
 
 from shardlang.language.chunks import ceil_div
 from shardlang.language.layout import Layout, Shape
+from shardlang.language.sizes import structure
 
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "ppermute")
 
@@ -44,7 +45,7 @@ class Transfer:
     axes: tuple[str, ...]
     source: Layout
     target: Layout
-    shape: Shape
+    shape: Shape = attrs.field(eq=structure)
     dtype: torch.dtype
     reduce_dtype: torch.dtype | None = None
     combine: str = "sum"

@@ -6,13 +6,13 @@ Of `n` indices over `k` ranks, each rank in turn takes `ceil(n / k)` until none 
 from __future__ import annotations
 
 import collections
-import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import attrs
 
 from shardlang.language.mesh_shape import Coords
 from shardlang.language.placement import ONE_BLOCK
+from shardlang.language.sizes import cached_by_size, distinct
 
 Ranges = list[tuple[int, int]]
 
@@ -41,12 +41,17 @@ def ceil_div(n: int, k: int) -> int:
     return -(-n // k)
 
 
-@functools.lru_cache(maxsize=65536)
+def largest_chunk(n: int, ways: int) -> int:
+    """`ceil(n / ways)`. A symbolic `n` gets one trace for the sizes that `ways` divides, and one for the others."""
+    return n // ways if n % ways == 0 else n // ways + 1
+
+
+@cached_by_size
 def chunk_size(n: int, split: Split, position: int) -> int:
     """How many of `n` indices the rank at `position` along the split's axis holds."""
     total, unit = 0, n // sum(split.blocks)
     for block, count in collections.Counter(split.blocks).items():
-        chunk = ceil_div(block * unit, split.ways)
+        chunk = largest_chunk(block * unit, split.ways)
         total += count * max(0, min(chunk, block * unit - position * chunk))
     return total
 
@@ -60,21 +65,21 @@ def local_size(n: int, splits: Sequence[Split], coords: Coords) -> int:
 def telling_positions(n: int, split: Split) -> set[int]:
     """A few positions along the axis that cover every chunk size, so that callers need not visit every rank."""
     positions = {0}
-    for size in set(split.block_sizes(n)) - {0}:
-        full = size // ceil_div(size, split.ways)
+    for size in filter(None, distinct(split.block_sizes(n))):
+        full = split.ways if size % split.ways == 0 else int(size // largest_chunk(size, split.ways))
         positions |= {full, full + 1}
     return {position for position in positions if position < split.ways}
 
 
-@functools.lru_cache(maxsize=65536)
-def local_sizes(n: int, splits: Splits) -> frozenset[int] | None:
-    """The set of local sizes over all ranks, or None if a split's blocks do not divide the chunk that it cuts."""
-    sizes = {n}
+@cached_by_size
+def local_sizes(n: int, splits: Splits) -> Collection[int] | None:
+    """The distinct local sizes over all ranks, or None if a split's blocks do not divide the chunk that it cuts."""
+    sizes = [n]
     for split in splits:
         if any(size % sum(split.blocks) for size in sizes):
             return None
-        sizes = {chunk_size(size, split, p) for size in sizes for p in telling_positions(size, split)}
-    return frozenset(sizes)
+        sizes = distinct(chunk_size(size, split, p) for size in sizes for p in sorted(telling_positions(size, split)))
+    return tuple(sizes)
 
 
 def held_ranges(n: int, splits: Sequence[Split], coords: Coords) -> Ranges:
@@ -83,7 +88,7 @@ def held_ranges(n: int, splits: Sequence[Split], coords: Coords) -> Ranges:
     for split in splits:
         wanted, start = [], 0
         for size in split.block_sizes(sum(b - a for a, b in held)):
-            chunk = ceil_div(size, split.ways)
+            chunk = largest_chunk(size, split.ways)
             first = coords[split.axis] * chunk
             wanted.append((start + min(first, size), start + min(first + chunk, size)))
             start += size

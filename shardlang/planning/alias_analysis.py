@@ -15,6 +15,7 @@ from shardlang.graph import probing
 from shardlang.graph.nodes import ATTENTION, Graph, Node, Op, Ref, Reshard, Value
 from shardlang.graph.per_rank import PerRank
 from shardlang.language.chunks import local_sizes
+from shardlang.language.sizes import Size, as_dimension, hinted, pinned, sizes_in, structure
 
 aten = torch.ops.aten
 
@@ -31,8 +32,15 @@ class AliasInfo:
     """For each output, the input whose memory it shares."""
     saved_inputs: tuple[int, ...] = ()
     saved_outputs: tuple[int, ...] = ()
-    saved_bytes: int = 0
-    """The size of the other tensors that it saves."""
+    traced_bytes: int = 0
+    sizes: tuple[Size, ...] = ()
+    """The symbolic sizes on which `traced_bytes` may depend."""
+
+    @property
+    def saved_bytes(self) -> int:
+        """The size of the other tensors that it saves."""
+        pinned(self.sizes if self.traced_bytes else ())
+        return self.traced_bytes
 
 
 _remembered: dict[Any, AliasInfo] = {}
@@ -67,12 +75,12 @@ def alias_info(op: Op) -> AliasInfo:
     """Found by probing the first rank's call on meta tensors. A device's own kernel may save other tensors."""
     if is_opaque(op):
         return _keeping_inputs(op)
-    tensors = tuple((v.shape, v.layout, v.dtype, v.requires_grad) for v in op.inputs)
+    tensors = tuple((structure(v.shape), v.layout, v.dtype, v.requires_grad) for v in op.inputs)
     key = (op.target, _hashable(op.args), _hashable(op.kwargs), tensors)
     if key not in _remembered:
         if len(_remembered) >= _MOST_REMEMBERED:
             _remembered.clear()
-        _remembered[key] = _probe(op)
+        _remembered[key] = _probe_at_hints(op)
     return _remembered[key]
 
 
@@ -103,12 +111,22 @@ def _may_alias(node: Node) -> bool:
 def _hashable(args: Any) -> Any:
     if type(args) in (tuple, list):
         return tuple([_hashable(arg) for arg in args])
-    return args.shape if isinstance(args, torch.Tensor) else args
+    return args.shape if isinstance(args, torch.Tensor) else structure(args)
 
 
 def _keeping_inputs(op: Op) -> AliasInfo:
     differentiable = any(value.requires_grad for value in op.outputs)
     return AliasInfo((None,) * len(op.outputs), tuple(range(len(op.inputs))) if differentiable else ())
+
+
+def _probe_at_hints(op: Op) -> AliasInfo:
+    """With symbolic sizes, the answer holds for as long as the same local sizes are 0, and the same are 1."""
+    if not (sizes := sizes_in(op)):
+        return _probe(op)
+    for value in (*op.inputs, *op.outputs):
+        for n in value.layout.largest_shape(value.shape):
+            as_dimension(n)
+    return attrs.evolve(_probe(hinted(op)), sizes=tuple(sizes))
 
 
 def _probe(op: Op) -> AliasInfo:

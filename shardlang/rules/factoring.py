@@ -15,6 +15,7 @@ from shardlang.graph.per_rank import Extent
 from shardlang.language.chunks import Splits
 from shardlang.language.layout import Layout, Shape
 from shardlang.language.placement import ONE_BLOCK
+from shardlang.language.sizes import structure
 
 Factor = Hashable
 """A name that dimensions share, as in einsum. None marks a dimension that stays whole."""
@@ -34,8 +35,8 @@ class Operand:
     """A tensor argument. `index` is its position among the call's tensor arguments."""
 
     index: int
-    shape: Shape
-    stride: tuple[int, ...]
+    shape: Shape = attrs.field(eq=structure)
+    stride: tuple[int, ...] = attrs.field(eq=structure)
     dtype: torch.dtype
     device: torch.device
     layout: Layout

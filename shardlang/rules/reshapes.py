@@ -6,9 +6,10 @@ import math
 from typing import Any
 
 from shardlang.language import limits
-from shardlang.language.chunks import Split, Splits, ceil_div, chunk_size, telling_positions
+from shardlang.language.chunks import Split, Splits, chunk_size, largest_chunk, telling_positions
 from shardlang.language.layout import Shape
 from shardlang.language.placement import proportions
+from shardlang.language.sizes import distinct
 from shardlang.rules.factoring import Args, Assignment, Call, Factoring, Local
 from shardlang.rules.table import aten, expansion_for, rule_for
 from shardlang.rules.uneven_reshapes import by_all_to_alls
@@ -42,24 +43,28 @@ def _splits_after_reshape(old: Shape, new: Shape, splits: Assignment) -> list[li
     carried: list[Splits] = [()] * len(new)
     # The (old, new) local shapes that occur on some rank after the splits so far. An empty shard matches any split,
     # provided that the blocks divide its size.
-    shapes = {(old, new)}
+    shapes = [(old, new)]
     for dim in range(len(old)):
         for split in splits.get(dim, ()):
             options = []
             for new_dim in range(len(new)):
-                found = {_same_elements(a, dim, split, b, new_dim) for a, b in shapes if all(a)}
-                match = found.pop() if len(found) == 1 else None
-                if match is not None and not any(b[new_dim] % sum(match.blocks) for _, b in shapes):
-                    options.append((len(match.blocks), new[new_dim] == 1, new_dim, match))
+                found = distinct(_same_elements(a, dim, split, b, new_dim) for a, b in shapes if all(a))
+                if len(found) == 1 and found[0] is not None:
+                    blocks, repeats = found[0]
+                    if not any(b[new_dim] % (sum(blocks) * repeats) for _, b in shapes):
+                        options.append((len(blocks) * repeats, new[new_dim] == 1, new_dim, blocks, repeats))
             if not options:
                 return None
-            *_, new_dim, match = min(options, key=lambda option: option[:3])
+            count, _, new_dim, blocks, repeats = min(options, key=lambda option: option[:3])
+            if count > limits.BLOCKS:
+                return None
+            match = Split(split.axis, split.ways, blocks * repeats)
             carried[new_dim] += (match,)
-            shapes = {
+            shapes = distinct(
                 (_cut(a, dim, split, position), _cut(b, new_dim, match, position))
                 for a, b in shapes
-                for position in telling_positions(a[dim], split)
-            }
+                for position in sorted(telling_positions(a[dim], split))
+            )
     return [carried]
 
 
@@ -67,19 +72,23 @@ def _cut(shape: Shape, dim: int, split: Split, position: int) -> Shape:
     return (*shape[:dim], chunk_size(shape[dim], split, position), *shape[dim + 1 :])
 
 
-def _same_elements(old: Shape, dim: int, split: Split, new: Shape, new_dim: int) -> Split | None:
-    """The split of `new_dim` that gives each rank what `split` of `dim` does, if there is one."""
+def _same_elements(old: Shape, dim: int, split: Split, new: Shape, new_dim: int) -> tuple[tuple[int, ...], int] | None:
+    """The split of `new_dim` that gives each rank what `split` of `dim` does, if there is one.
+
+    Its blocks are given as a pattern and a number of repeats, which may be symbolic.
+    """
     outer, inner = math.prod(old[:dim]), math.prod(old[dim + 1 :])
     new_outer, new_inner = math.prod(new[:new_dim]), math.prod(new[new_dim + 1 :])
     sizes = split.block_sizes(old[dim])
-    count, leftover = divmod(outer * len(sizes), new_outer)
-    if leftover or count > limits.BLOCKS:
+    if outer * len(sizes) < new_outer or outer * len(sizes) % new_outer:
         return None
-    period = math.gcd(count, len(sizes))
-    if sizes != sizes[:period] * (len(sizes) // period):
+    count = outer * len(sizes) // new_outer
+    period = math.gcd(count % len(sizes), len(sizes))
+    if split.blocks != split.blocks[:period] * (len(sizes) // period):
         return None
-    for size in set(sizes):
-        new_size, leftover = divmod(size * inner, new_inner)
-        if leftover or ceil_div(new_size, split.ways) * new_inner != ceil_div(size, split.ways) * inner:
+    for size in distinct(sizes):
+        if size * inner < new_inner or size * inner % new_inner:
             return None
-    return Split(split.axis, split.ways, proportions(sizes[:period]) * (count // period))
+        if largest_chunk(size * inner // new_inner, split.ways) * new_inner != largest_chunk(size, split.ways) * inner:
+            return None
+    return proportions(split.blocks[:period]), count // period

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 
 import attrs
@@ -42,9 +41,11 @@ class _Solver:
         self.whole = {None, *factoring.whole, *(f for fs in given for f in fs if fs.count(f) > 1)}
         if factoring.arrange is None:
             # Chunks of dimensions that differ in size do not line up.
-            sizes = {pair for pair in sized if pair[1] != 1}
-            sizes |= {pair for fs, r in zip(factoring.results, call.results) for pair in zip(fs, r.shape)}
-            self.whole |= {factor for factor, count in Counter(f for f, _ in sizes).items() if count > 1}
+            sizes = [pair for pair in sized if pair[1] != 1]
+            sizes += [pair for fs, r in zip(factoring.results, call.results) for pair in zip(fs, r.shape)]
+            splittable = {f for fs, o in zip(given, call.operands) for f, own in zip(fs, o.layout.splits) if own}
+            last = dict(sizes)
+            self.whole |= {f for f, n in sizes if f in splittable and f not in self.whole and n != last[f]}
         self.factors: dict[Operand, Factors] = {
             operand: tuple(None if n == 1 and f in larger else f for f, n in zip(factors, operand.shape))
             for operand, factors in zip(call.operands, given)

@@ -12,9 +12,11 @@ import torch
 from shardlang import compat
 from shardlang.errors import ShardTypeError
 from shardlang.graph.nodes import Op, Ref, Value, map_args
+from shardlang.language.sizes import is_symbolic, pinned, resolved
 from shardlang.rules.factoring import Local, Operand, Result, named
 from shardlang.rules.table import REWRITES, aten
 from shardlang.tracing.builder import Trace
+from shardlang.tracing.constants import tensors_in
 from shardlang.tracing.lifting import lift
 from shardlang.tracing.sharding_propagation import Choice, ShardingDecision, decide
 from shardlang.tracing.tracer import Tracer, View
@@ -36,7 +38,10 @@ def operands_of(
         tracers.append(lift(trace, arg))
         v = tracers[-1].value
         flows = v.requires_grad and grad_enabled
-        operands.append(Operand(len(operands), v.shape, tracers[-1].strides, v.dtype, v.device, v.layout, flows))
+        shape, strides = v.shape, tracers[-1].strides
+        if trace.sizes.symbols:
+            shape, strides = tuple(map(resolved, shape)), tuple(map(resolved, strides))
+        operands.append(Operand(len(operands), shape, strides, v.dtype, v.device, v.layout, flows))
         return operands[-1]
 
     target = op if isinstance(op, compat.OpOverload) else op.apply
@@ -82,6 +87,14 @@ def apply(trace: Trace, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
         return tracers[result.view_of].viewed(value, result.stride, View(take, op, tuple(args[1:]), index))
 
     return map_args(wrap, decision.inferred.returned)
+
+
+def with_plain_sizes(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
+    """Pins the sizes of a call's tensors, and returns its arguments with a number for each size among them."""
+    for tensor in tensors_in(args, kwargs):
+        if isinstance(tensor, Tracer):
+            tensor.pin_sizes()
+    return pinned((args, kwargs))
 
 
 def _autocast_inside(trace: Trace, op: Any, operands: Sequence[Operand]) -> str | None:
@@ -189,7 +202,13 @@ class _OpCall:
         args, kwargs = _with_tracers(self.decision.call.given, self.tracers)
         try:
             values = self.trace_substitute(lambda: parts(*args, **kwargs))
-        except (ShardTypeError, RuntimeError):
+        except Exception as error:
+            if any(is_symbolic((*tracer.shape, *tracer.strides)) for tracer in self.tracers):
+                # With plain sizes it may work, and other ranks may have traced it so.
+                with_plain_sizes(args, kwargs)
+                return self.decompose()
+            if not isinstance(error, ShardTypeError | RuntimeError):
+                raise
             # The decomposition reads values or strides, which the op itself does not. Any nodes that it has added are
             # dead code.
             return None

@@ -18,6 +18,7 @@ from shardlang.graph.transfers import Transfer
 from shardlang.language import limits
 from shardlang.language.layout import Layout, Shape
 from shardlang.language.mesh_shape import Coords, MeshShape
+from shardlang.language.sizes import SizeEnv
 from shardlang.planning.alias_analysis import CASTS
 from shardlang.planning.reshard_paths import cost, path
 from shardlang.tracing.constants import Constants
@@ -58,6 +59,8 @@ class Trace:
         """Whether the program will be handed to `torch.compile`."""
         self.probed: dict[Any, Any] = {}
         """What custom ops did on real tensors, by op and arguments, so that repeated layers run them once."""
+        self.sizes = SizeEnv()
+        """The symbolic sizes, and the guards on them. A static trace has none."""
         self.constants = Constants()
         self.inputs: list[Value] = []
         self.nodes: list[Node] = []

@@ -6,6 +6,7 @@ A constant is computed only when it is read. Its ops stay in the graph either wa
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch
 
 from shardlang import compat
 from shardlang.graph.nodes import Value, map_args
+from shardlang.language.sizes import Size, Template, sizes_in
 from shardlang.rules.table import ops_named
 from shardlang.tracing.call_hook import unobserved
 
@@ -89,8 +91,11 @@ class Constants:
         for value in outputs:
             self._calls.setdefault(value, deferred)
 
-    def compute(self, value: Value) -> torch.Tensor:
-        """Computes a constant as a whole tensor. The caller must have switched tracing off."""
+    def compute(self, value: Value, number: Callable[[Size], int] = int) -> torch.Tensor:
+        """Computes a constant as a whole tensor. The caller must have switched tracing off.
+
+        `number` gives the value of each symbolic size. By default they are pinned.
+        """
         known: dict[Value, torch.Tensor] = {}
 
         def fill(arg: Any) -> Any:
@@ -102,16 +107,55 @@ class Constants:
             if missing := [needed for needed in deferred.inputs if needed not in known]:
                 todo += missing
             elif todo.pop() not in known:
-                args, kwargs = with_leaves(fill, deferred.args, deferred.kwargs)
-                results = zip(deferred.outputs, tensors_in(deferred.function(*args, **kwargs))[deferred.first :])
+                call = deferred.function, *with_leaves(fill, deferred.args, deferred.kwargs)
+                function, args, kwargs = Template(call).map(number)
+                results = zip(deferred.outputs, tensors_in(function(*args, **kwargs))[deferred.first :])
                 # Under autocast, the traced op may have had another dtype.
                 known.update({output: tensor.to(output.dtype) for output, tensor in results})
         return known[value]
+
+    def _sizes_behind(self, value: Value) -> list[Size]:
+        calls, todo = {}, [value]
+        while todo:
+            if (deferred := self._calls[todo.pop()]) not in calls:
+                calls[deferred] = None
+                todo += deferred.inputs
+        return sizes_in(list(calls))
+
+    def _as_size(self, value: Value) -> Size | None:
+        """An integer or a truth value that follows from symbolic sizes, such as `(positions.diff() == 1).all()`.
+
+        It is computed again for each new set of sizes, so reading it pins none of them.
+        """
+        is_scalar = not value.dtype.is_floating_point and not value.dtype.is_complex and math.prod(value.shape) == 1
+        if not is_scalar or not (sizes := self._sizes_behind(value)):
+            return None
+
+        def compute(values: Any) -> int:
+            with compat.plain_eager():
+                return int(self.compute(value, lambda size: size.at(values)))
+
+        return sizes[0].env.computed(sizes, compute)
 
     @unobserved
     def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Calls a function on the real values of its tensor arguments, which are all constants."""
         args, kwargs = with_leaves(_value, args, kwargs)
+
+        def real(arg: Any) -> Any:
+            if not isinstance(arg, Value):
+                return int(arg) if type(arg) is Size else arg
+            size = self._as_size(arg)
+            if size is None:
+                return self.compute(arg)
+            return torch.full(arg.shape, int(size), dtype=arg.dtype, device=arg.device)
+
+        if (
+            function is torch.Tensor.item
+            and args[0].dtype != torch.bool
+            and (size := self._as_size(args[0])) is not None
+        ):
+            return size
         with compat.plain_eager():
-            args, kwargs = with_leaves(lambda arg: self.compute(arg) if isinstance(arg, Value) else arg, args, kwargs)
+            args, kwargs = with_leaves(real, args, kwargs)
             return function(*args, **kwargs)

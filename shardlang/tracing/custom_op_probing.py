@@ -13,9 +13,10 @@ from shardlang import compat
 from shardlang.errors import ShardTypeError, refuse
 from shardlang.graph import probing
 from shardlang.language.layout import Shape
+from shardlang.language.sizes import NeedsNumbers, hides_size
 from shardlang.rules.factoring import named
 from shardlang.rules.table import RULES, look_up
-from shardlang.tracing.apply import apply
+from shardlang.tracing.apply import apply, with_plain_sizes
 from shardlang.tracing.builder import Trace
 from shardlang.tracing.call_hook import unobserved
 from shardlang.tracing.constants import tensors_in, with_leaves
@@ -250,6 +251,10 @@ def apply_custom(trace: Trace, function: Any, args: Sequence[Any], kwargs: Mappi
     """The results of an `autograd.Function` or of a custom op."""
     autocast = dict(trace.autocast) if trace.depth == 1 else {}
     name = compat.op_name(function) if isinstance(function, compat.OpOverload) else function.__name__
+    if trace.sizes.symbols:
+        args, kwargs = with_plain_sizes(args, kwargs)
+        if hides_size([args, kwargs, [getattr(function, name, None) for name in ("forward", "backward")]]):
+            raise NeedsNumbers
     operands = [lift(trace, tensor) for tensor in tensors_in(args, kwargs)]
     custom = _observe(trace, CustomOpCall(function, name, autocast), (args, kwargs), operands)
     varying = any(operand.sharding.axes("V") for operand in operands)

@@ -12,11 +12,12 @@ from torch.overrides import TorchFunctionMode
 from shardlang import compat, trees
 from shardlang.errors import ShardTypeError, refuse
 from shardlang.graph.nodes import map_args
+from shardlang.language.sizes import NeedsNumbers, resolved
 from shardlang.rules.table import REWRITES, RULES, STAND_INS, aten
 from shardlang.tracing.apply import apply
 from shardlang.tracing.builder import Trace, active
 from shardlang.tracing.call_hook import unobserved
-from shardlang.tracing.constants import tensors_in
+from shardlang.tracing.constants import tensors_in, with_leaves
 from shardlang.tracing.custom_op_probing import apply_custom
 from shardlang.tracing.functionalize import mutate, raw_data, written
 from shardlang.tracing.higher_order import TRACERS
@@ -56,7 +57,17 @@ class _FunctionMode(TorchFunctionMode):
 
     @unobserved
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        trace, kwargs = self.trace, kwargs or {}
+        try:
+            returned = self._call(function, types, args, kwargs or {})
+        except Exception as error:
+            # The cause may be a symbolic size, and then the user's code must not get to handle the error.
+            if self.trace.sizes.symbols and not isinstance(error, ShardTypeError):
+                raise NeedsNumbers from error
+            raise
+        return resolved(returned) if self.trace.sizes.symbols else returned
+
+    def _call(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        trace = self.trace
         if function in _UNTRACEABLE:
             what, advice = _UNTRACEABLE[function]
             raise refuse(f"{what} cannot be traced inside a shard_fn.", advice)
@@ -85,7 +96,7 @@ class _FunctionMode(TorchFunctionMode):
         if kwargs.get("requires_grad"):
             return self.__torch_function__(function, (), args, {**kwargs, "requires_grad": False}).requires_grad_()
         if function in _FROM_PYTHON:
-            return from_tensors(function, args, kwargs)
+            return from_tensors(function, args, kwargs, bool(trace.sizes.symbols))
         if function is _Tensor.__getitem__ or function is _Tensor.__setitem__:
             return subscript(trace, function, *args)
         if function in STAND_INS and (returned := STAND_INS[function](*args, **kwargs)) is not NotImplemented:
@@ -136,6 +147,8 @@ class _DispatchMode(compat.DispatchMode):
             raise refuse("as_strided depends on how a tensor lies in memory, which sharding changes.")
         if compat.op_name(op) == "_make_dual":
             raise refuse("Forward-mode differentiation cannot be traced inside a shard_fn.", _OUTSIDE)
+        if trace.sizes.symbols:
+            args, kwargs = with_leaves(resolved, args, kwargs)
         # Expansions call ops of their own, so the mode is entered again.
         with self, trace:
             return _trace_op(trace, op, args, kwargs)

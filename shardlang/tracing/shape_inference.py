@@ -43,7 +43,7 @@ def infer(op: Any, given: Local, operands: Sequence[Operand]) -> Inferred:
     with _examples(given, operands) as tensors:
         versions = [compat.version(tensor) for tensor in tensors]
         try:
-            returned = _run(given, tensors)
+            returned = run_on(given, tensors)
         except Exception as error:
             if all(t.is_meta for t in tensors) and (refusal := _refusal(op, given, operands, error)):
                 raise refusal from None
@@ -83,7 +83,7 @@ def _refusal(op: Any, given: Local, operands: Sequence[Operand], error: Exceptio
 def inner_ops(given: Local, operands: Sequence[Operand]) -> list[Any]:
     """The ops that a call runs, composite ones too, up to any that fails."""
     with _examples(given, [attrs.evolve(operand, requires_grad=False) for operand in operands]) as tensors:
-        return probing.dispatched_ops(lambda: _run(given, tensors))
+        return probing.dispatched_ops(lambda: run_on(given, tensors))
 
 
 @contextlib.contextmanager
@@ -98,7 +98,8 @@ def _examples(given: Local, operands: Sequence[Operand]) -> Iterator[list[torch.
         yield [tensor.requires_grad_(operand.requires_grad) for tensor, operand in zip(tensors, operands)]
 
 
-def _run(given: Local, tensors: Sequence[torch.Tensor]) -> Any:
+def run_on(given: Local, tensors: Sequence[torch.Tensor]) -> Any:
+    """Makes the call with `tensors` in place of its operands."""
     target, kwargs = given.target, {name: arg for name, arg in given.kwargs.items() if name != "pin_memory"}
     if isinstance(target, compat.OpOverload):
         if not tensors and any(p.name == "device" for p in compat.schema(target).arguments):

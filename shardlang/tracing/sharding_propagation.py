@@ -13,10 +13,12 @@ from shardlang import compat, rules  # noqa: F401  (importing `rules` fills the 
 from shardlang.errors import refuse
 from shardlang.graph.nodes import Ref, map_args
 from shardlang.language.mesh_shape import MeshShape
+from shardlang.language.sizes import Size, hinted, pinned, sizes_in
 from shardlang.rules.factoring import Call, Expansion, Factoring, Local, Operand, Solution, named
 from shardlang.rules.solver import solve
 from shardlang.rules.table import EXPANSIONS, KERNEL_WRAPPERS, RULES, look_up
 from shardlang.tracing.shape_inference import Inferred, infer, inner_ops, name_of
+from shardlang.tracing.symbolic_shapes import infer_symbolic
 
 
 @attrs.frozen
@@ -35,7 +37,11 @@ class ShardingDecision:
 
     def __init__(self, op: Any, given: Local, operands: Sequence[Operand], mesh: MeshShape) -> None:
         self.mesh, self.name = mesh, name_of(op)
-        self.inferred: Inferred = infer(op, given, operands)
+        symbolic = bool(sizes_in(given))
+        inferred = infer_symbolic(op, given, operands) if symbolic else None
+        if symbolic and inferred is None:
+            given, operands = pinned((given, operands))
+        self.inferred: Inferred = inferred or infer(op, given, operands)
         self.call = Call(op, named(op, given.args, given.kwargs), tuple(operands), self.inferred.results, given)
         self.expansion: Expansion | None = look_up(EXPANSIONS, op)
         self.is_aten = isinstance(op, compat.OpOverload)
@@ -72,7 +78,9 @@ class ShardingDecision:
         op, device = self.call.op, self.call.out.device.type
         if not self.is_aten or not compat.is_composite(op) or compat.has_autocast_rule(op, device):
             return False
-        return any(compat.has_autocast_rule(i, device) for i in inner_ops(self.call.given, self.call.operands))
+        return any(
+            compat.has_autocast_rule(i, device) for i in inner_ops(*hinted((self.call.given, self.call.operands)))
+        )
 
     def _choose(self, factoring: Factoring) -> Choice:
         self._check_varying()
@@ -113,6 +121,8 @@ def _hashable(arg: Any) -> Any:
     kind = type(arg)
     if kind is list or kind is tuple:
         return tuple([_hashable(item) for item in arg])
+    if kind is Size:
+        return arg.node
     # 1, 1.0 and True are equal, and so are 0.0 and -0.0, but ops tell them apart.
     return arg if kind is Operand else (kind, repr(arg) if kind is float or kind is complex else arg)
 

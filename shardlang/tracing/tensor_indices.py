@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from shardlang.language.sizes import Size, sizes_in
 from shardlang.rules.table import aten
 from shardlang.tracing.builder import Trace
 from shardlang.tracing.constants import tensors_in
@@ -17,11 +18,12 @@ from shardlang.tracing.lifting import lift, literal
 from shardlang.tracing.tracer import Tracer, View
 
 
-def from_tensors(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Traces `torch.tensor`, `as_tensor` and the like. A list that contains tensors becomes a `torch.stack`."""
+def from_tensors(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], symbolic: bool) -> Any:
+    """Traces `torch.tensor`, `as_tensor` and the like. A list with tensors or symbolic sizes becomes a stack."""
     at = int(function is torch.Tensor.new_tensor)
     data = args[at] if len(args) > at else kwargs.get("data", kwargs.get("obj"))
-    if not isinstance(data, list | tuple) or not (tensors := tensors_in(data)):
+    tensors = tensors_in(data) if isinstance(data, list | tuple) else []
+    if not tensors and not (symbolic and sizes_in(data)):
         return function(*args, **kwargs)
     wanted = kwargs.get("dtype") or (args[0].dtype if at else None)
 
@@ -30,9 +32,12 @@ def from_tensors(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapp
             return torch.stack([stacked(part) for part in item])
         if isinstance(item, torch.Tensor):
             return item.detach().reshape(())
-        return torch.tensor(item, dtype=wanted, device=tensors[0].device)
+        if type(item) is Size:
+            return torch.full((), item, dtype=wanted or torch.int64, device=place)
+        return torch.tensor(item, dtype=wanted, device=place)
 
     device = kwargs.get("device") or (args[0].device if at else "cpu")
+    place = tensors[0].device if tensors else device
     return torch.as_tensor(stacked(data), dtype=wanted, device=device)
 
 
@@ -46,7 +51,7 @@ def subscript(trace: Trace, function: Any, x: Any, index: Any, *value: Any) -> A
     """`x[index]`, or an assignment to it, where the index may hold integer scalars such as `sl.axis_index`."""
     items = list(index) if isinstance(index, tuple) else [index]
     positions = [i for i, item in enumerate(items) if _is_position(trace, item)]
-    plain = all(item is None or item is ... or type(item) in (int, slice) for item in _without(items, positions))
+    plain = all(item is None or item is ... or type(item) in (int, Size, slice) for item in _without(items, positions))
     if not positions or not plain:
         return function(x, index, *value)
     at = positions[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -13,6 +14,7 @@ from shardlang import compat
 from shardlang.errors import ShardTypeError, refuse
 from shardlang.graph.nodes import Value
 from shardlang.language.layout import Layout
+from shardlang.language.sizes import as_dimension, hinted, is_symbolic, pinned, resolved
 from shardlang.tracing.builder import Trace, active
 
 
@@ -76,6 +78,7 @@ class Tracer(torch.Tensor):
     strides: tuple[int, ...]
     marked: bool = False
     """Whether `requires_grad` reads as True although the graph tracks no gradient, as for a leaf made in the body."""
+    _shape: torch.Size
     _value: Value
     _writes: int
 
@@ -84,10 +87,14 @@ class Tracer(torch.Tensor):
     @staticmethod
     def of(trace: Trace, value: Value, stride: Sequence[int] | None = None, owner: str = "") -> Tracer:
         """A tracer with memory of its own."""
-        self: Any = compat.make_wrapper(Tracer, value.shape, stride, dtype=value.dtype, device=value.device)
+        shape = value.shape
+        if trace.sizes.symbols:
+            shape = tuple(map(as_dimension, shape))
+            stride = _row_major(shape) if stride is None else tuple(map(resolved, stride))
+        self: Any = compat.make_wrapper(Tracer, shape, stride, dtype=value.dtype, device=value.device)
         compat.forbid_data_access(self)
         self.builder, self._value, self._writes, self.views = trace, value, 0, ()
-        self.strides = _row_major(value.shape) if stride is None else tuple(stride)
+        self._shape, self.strides = torch.Size(shape), _row_major(shape) if stride is None else tuple(stride)
         self.memory = Memory(value, self.strides, owner)
         return self
 
@@ -120,6 +127,37 @@ class Tracer(torch.Tensor):
         with compat.plain_eager():
             torch.Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
         vars(self).update(vars(other), marked=False)
+
+    def pin_sizes(self) -> None:
+        """Gives it plain sizes and strides, for C++ code that cannot take symbolic ones."""
+        if is_symbolic((*self._shape, *self.strides)):
+            self._shape, self.strides = pinned((self._shape, self.strides))
+            with compat.plain_eager():
+                torch.Tensor.data.__set__(self, Tracer.of(self.builder, self._value, self.strides))  # type: ignore[attr-defined]
+
+    # PyTorch's own would give a bare `SymInt` for each `Size`.
+
+    @property
+    def shape(self) -> torch.Size:  # type: ignore[override]
+        return self._shape
+
+    def size(self, dim: Any = None) -> Any:
+        return self._shape if dim is None else self._shape[self._checked(dim)]
+
+    def stride(self, dim: Any = None) -> Any:
+        return self.strides if dim is None else self.strides[self._checked(dim)]
+
+    def numel(self) -> int:
+        return math.prod(self._shape)
+
+    nelement = numel
+
+    def _checked(self, dim: int) -> int:
+        if not -len(self._shape) <= dim < len(self._shape):
+            raise IndexError(
+                f"Dimension out of range: a tensor of {len(self._shape)} dimensions has no dimension {dim}"
+            )
+        return dim
 
     @property
     def sharding(self) -> Layout:
@@ -202,7 +240,7 @@ class Tracer(torch.Tensor):
     data_ptr = untyped_storage = storage = storage_offset = is_set_to = _in_memory  # type: ignore[assignment]
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return f"traced({self._value.dtype}, {list(self._value.shape)}, {self._value.layout})"
+        return f"traced({self._value.dtype}, {hinted(list(self._shape))}, {self._value.layout})"
 
     def __format__(self, spec: str) -> str:
         return self.read(lambda t: format(t, spec), "format()") if self in self.builder.constants else repr(self)

@@ -59,7 +59,7 @@ def test_the_ranks_hold_each_index_once_and_their_sizes_are_known(units, a, b, b
     held = [[i for start, stop in held_ranges(n, splits, rank) for i in range(start, stop)] for rank in ranks]
     assert sorted(i for indices in held for i in indices) == list(range(n))
     assert list(map(len, held)) == [local_size(n, splits, rank) for rank in ranks]
-    assert set(map(len, held)) == local_sizes(n, splits)
+    assert sorted(set(map(len, held))) == sorted(local_sizes(n, splits))
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -50,6 +51,16 @@ class SizeGuard:
     """Whether the line needed a number, rather than compared two."""
 
 
+class NeedsNumbers(BaseException):
+    """Ends a trace that cannot go on with symbolic sizes, so that the function is traced with plain ones.
+
+    It is no `Exception`, so that the user's code does not catch it.
+    """
+
+    def __init__(self, source: Source | None = None) -> None:
+        self.source = source or Source.here()
+
+
 class SizeEnv:
     """Does the arithmetic of `Size`s.
 
@@ -79,10 +90,10 @@ class SizeEnv:
         self.symbols.append(self.size(self._new(f"s{number}", frozenset([number]), operator.itemgetter(number))))
         return self.symbols[-1]
 
-    def computed(self, name: str, sizes: Sequence[Size], compute: Callable[[Values], int]) -> Size:
+    def computed(self, sizes: Sequence[Size], compute: Callable[[Values], int]) -> Size:
         """A number that depends on `sizes`, and that `compute` finds from the symbols' values."""
         symbols = frozenset[int]().union(*(self.symbols_of(size.polynomial) for size in sizes))
-        return self.size(self._new(name, symbols, functools.lru_cache(maxsize=256)(compute)))
+        return self.size(self._new(f"c{len(self._variables)}", symbols, functools.lru_cache(maxsize=256)(compute)))
 
     def _new(self, name: str, symbols: frozenset[int], compute: Callable[[Any], Any]) -> Polynomial:
         self._variables.append(_Variable(name, compute(self.hints), symbols, compute))
@@ -123,6 +134,11 @@ class SizeEnv:
 
     def text(self, p: Polynomial) -> str:
         return self._text(self.resolve(p))
+
+    def names_in(self, p: Polynomial) -> dict[str, Callable[[Values], int]]:
+        """The names that the `text` of a polynomial uses, each with the function that gives its value."""
+        used = set(re.findall(r"[a-z]\d+", self.text(p)))
+        return {variable.name: variable.compute for variable in self._variables if variable.name in used}
 
     def _text(self, p: Polynomial) -> str:
         return poly.text(p, lambda number: self._variables[number].name)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 import operator
@@ -191,6 +192,13 @@ def structure(item: Any) -> Any:
     if kind is tuple or kind is list:
         return tuple([structure(part) for part in item])
     return item.node if kind is Size else item
+
+
+def cached_by_size(function: Callable[..., _T]) -> Callable[..., _T]:
+    """An `lru_cache` for a function whose first argument is an int or a `Size`."""
+    of_ints = functools.lru_cache(maxsize=65536)(function)
+    of_sizes = functools.lru_cache(maxsize=4096)(lambda node, *args: function(node.value, *args))
+    return functools.wraps(function)(lambda n, *args: of_sizes(n.node, *args) if type(n) is Size else of_ints(n, *args))
 
 
 def distinct(items: Iterable[_T]) -> list[_T]:

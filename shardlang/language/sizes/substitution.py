@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import gc
+import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, TypeVar
 
@@ -82,6 +84,22 @@ def _rebuilt(thing: Any, changes: dict[Any, Any]) -> Any:
 
 def sizes_in(thing: Any) -> list[Size]:
     return Template(thing).sizes
+
+
+def hides_size(thing: Any) -> bool:
+    """Whether a size can be reached from any kind of object, such as an instance or a closure."""
+    todo, seen = [thing], set[int]()
+    while todo:
+        item = todo.pop()
+        if type(item) is Size or type(item) is torch.SymInt:
+            return True
+        if id(item) not in seen and not isinstance(item, type | types.ModuleType | torch.Tensor):
+            seen.add(id(item))
+            is_function = type(item) is types.FunctionType
+            todo += (
+                [item.__closure__, item.__defaults__, item.__kwdefaults__] if is_function else gc.get_referents(item)
+            )
+    return False
 
 
 def at_sizes(thing: _T, values: Values) -> _T:

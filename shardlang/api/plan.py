@@ -27,6 +27,9 @@ class Plan:
     rule cannot keep a split. `dropped` names the axes that a signature mentions and the mesh does not have.
     """
 
+    reads: tuple[str, ...] = ()
+    """The places at which the function reads a tensor's values, in order. The plan is that of this call's answers."""
+
     def __init__(
         self,
         name: str,

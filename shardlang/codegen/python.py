@@ -362,7 +362,7 @@ class _Writer:
         shapes = [value.layout.local_shape(value.shape, self.coords) for value in node.outputs]
         if node.random:
             self.draws[node.outputs[0].layout.axes("V")] += 1
-        split = any("S" in value.layout.kinds for value in node.inputs)
+        split = node.contracted or any("S" in value.layout.kinds for value in node.inputs)
         if split and (all(0 in shape for shape in shapes) or any(not e.at(self.coords) for e in node.contracted)):
             return "; ".join(self.skip_empty_shard(node, i, shape, inputs) for i, shape in enumerate(shapes))
         device = node.outputs[0].device

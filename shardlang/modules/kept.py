@@ -34,6 +34,8 @@ _MISSING = object()
 class _Placeholder(torch.Tensor):
     """Stands for a tensor that the last call kept, so that the guards see the same object in every call."""
 
+    is_placeholder = True
+
 
 with compat.plain_eager():
     _PLACEHOLDER = torch.empty(()).as_subclass(_Placeholder)

@@ -22,6 +22,7 @@ from shardlang.language.sizes import SizeEnv
 from shardlang.planning.alias_analysis import CASTS
 from shardlang.planning.reshard_paths import cost, path
 from shardlang.tracing.constants import Constants
+from shardlang.tracing.reads import Reads
 
 Describe = Callable[[Any], tuple[torch.Tensor, Shape, Layout]]
 """Gives the local tensor, global shape and layout of a plain or sharded value."""
@@ -62,6 +63,10 @@ class Trace:
         self.sizes = SizeEnv()
         """The symbolic sizes, and the guards on them. A static trace has none."""
         self.constants = Constants()
+        self.reads: Reads | None = None
+        """None if the function may not read values."""
+        self.selections: Any = None
+        """The `Selections` of a function that has indexed a split tensor by a mask."""
         self.inputs: list[Value] = []
         self.nodes: list[Node] = []
         self.closed_over: dict[int, tuple[Any, Any]] = {}
@@ -113,6 +118,8 @@ class Trace:
             self.autocast = {d: torch.get_autocast_dtype(d) for d in on if torch.is_autocast_enabled(d)}
 
     def add(self, node: Node) -> None:
+        if self.selections and self.selections.replaces(node):
+            return
         if len(self.nodes) >= limits.TRACED_OPS:
             advice = "Call the shard_fn from the loop instead of looping inside it."
             raise refuse(f"This function runs more than {limits.TRACED_OPS:,} ops, which is the limit.", advice)
@@ -137,6 +144,13 @@ class Trace:
         """The value, followed by the results of earlier reshards of it that can be reused here."""
         # Reusing a result from another checkpoint would keep it in memory.
         return [value, *(v for v in self._versions.get(value, ()) if self._regions[v] in (0, self.region))]
+
+    def whole_version(self, value: Value, axes: Sequence[str]) -> Value:
+        """The value as it was before reshards split it along `axes`, or else itself."""
+        earlier = value
+        while earlier in self._parents and any(earlier.layout.kind(axis) not in "IR" for axis in axes):
+            earlier = self._parents[earlier]
+        return earlier if all(earlier.layout.kind(axis) in "IR" for axis in axes) else value
 
     def convert(self, value: Value, target: Layout, reason: str, fix: str = "") -> Value:
         """Reshards `value` to `target`, reusing earlier reshards of it. Both layouts must be `V` on the same axes.

@@ -39,6 +39,16 @@ def associative_scan(combine: Any, xs: Tensors, additional_inputs: Sequence[Any]
     return observed(compat.associative_scan_in_ops, combine, xs, additional_inputs)
 
 
+def cond(predicate: Any, if_true: Any, if_false: Any, operands: Sequence[Any]) -> Any:
+    return observed(if_true if predicate else if_false, *operands)
+
+
+def while_loop(goes_on: Any, step: Any, carry: Sequence[Any], additional_inputs: Sequence[Any]) -> Any:
+    while observed(goes_on, *carry, *additional_inputs):
+        carry = observed(step, *carry, *additional_inputs)
+    return carry
+
+
 def _rows(name: str, xs: Tensors) -> list[Any]:
     if len(lengths := sorted({len(x) for x in xs})) > 1 or lengths == [0]:
         raise refuse(f"The tensors of a {name} must have one length above 0, but have {lengths}.")
@@ -59,5 +69,11 @@ def _listed(leaves: Sequence[Any]) -> str:
     return f"({', '.join(forms)})"
 
 
-TRACERS: dict[str, Callable[..., Any]] = {"scan": scan, "map_impl": map_rows, "associative_scan": associative_scan}
+TRACERS: dict[str, Callable[..., Any]] = {
+    "scan": scan,
+    "map_impl": map_rows,
+    "associative_scan": associative_scan,
+    "cond": cond,
+    "while_loop": while_loop,
+}
 """By the name of the op. Each gets the op's arguments, and runs like the user's own code."""

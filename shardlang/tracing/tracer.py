@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -16,6 +17,8 @@ from shardlang.graph.nodes import Value
 from shardlang.language.layout import Layout
 from shardlang.language.sizes import as_dimension, hinted, is_symbolic, pinned, resolved
 from shardlang.tracing.builder import Trace, active
+from shardlang.tracing.call_hook import unobserved
+from shardlang.tracing.reads import may_read, values_of
 
 
 @attrs.define(eq=False)
@@ -49,9 +52,8 @@ class View:
 
 def needs_data(what: str) -> ShardTypeError:
     error = refuse(
-        f"{what} needs a tensor's values, which are not known while a shard_fn is traced.",
-        "Keep shapes and control flow independent of values (torch.where, masks, padding to a fixed size), "
-        "or do this outside the shard_fn.",
+        f"{what} needs a tensor's values in a way that cannot be traced.",
+        "Read them first with item() or tolist(), or pad to a fixed size, or do this outside the shard_fn.",
     )
     error.needs_data = True
     return error
@@ -96,6 +98,8 @@ class Tracer(torch.Tensor):
         self.builder, self._value, self._writes, self.views = trace, value, 0, ()
         self._shape, self.strides = torch.Size(shape), _row_major(shape) if stride is None else tuple(stride)
         self.memory = Memory(value, self.strides, owner)
+        if trace.reads and trace.reads.tracers is not None:
+            trace.reads.tracers.append(weakref.ref(self))
         return self
 
     def viewed(self, value: Value, stride: Sequence[int], view: View) -> Tracer:
@@ -111,6 +115,10 @@ class Tracer(torch.Tensor):
             self._value = self.ancestry()[-1]._value
             self._writes = self.memory.writes
         return self._value
+
+    def held(self) -> tuple[Value, Value]:
+        """The values that a later use of this tensor may start from."""
+        return self._value, self.memory.value
 
     def ancestry(self) -> list[Tracer]:
         """Replays this tensor's views on the current base. Returns the base and each view, ending with this one."""
@@ -202,16 +210,21 @@ class Tracer(torch.Tensor):
             raise refuse("is_leaf is not known inside a shard_fn.", "Test requires_grad instead.")
         return True
 
+    @unobserved
     def read(self, how: Callable[[torch.Tensor], Any], what: str) -> Any:
-        """Returns `how(tensor)` for the real tensor if it is a constant.
-
-        Otherwise raises an error that names `what`.
-        """
-        if active.trace is not self.builder:
+        """Returns `how(tensor)` for the real tensor. Unless that is a constant, the trace then depends on it."""
+        trace = self.builder
+        if active.trace is not trace:
             raise escaped()
-        if self not in self.builder.constants:
+        if self in trace.constants:
+            return trace.constants.call(how, (self,), {})
+        if not may_read(trace):
             raise needs_data(what)
-        return self.builder.constants.call(how, (self,), {})
+        # All true numbers take one branch, and so share a trace.
+        wanted: Any = self != 0 if how is bool and self.dtype != torch.bool else self
+        tensor = values_of(trace, wanted.value, what)
+        with compat.plain_eager():
+            return how(tensor)
 
     def item(self) -> Any:
         return self.read(torch.Tensor.item, "item()")
@@ -229,10 +242,10 @@ class Tracer(torch.Tensor):
         return self.read(complex, "complex()")
 
     def __index__(self) -> int:
-        return self.read(operator.index, "Using a tensor as an integer")
+        return self.read(operator.index, "A tensor used as an integer")
 
     def __bool__(self) -> bool:
-        return self.read(bool, "Branching on a tensor")
+        return self.read(bool, "A branch")
 
     def _in_memory(self, *_: Any) -> NoReturn:
         raise refuse("A tensor has no address or storage while a shard_fn is traced.", "Pass the tensor itself.")

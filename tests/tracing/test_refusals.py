@@ -56,7 +56,6 @@ def dual(x):
         (lambda x: torch.func.grad(torch.sum)(x), "torch.func"),
         (lambda x: torch.func.jacrev(torch.sin)(x), "torch.func"),
         (lambda x: torch.func.jvp(torch.sin, (x,), (x,)), "torch.func"),
-        (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), "higher-order op cond"),
         (dual, "Forward-mode"),
         (within(torch.autograd.graph.save_on_cpu), "save_on_cpu"),
         (within(torch.random.fork_rng), "set_rng_state"),

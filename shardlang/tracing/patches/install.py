@@ -220,6 +220,16 @@ def patched() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def unpatched() -> Iterator[None]:
+    """In the middle of a trace, lets this thread run compiled code."""
+    before, _thread.patched = _thread.patched, False
+    try:
+        yield
+    finally:
+        _thread.patched = before
+
+
+@contextlib.contextmanager
 def checkpoints_inlined() -> Iterator[None]:
     """On this thread a checkpoint is a plain call, so backward runs nothing of the function again."""
     before, _thread.inlines_checkpoints = _thread.inlines_checkpoints, True

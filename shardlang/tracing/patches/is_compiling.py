@@ -1,7 +1,7 @@
 """Answers `torch.compiler.is_compiling()` for code that is being traced.
 
 Libraries ask it before a shortcut that reads a tensor's values, such as dropping a mask that hides nothing. The
-first answer is no, which keeps the shortcuts that can be traced. If the trace is then refused, the answer is yes.
+first answer is no, which keeps the shortcuts that cost nothing. If the function then reads or is refused, it is yes.
 """
 
 from __future__ import annotations
@@ -59,6 +59,21 @@ def _answering(answer: bool) -> Iterator[None]:
                 _function.__code__, _function.__defaults__ = _real.__code__, None
 
 
+@contextlib.contextmanager
+def answered_truly() -> Iterator[None]:
+    """In the middle of a trace, gives this thread PyTorch's own answer."""
+    before, _thread.answer = _thread.answer, False
+    try:
+        yield
+    finally:
+        _thread.answer = before
+
+
+def as_compiling(trace: Callable[[], _T]) -> _T:
+    with _answering(True):
+        return trace()
+
+
 def retry_as_compiling(trace: Callable[[], _T]) -> _T:
     """The result of `trace`, which is run a second time only if it asked the question and was refused."""
     try:
@@ -67,5 +82,4 @@ def retry_as_compiling(trace: Callable[[], _T]) -> _T:
     except ShardTypeError:
         if not _thread.asked:
             raise
-    with _answering(True):
-        return trace()
+    return as_compiling(trace)

@@ -19,6 +19,7 @@ from shardlang.tracing.builder import Trace, active
 from shardlang.tracing.call_hook import unobserved
 from shardlang.tracing.constants import tensors_in, with_leaves
 from shardlang.tracing.custom_op_probing import apply_custom
+from shardlang.tracing.effects import check_linalg_errors
 from shardlang.tracing.functionalize import mutate, raw_data, written
 from shardlang.tracing.higher_order import TRACERS
 from shardlang.tracing.lifting import check_arrays, lift, literal
@@ -133,6 +134,10 @@ class _DispatchMode(compat.DispatchMode):
             advice = "Write it in plain ops; for a branch, compute both sides and use torch.where."
             raise refuse(f"The higher-order op {op.name()} cannot be traced inside a shard_fn.", advice)
         if op.namespace == "profiler":
+            if op.overloadpacket is compat.ENTER_RANGE:
+                trace.ranges += ((args[0], len(trace.nodes)),)
+            elif op.overloadpacket is compat.EXIT_RANGE:
+                trace.ranges = trace.ranges[:-1]
             return op(*args, **kwargs)
         if op.namespace in compat.COLLECTIVE_NAMESPACES:
             advice = (
@@ -157,6 +162,8 @@ class _DispatchMode(compat.DispatchMode):
 def _trace_op(trace: Trace, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     if trace.options.whole_rng and (drawn := draw_whole(trace, op, args, kwargs)) is not NotImplemented:
         return drawn
+    if op is compat.CHECK_LINALG_ERRORS and trace.depth == 1:
+        return check_linalg_errors(trace, *args, **kwargs)
     if written(op) and op not in REWRITES:
         return mutate(trace, op, args, kwargs)
     if op.namespace not in ("aten", "prims", "shardlang"):

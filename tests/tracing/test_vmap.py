@@ -138,3 +138,9 @@ def test_randomness_is_honoured_across_ranks(randomness, rows):
 def test_a_type_that_fits_no_example_is_refused(example, message):
     with pytest.raises(sl.ShardTypeError, match=message):
         sl.shard_fn(vmap(example))(sl.shard(randn(4, 2), "<dp: S(0)>", MESH))
+
+
+def test_a_matrix_that_cannot_be_inverted_raises_as_on_one_device():
+    agrees(vmap(torch.linalg.inv), MESH, batch(3, 3))
+    with pytest.raises(torch.linalg.LinAlgError, match="singular"):
+        sl.shard_fn(vmap(torch.linalg.inv))(sl.shard(torch.zeros(1, 2, 2), "<dp: S(0)>", MESH))

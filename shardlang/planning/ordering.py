@@ -47,7 +47,7 @@ def stored_values(graph: Graph) -> set[Value]:
 def _is_view_cast_or_reshard(node: Node) -> bool:
     if isinstance(node, Op):
         return len(node.inputs) == 1 and (is_view(node) or node.target in CASTS)
-    return "V" not in node.outputs[0].layout.kinds
+    return not any("V" in value.layout.kinds for value in node.outputs)
 
 
 def ready_nodes(graph: Graph) -> set[Node]:

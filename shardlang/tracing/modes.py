@@ -20,11 +20,13 @@ from shardlang.tracing.call_hook import unobserved
 from shardlang.tracing.constants import tensors_in, with_leaves
 from shardlang.tracing.custom_op_probing import apply_custom
 from shardlang.tracing.effects import check_linalg_errors
+from shardlang.tracing.data_dependent import ASSERTIONS, trace_assertion, trace_by_reading
 from shardlang.tracing.functionalize import mutate, raw_data, written
 from shardlang.tracing.higher_order import TRACERS
 from shardlang.tracing.lifting import check_arrays, lift, literal
 from shardlang.tracing.patches.install import patched
 from shardlang.tracing.random_ops import draw_whole
+from shardlang.tracing.reads import may_read
 from shardlang.tracing.tensor_indices import from_tensors, subscript, with_constant_masks
 from shardlang.tracing.tracer import Tracer, needs_data
 from shardlang.tracing.vmap import call_on_examples
@@ -170,20 +172,26 @@ def _trace_op(trace: Trace, op: Any, args: Sequence[Any], kwargs: Mapping[str, A
         if op in RULES or not compat.is_composite(op):
             return apply_custom(trace, op, args, kwargs)
         return compat.decompose(op, *args, **kwargs)
+    if op in ASSERTIONS:
+        return trace_assertion(trace, op, args)
+    if trace.selections and (returned := trace.selections.put_back(op, args)) is not NotImplemented:
+        return returned
     args = with_constant_masks(trace, op, args)
     try:
         returned = apply(trace, op, args, kwargs)
-    except ShardTypeError:
-        # An op whose result depends on values is computed now, if those are known.
+    except ShardTypeError as error:
+        # An op whose result depends on values is computed now if those are known, and otherwise reads them.
         tensors = tensors_in(args, kwargs)
-        if (
-            not tensors
-            or torch.Tag.nondeterministic_seeded in op.tags
-            or not all(t in trace.constants for t in tensors)
-        ):
+        if not tensors or torch.Tag.nondeterministic_seeded in op.tags:
             raise
-        computed = trace.constants.call(op, args, kwargs)
-        return map_args(lambda out: literal(trace, out) if isinstance(out, torch.Tensor) else out, computed)
+        if all(tensor in trace.constants for tensor in tensors):
+            computed = trace.constants.call(op, args, kwargs)
+            return map_args(lambda out: literal(trace, out) if isinstance(out, torch.Tensor) else out, computed)
+        if not (error.needs_data and may_read(trace, within=1)):
+            raise
+        if (returned := trace_by_reading(trace, op, args, kwargs)) is NotImplemented:
+            raise
+        return returned
     if op not in REWRITES:
         trace.constants.note(op, args, kwargs, returned)
     return returned
@@ -204,7 +212,12 @@ def running(trace: Trace) -> Iterator[None]:
         with patched(), compat.below_autograd(), _FunctionMode(trace), _DispatchMode(trace):
             yield
         check_arrays(trace)
+    except Exception:
+        if not (trace.reads and trace.reads.interrupt):
+            raise
     finally:
         active.trace = None
         torch.clear_autocast_cache()
         torch.set_autocast_cache_enabled(cached)
+    if trace.reads and trace.reads.interrupt:
+        raise trace.reads.interrupt()

@@ -19,8 +19,8 @@ from shardlang.tracing.builder import Trace, active
 from shardlang.tracing.call_hook import unobserved
 from shardlang.tracing.constants import tensors_in, with_leaves
 from shardlang.tracing.custom_op_probing import apply_custom
-from shardlang.tracing.effects import check_linalg_errors
 from shardlang.tracing.data_dependent import ASSERTIONS, trace_assertion, trace_by_reading
+from shardlang.tracing.effects import check_linalg_errors
 from shardlang.tracing.functionalize import mutate, raw_data, written
 from shardlang.tracing.higher_order import TRACERS
 from shardlang.tracing.lifting import check_arrays, lift, literal

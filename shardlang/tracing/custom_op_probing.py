@@ -22,6 +22,7 @@ from shardlang.tracing.call_hook import unobserved
 from shardlang.tracing.constants import tensors_in, with_leaves
 from shardlang.tracing.custom_op_shapes import LocalShapes
 from shardlang.tracing.custom_ops import CustomOpCall, Output, autocasting
+from shardlang.tracing.elementwise_functions import is_elementwise
 from shardlang.tracing.functionalize import write, written
 from shardlang.tracing.lifting import lift
 from shardlang.tracing.random_ops import as_on_one_device
@@ -258,7 +259,10 @@ def apply_custom(trace: Trace, function: Any, args: Sequence[Any], kwargs: Mappi
     operands = [lift(trace, tensor) for tensor in tensors_in(args, kwargs)]
     custom = _observe(trace, CustomOpCall(function, name, autocast), (args, kwargs), operands)
     varying = any(operand.sharding.axes("V") for operand in operands)
-    on_shards = varying or bool(look_up(RULES, function))
+    has_rule, split = bool(look_up(RULES, function)), any(operand.sharding.axes("S") for operand in operands)
+    if split and not has_rule and not kwargs and is_elementwise(custom, args):
+        custom = attrs.evolve(custom, elementwise=True)
+    on_shards = varying or has_rule or custom.elementwise
     custom = attrs.evolve(custom, on_shards=on_shards, dim_orders=[DimOrder.of(o.shape, o.strides) for o in operands])
     whole = custom.random and trace.options.whole_rng and not varying
     returned = apply(trace, custom, *(as_on_one_device(trace, args, kwargs) if whole else (args, kwargs)))

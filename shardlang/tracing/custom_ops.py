@@ -45,6 +45,8 @@ class CustomOpCall:
     """The shapes of its results, where it was able to choose them from the example tensors' values."""
     on_shards: bool = False
     """Whether ranks may run it on different data, or skip it. A gradient of None is then zeros, alike on all."""
+    elementwise: bool = False
+    """Whether it has no rule, but is known to work element by element."""
     dim_orders: Sequence[DimOrder] = ()
     """For each tensor argument, the order of its dimensions in memory on one device. A kernel may count on that."""
 

@@ -15,6 +15,7 @@ from shardlang.graph.nodes import Ref, map_args
 from shardlang.language.mesh_shape import MeshShape
 from shardlang.language.sizes import Size, hinted, pinned, sizes_in
 from shardlang.rules.factoring import Call, Expansion, Factoring, Local, Operand, Solution, named
+from shardlang.rules.pointwise import pointwise
 from shardlang.rules.solver import solve
 from shardlang.rules.table import EXPANSIONS, KERNEL_WRAPPERS, RULES, look_up
 from shardlang.tracing.shape_inference import Inferred, infer, inner_ops, name_of
@@ -50,6 +51,8 @@ class ShardingDecision:
     def by_rule(self) -> Choice | None:
         rule = look_up(RULES, self.call.op if self.is_aten else self.call.op.function)
         factoring = rule(self.call) if rule else None
+        if not self.is_aten and self.call.op.elementwise:
+            factoring = attrs.evolve(pointwise(self.call), opaque=True)
         return None if factoring is None else self._choose(factoring)
 
     @functools.cached_property

@@ -31,6 +31,7 @@ from shardlang.tracing.builder import Trace
 from shardlang.tracing.lifting import new_input
 from shardlang.tracing.modes import running
 from shardlang.tracing.retyping import convert
+from shardlang.tracing.split_at_source import split_at_source
 from shardlang.tracing.tracer import Tracer
 
 
@@ -160,6 +161,7 @@ def trace_rank(
         outputs += [_as_stored(trace, buffer, tracer) for buffer, tracer in written]
     graph = eliminate_dead_code(attrs.evolve(trace.graph(outputs), tuning=body.tuning))
     check_explicit(graph, name)
+    graph = split_at_source(graph, body.options)
     graph = merge_autocasts(set_gradient_dtypes(graph, len(arguments), trace.gradient_dtypes), trace.under_autocast)
     graph = free_gathered(graph, len(arguments))
     paths = [argument.path for argument in arguments]

@@ -24,7 +24,7 @@ def reshape_as(a: Args) -> Any:
 @rule_for(aten.flatten.using_ints, aten.unflatten.int)
 def reshape(call: Call) -> Factoring:
     layout, old, new = call.x.layout, call.x.shape, call.out.shape
-    loses_a_split = _splits_after_reshape(old, new, dict(enumerate(layout.splits))) is None
+    loses_a_split = splits_after_reshape(old, new, dict(enumerate(layout.splits))) is None
     if loses_a_split and (detour := by_all_to_alls(layout, old, new)):
         dim, expansion = detour
         return Factoring({call.x: range(call.x.ndim)}, [[None] * call.out.ndim], when_split=[([dim], expansion)])
@@ -32,13 +32,13 @@ def reshape(call: Call) -> Factoring:
         {call.x: range(call.x.ndim)},
         [[None] * call.out.ndim],
         linear=[call.x],
-        arrange=lambda splits: _splits_after_reshape(call.x.shape, call.out.shape, splits),
+        arrange=lambda splits: splits_after_reshape(call.x.shape, call.out.shape, splits),
         # A view that is legal on the whole tensor may need a copy on a shard.
         local=lambda solution: Local(aten.reshape.default, (call.x, solution.local_shape(call))),
     )
 
 
-def _splits_after_reshape(old: Shape, new: Shape, splits: Assignment) -> list[list[Splits]] | None:
+def splits_after_reshape(old: Shape, new: Shape, splits: Assignment) -> list[list[Splits]] | None:
     """The splits of shape `new` that give each rank the same elements as `splits` of `old`, if there are any."""
     carried: list[Splits] = [()] * len(new)
     # The (old, new) local shapes that occur on some rank after the splits so far. An empty shard matches any split,

@@ -79,6 +79,23 @@ def expand_as(a: Args) -> Any:
     return a.self.expand(a.other.shape)
 
 
+@expansion_for(aten.broadcast_to)
+def broadcast_to(a: Args) -> Any:
+    return a.self.expand(a.size)
+
+
+@expansion_for(aten.tile)
+def tile(a: Args) -> Any:
+    return a.self.repeat([1] * (a.self.ndim - len(a.dims)) + list(a.dims))
+
+
+@expansion_for(aten.repeat_interleave.self_int)
+def repeat_interleave(a: Args) -> Any:
+    x, dim = (a.self.flatten(), 0) if a.dim is None else (a.self, a.dim % a.self.ndim)
+    sizes = [*x.shape[: dim + 1], a.repeats, *x.shape[dim + 1 :]]
+    return x.unsqueeze(dim + 1).expand(sizes).clone(memory_format=_ROW_MAJOR).flatten(dim, dim + 1)
+
+
 @rule_for(aten.flip)
 def flip(call: Call) -> Factoring:
     return _moved(call, list(range(call.x.ndim)), whole=dims_of(call.args.dims, call.x.ndim))

@@ -1,0 +1,300 @@
+"""Makes each rank create only its own part of a tensor that would be created whole and then sliced.
+
+`torch.zeros(batch, n)` and `token.expand(batch, -1, -1)` are traced as whole values, since nothing says yet that their
+first dimension is the batch. The slices that later ops take do say so. This step moves those slices back through the
+graph to the op that creates the dimension, so that nothing on the way has the size of the global batch.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from shardlang import compat
+from shardlang.graph.flow import ragged_axes, readers
+from shardlang.graph.nodes import Graph, Node, Op, Ref, Reshard, Value, map_args
+from shardlang.graph.per_rank import Extent, PerRank
+from shardlang.graph.transfers import Transfer
+from shardlang.language.layout import Layout
+from shardlang.planning.reshard_paths import path
+from shardlang.rules.factoring import Local, Operand
+from shardlang.rules.reshapes import splits_after_reshape
+from shardlang.rules.table import aten, ops_named
+from shardlang.tracing.builder import Options
+from shardlang.tracing.constants import with_leaves
+from shardlang.tracing.sharding_propagation import ShardingDecision, decide
+from shardlang.tracing.strides import DimOrder
+
+_LIKE_ANOTHER = frozenset(ops_named("new_empty new_zeros new_ones new_full"))
+"""Factories that take only a dtype and a device from their operand."""
+_SOURCES = {*_LIKE_ANOTHER, *ops_named("empty zeros ones full rand randn randint expand repeat")}
+
+Cuts = dict[int, Layout]
+"""The inputs of a node that have a dimension which is to be split, each with its layout after the split."""
+
+
+def split_at_source(graph: Graph, options: Options) -> Graph:
+    """`graph` must have no dead nodes.
+
+    In backward, the sum of a weight's gradient then takes the place of an all-gather of the activation's. So values
+    with a gradient are left alone where collectives are explicit, or where ranks may have different graphs.
+    """
+    # A value may be sliced along several dimensions, and each round moves the first of its slices.
+    while any(map(_is_slice, nodes := _movable(graph, options.explicit))) and (moves := _moves(graph, nodes)):
+        graph = _Rewriter(graph, moves, options.reduce_dtype).graph()
+    return graph
+
+
+def _movable(graph: Graph, explicit: bool) -> list[Node]:
+    """The sources and the nodes that follow from them, as far as they may be split."""
+    ragged, made, nodes = bool(ragged_axes(graph)), set[Value](), []
+    for node in graph.nodes:
+        if _packet(node) not in _SOURCES and made.isdisjoint(node.inputs):
+            continue
+        draws_alike = isinstance(node, Op) and node.random and (ragged or node.random == "whole")
+        if not (draws_alike or ((explicit or ragged) and any(value.requires_grad for value in node.outputs))):
+            made.update(value for value in node.outputs if value.layout.axes("IR"))
+            nodes.append(node)
+    return nodes
+
+
+def _packet(node: Node) -> Any:
+    return getattr(node.target, "overloadpacket", None) if isinstance(node, Op) else None
+
+
+def _is_slice(node: Node) -> bool:
+    return isinstance(node, Reshard) and node.transfer.action == "slice" and _keeps_value(node)
+
+
+def _keeps_value(node: Reshard) -> bool:
+    transfer = node.transfer
+    on_pieces = any("V" in (transfer.source.kind(axis), transfer.target.kind(axis)) for axis in transfer.axes)
+    return transfer.combine == "sum" and not on_pieces and not transfer.cast
+
+
+def _new_axes(layout: Layout, split: Layout) -> list[str]:
+    return [axis for axis in split.axes("S") if layout.kind(axis) != "S"]
+
+
+def _with_splits(layout: Layout, dim: int, like: Layout, like_dim: int) -> Layout:
+    for split in like.splits[like_dim]:
+        layout = layout.with_split(dim, split)
+    return layout
+
+
+def _new_dim(layout: Layout, split: Layout) -> int | None:
+    """The one dimension that is whole in `layout` and split in `split`, if the two differ in nothing else."""
+    dims = [dim for dim, (old, new) in enumerate(zip(layout.splits, split.splits)) if old != new]
+    whole = len(dims) == 1 and not layout.splits[dims[0]]
+    return dims[0] if whole and all(layout.kind(s.axis) in "IR" for s in split.splits[dims[0]]) else None
+
+
+@attrs.frozen
+class _Move:
+    """How a node runs with one more dimension split."""
+
+    inputs: Sequence[Layout]
+    outputs: Sequence[Layout]
+    cuts: Cuts
+    changes: dict[str, Any] = attrs.field(factory=dict)
+    """New fields of the node."""
+
+
+def _moves(graph: Graph, movable: Sequence[Node]) -> dict[Node, _Move]:
+    """The nodes to split: those whose dimension comes only from sources, and whose readers all want the same split."""
+    asked: dict[Value, dict[Layout, None]] = collections.defaultdict(dict)
+    options: dict[Node, dict[tuple[int, Layout], Cuts]] = collections.defaultdict(dict)
+    for node in reversed(movable):
+        if _is_slice(node):
+            asked[node.inputs[0]][node.outputs[0].layout] = None
+            continue
+        for index, value in enumerate(node.outputs):
+            for layout in list(asked.get(value, ())):
+                if (cuts := _cuts(node, index, layout)) is not None:
+                    options[node][index, layout] = cuts
+                    for at, cut in cuts.items():
+                        asked[node.inputs[at]][cut] = None
+    created: set[tuple[Value, Layout]] = set()
+    for node in movable:
+        for (index, layout), cuts in options.get(node, {}).items():
+            if all((node.inputs[at], cut) in created for at, cut in cuts.items()):
+                created.add((node.outputs[index], layout))
+    if not created:
+        return {}
+    moves: dict[Node, _Move] = {}
+    read_by, outputs = readers(graph.nodes), set(graph.outputs)
+
+    def wanted(value: Value) -> set[Layout | None]:
+        """None stands for a reader that needs the value as it is."""
+        found: set[Layout | None] = {None} if value in outputs else set()
+        for reader in read_by[value]:
+            if reader in moves:
+                found |= {moves[reader].cuts.get(at) for at, read in enumerate(reader.inputs) if read is value}
+            else:
+                found.add(reader.outputs[0].layout if _is_slice(reader) else None)
+        return found
+
+    read_by.update({value: [r for r in own if _packet(r) not in _LIKE_ANOTHER] for value, own in read_by.items()})
+    for node in reversed(movable):
+        if node in options:
+            wants = [(i, layout) for i, value in enumerate(node.outputs) for layout in wanted(value)]
+            if wants and all(layout and (node.outputs[i], layout) in created for i, layout in wants):
+                index, layout = wants[0]
+                move = _move(node, index, layout, options[node][index, layout])  # type: ignore[arg-type,index]
+                if move and all(move.outputs[i] == layout for i, layout in wants):
+                    moves[node] = move
+    return moves
+
+
+def _cuts(node: Node, index: int, layout: Layout) -> Cuts | None:
+    """The inputs to split so that an output has `layout`: none for a source, and None if the node cannot do it."""
+    out = node.outputs[index]
+    if (dim := _new_dim(out.layout, layout)) is None:
+        return None
+    if isinstance(node, Reshard):
+        before = node.inputs[0].layout
+        cut = _with_splits(before, dim, layout, dim)
+        return {0: cut} if _keeps_value(node) and _new_dim(before, cut) == dim else None
+    if not isinstance(node, Op) or not isinstance(node.target, compat.OpOverload):
+        return None
+    if node.target is aten.reshape.default:
+        x = node.inputs[0]
+        if (splits := splits_after_reshape(out.shape, x.shape, dict(enumerate(layout.splits)))) is None:
+            return None
+        cut = Layout(layout.mesh, layout.kinds, tuple(splits[0]))
+        return None if _new_dim(x.layout, cut) is None else {0: cut}
+    if _packet(node) in (aten.expand, aten.repeat):
+        x, own = node.inputs[0], dim - len(out.shape) + len(node.inputs[0].shape)
+        if own >= 0 and x.shape[own] == out.shape[dim]:
+            return {0: _with_splits(x.layout, own, layout, dim)}
+    if _packet(node) in _SOURCES:
+        return None if _local_size(node, dim, layout) is None else {}
+    if (decision := _decision(node, [value.layout for value in node.inputs])) is None or not decision.by_rule:
+        return None
+    rule, cuts = decision.by_rule.rule, {}
+    if (factor := rule.results[index][dim]) is None or factor in rule.whole:
+        return None
+    for operand, factors in rule.operands.items():
+        for own, (name, size) in enumerate(zip(factors, operand.shape)):
+            if name == factor and size == out.shape[dim]:
+                cuts[operand.index] = _with_splits(operand.layout, own, layout, dim)
+    return cuts or None
+
+
+def _local_size(node: Op, dim: int, layout: Layout) -> Extent | None:
+    """What a source is told for one dimension: its size, or for `repeat` the number of copies."""
+    size = node.outputs[0].shape[dim]
+    if _packet(node) is not aten.repeat:
+        return Extent(size, layout.splits[dim])
+    copies = node.args[1][dim]
+    splits = splits_after_reshape((size,), (copies, size // copies), {0: layout.splits[dim]}) if copies else None
+    return Extent(copies, splits[0][0]) if splits and not splits[0][1] else None
+
+
+def _decision(node: Op, layouts: Sequence[Layout]) -> ShardingDecision | None:
+    """The decision for the node's call with other layouts. None if its arguments already differ between ranks."""
+    operands = [
+        Operand(
+            i,
+            v.shape,
+            DimOrder(tuple(range(len(v.shape))), True, True).strides(v.shape),
+            v.dtype,
+            v.device,
+            layout,
+            v.requires_grad,
+        )
+        for i, (v, layout) in enumerate(zip(node.inputs, layouts))
+    ]
+    leaves: list[Any] = []
+    map_args(leaves.append, (node.args, node.kwargs))
+    if not operands or any(isinstance(leaf, PerRank | torch.Tensor) for leaf in leaves):
+        return None
+    args, kwargs = with_leaves(lambda a: operands[a.index] if isinstance(a, Ref) else a, node.args, dict(node.kwargs))
+    return decide(node.target, Local(node.target, args, kwargs), operands, layouts[0].mesh)
+
+
+def _move(node: Node, index: int, layout: Layout, cuts: Cuts) -> _Move | None:
+    out = node.outputs[index]
+    axes, dim = _new_axes(out.layout, layout), _new_dim(out.layout, layout)
+    assert dim is not None
+    if not isinstance(node, Op):
+        return _Move([cuts[0]], [layout], cuts)
+    if node.target is aten.reshape.default or _packet(node) in _SOURCES:
+        reads = _packet(node) not in _LIKE_ANOTHER
+        inputs = [cuts.get(0) or (v.layout.with_kind(axes, "R") if reads else v.layout) for v in node.inputs]
+        names = [argument.name for argument in compat.schema(node.target).arguments]
+        at = next(at for at, name in enumerate(names) if name in ("size", "shape", "repeats"))
+        args, sizes = list(node.args), list(node.args[at])
+        if _packet(node) is not aten.repeat or not cuts:
+            sizes[dim] = _local_size(node, dim, layout)
+        args[at] = sizes
+        return _Move(inputs, [layout], cuts, {"args": tuple(args)})
+    decision = _decision(node, [cuts.get(at, value.layout) for at, value in enumerate(node.inputs)])
+    if decision is None or (choice := decision.by_rule) is None:
+        return None
+    solution = choice.solution
+    factor = choice.rule.results[index][dim]
+    expands = any(factor in factors for factors, _ in choice.rule.when_split)
+    if expands or any(solution.operands[at] != cut for at, cut in cuts.items()):
+        return None
+    if any(
+        new.with_kind(axes, "I") != old.layout.with_kind(axes, "I") for new, old in zip(solution.results, node.outputs)
+    ):
+        return None
+    call = {"target": choice.local.target, "args": choice.local.args, "kwargs": tuple(choice.local.kwargs.items())}
+    return _Move(solution.operands, solution.results, cuts, call | {"contracted": solution.contracted})
+
+
+class _Rewriter:
+    """Rebuilds a graph with some nodes split, and with the reshards that their operands then need."""
+
+    def __init__(self, graph: Graph, moves: dict[Node, _Move], reduce_dtype: torch.dtype | None) -> None:
+        self.old, self.moves, self.reduce_dtype = graph, moves, reduce_dtype
+        self.nodes: list[Node] = []
+        self.instead: dict[Value, Value] = {}
+        self.converted: dict[tuple[Value, Layout, int], Value] = {}
+
+    def graph(self) -> Graph:
+        for node in self.old.nodes:
+            inputs = tuple(self.instead.get(value, value) for value in node.inputs)
+            if (move := self.moves.get(node)) is not None:
+                self.split(node, inputs, move)
+            elif _is_slice(node) and inputs[0].layout == node.outputs[0].layout:
+                self.instead[node.outputs[0]] = inputs[0]
+            else:
+                self.nodes.append(node if inputs == node.inputs else attrs.evolve(node, inputs=inputs))
+        outputs = tuple(self.instead.get(value, value) for value in self.old.outputs)
+        return attrs.evolve(self.old, nodes=tuple(self.nodes), outputs=outputs)
+
+    def split(self, node: Node, inputs: Sequence[Value], move: _Move) -> None:
+        if _packet(node) not in _LIKE_ANOTHER:
+            inputs = [self.convert(value, layout, node) for value, layout in zip(inputs, move.inputs)]
+        if isinstance(node, Reshard):
+            outputs = [self.convert(inputs[0], move.outputs[0], node)]
+        else:
+            outputs = [attrs.evolve(value, layout=layout) for value, layout in zip(node.outputs, move.outputs)]
+            self.nodes.append(attrs.evolve(node, inputs=tuple(inputs), outputs=tuple(outputs), **move.changes))
+        self.instead.update(zip(node.outputs, outputs))
+
+    def convert(self, value: Value, target: Layout, reader: Node) -> Value:
+        for axes, layout in path(value.layout, target):
+            key = value, layout, reader.region
+            if key not in self.converted:
+                self.converted[key] = attrs.evolve(value, layout=layout)
+                self.nodes.append(self.step(value, self.converted[key], axes, reader))
+            value = self.converted[key]
+        return value
+
+    def step(self, value: Value, result: Value, axes: tuple[str, ...], reader: Node) -> Reshard:
+        ends: dict[str, Any] = {"inputs": (value,), "outputs": (result,)}
+        if isinstance(reader, Reshard) and set(axes) <= set(reader.transfer.axes):
+            transfer = attrs.evolve(reader.transfer, axes=axes, source=value.layout, target=result.layout)
+            return attrs.evolve(reader, transfer=transfer, **ends)
+        transfer = Transfer(axes, value.layout, result.layout, value.shape, value.dtype, self.reduce_dtype)
+        subject = f"an operand of {reader.name}" if isinstance(reader, Op) else "a reshard"
+        reason = f"{subject}: {value.layout.type_on(axes)} to {result.layout.type_on(axes)}"
+        return Reshard(source=reader.source, region=reader.region, transfer=transfer, reason=reason, **ends)

@@ -2,6 +2,7 @@
 
 from shardlang import debug, optim, testing
 from shardlang import old_pickles as _old_pickles  # noqa: F401
+from shardlang.api.accumulate import accumulate
 from shardlang.api.broadcast import broadcast_
 from shardlang.api.clipping import clip_grad_norm_
 from shardlang.api.collectives import (
@@ -44,6 +45,7 @@ __all__ = [
     "Sharded",
     "ShardedModule",
     "Type",
+    "accumulate",
     "all_gather",
     "all_reduce",
     "all_to_all",

@@ -10,7 +10,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shardlang.api.values import outside_a_trace
-from shardlang.runtime.pending_gradients import in_no_sync, open_blocks, reduce_pending, reducers
+from shardlang.runtime.pending_gradients import Block, in_no_sync, in_use, reduce_pending
 from shardlang.runtime.sharded import Sharded
 from shardlang.runtime.unreduced import Unreduced, sums_are_pending
 
@@ -23,18 +23,25 @@ def no_sync() -> Iterator[None]:
     and so do an optimiser's step and `sl.clip_grad_norm_`. Every rank must enter it alike.
     """
     outside_a_trace("no_sync")
+    with entered(Block()):
+        yield
+
+
+@contextlib.contextmanager
+def entered(block: Block) -> Iterator[None]:
+    """Within another block, this changes nothing."""
     before = in_no_sync.get()
-    open_blocks.append(True)
-    in_no_sync.set(True)
+    in_use[id(block)] = block
+    in_no_sync.set(before or block)
     try:
         yield
     finally:
         in_no_sync.set(before)
-        open_blocks.pop()
+        del in_use[id(block)]
 
 
 def _reduce_before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-    if torch.compiler.is_compiling() or not reducers:
+    if torch.compiler.is_compiling() or not in_use:
         return
     tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
     if any(type(tensor) is not Sharded and type(tensor.grad) is Unreduced for tensor in tensors):

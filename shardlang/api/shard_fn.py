@@ -19,10 +19,12 @@ from shardlang.api.rank_checks import check_call, share_failure
 from shardlang.cache.dtensor_entry import DTensorEntry
 from shardlang.cache.entry import CacheEntry
 from shardlang.cache.keys import ambient, flatten
+from shardlang.cache.unsynced import Unsynced
 from shardlang.errors import Source, refuse, shorten_traceback
 from shardlang.graph.tuning import Tuning
 from shardlang.language import limits
 from shardlang.runtime.mesh import current_mesh, required_mesh
+from shardlang.runtime.pending_gradients import in_no_sync
 from shardlang.runtime.sharded import Sharded
 from shardlang.signatures.body import Body
 from shardlang.signatures.signature import Signature
@@ -31,6 +33,16 @@ from shardlang.tracing.builder import Options, active
 _VARIANTS = 4
 """Traces kept for one key, which differ in the Python state that they read, such as `training` flags."""
 _TRACES_BEFORE_WARNING = 8
+
+
+@attrs.frozen(eq=False)
+class PlannedCall:
+    plan: Plan
+    entry: CacheEntry
+    mesh: Any
+    tensors: list[Any]
+    """The arguments, and what the call closes over."""
+    unsynced: Unsynced | None
 
 
 class ShardFn:
@@ -72,6 +84,9 @@ class ShardFn:
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """The `Plan` of this call, without running or communicating anything."""
+        return self.planned(args, kwargs).plan
+
+    def planned(self, args: Any, kwargs: Any) -> PlannedCall:
         mesh, key, tensors, has_dtensors = _inspect(args, kwargs)
         try:
             mesh = mesh if has_dtensors else required_mesh(mesh)
@@ -80,10 +95,12 @@ class ShardFn:
             shorten_traceback(error)
             raise error
         graphs, checked = [t.graph for t in entry.traces], [t.checked for t in entry.traces]
+        form = entry.unsynced(tensors) if in_no_sync.get() and torch.is_grad_enabled() else None
+        graphs = form.graphs if form else graphs
         plan = Plan(entry.name, entry.backend, graphs, entry.dropped, checked)
         if has_dtensors:
             plan.collectives = [*entry.reductions, *plan.collectives]
-        return plan
+        return PlannedCall(plan, entry, mesh, [*tensors, *entry.closed_over], form)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         if instance is None:

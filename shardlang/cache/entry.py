@@ -24,7 +24,7 @@ from shardlang.dtensor.importing import imported
 from shardlang.errors import Source, refuse
 from shardlang.graph.flow import draws
 from shardlang.runtime.mesh import Mesh
-from shardlang.runtime.pending_gradients import may_be_pending, open_blocks, reducers, sink_of
+from shardlang.runtime.pending_gradients import Reducer, in_use, reducer_for
 from shardlang.runtime.program import Program
 from shardlang.runtime.sharded import Sharded, wrap
 from shardlang.runtime.spec import Spec
@@ -149,19 +149,21 @@ class CacheEntry:
     def unsynced(self, tensors: Sequence[Any]) -> Unsynced | None:
         """The form of this call that leaves its weights' gradients pending, if it has any weights."""
         # A checkpoint around the call needs the same saved tensors when it runs again, perhaps outside `no_sync`.
-        if not torch.is_grad_enabled() or (self._body.tuning.compile and compat.saved_tensors_are_hooked()):
+        if self._body.tuning.compile and compat.saved_tensors_are_hooked():
             return None
         if (leaves := leaves_among([*tensors, *self.closed_over])) not in self._unsynced:
             self._unsynced[leaves] = unsynced(self.backend, self.traces, self._places, leaves) if leaves else None
         return self._unsynced[leaves]
 
-    def _with_sinks(self, form: Unsynced, tensors: Sequence[Any], inputs: Sequence[Any]) -> tuple[Program, list[Any]]:
+    def _with_sinks(self, reducer: Reducer, tensors: Sequence[Any], inputs: Sequence[Any]) -> tuple[Program, Any]:
+        if (form := self.unsynced(tensors)) is None:
+            return self.program, inputs
         if form not in self._unsynced_programs:
             labels = input_labels(self._body.function, self.name, self.paths, self.traces)
             labels = [*labels, *(f"gradient sink {index}" for index in range(len(form.routes)))]
             self._unsynced_programs[form] = Program(self.backend, form.graphs, self.name, labels, self._body.builtin)
         tensors = [*tensors, *self.closed_over]
-        sinks = zip(*[sink_of(tensors[place], route) for place, route in form.routes])
+        sinks = zip(*[reducer.sink(tensors[place], route) for place, route in form.routes])
         return self._unsynced_programs[form], [[*own, *more] for own, more in zip(inputs, sinks)]
 
     def stale(self, tensors: Sequence[Any]) -> str | None:
@@ -176,6 +178,11 @@ class CacheEntry:
         """Undoes what tracing did to the state that the function reads, since a plan is no call."""
         for guard in self._advanced:
             guard.restore()
+
+    def results(self, mesh: Mesh, outputs: Sequence[Sequence[torch.Tensor]]) -> Any:
+        """What a call would return, given the shards of each output. It updates no buffer."""
+        each = zip(self.specs, self._plain, outputs)
+        return self.build([self.backend.fan_in(own) if plain else wrap(mesh, spec, own) for spec, plain, own in each])
 
     def run(self, mesh: Mesh, tensors: list[Any]) -> Any:
         if compat.functorch_is_active():
@@ -196,8 +203,8 @@ class CacheEntry:
         inputs: Sequence[Any] = [*zip(*columns)] or [()] * len(self.traces)
         if self._picks:
             inputs = [[own[place] for place in picks] for own, picks in zip(inputs, self._picks)]
-        if (open_blocks or reducers) and may_be_pending(self.backend) and (form := self.unsynced(tensors)):
-            program, inputs = self._with_sinks(form, tensors, inputs)
+        if in_use and (reducer := reducer_for(self.backend, [*tensors, *self.closed_over])):
+            program, inputs = self._with_sinks(reducer, tensors, inputs)
         else:
             program = self.program
         outputs = program.run(inputs, mesh.random, mesh.check_ranks is None or mesh.checks)

@@ -71,7 +71,8 @@ def _redirected(
         bucket = GradientBucket(len(members))
         for position, each in enumerate(members):
             sink, part = each.sink, each.part
-            terms = Spec.of(backend, sink.layout, [sink.shape] * len(backend.ranks), sink.dtype, sink.device)
+            layout = part.transfer.target.dual
+            terms = Spec.of(backend, layout, [sink.shape] * len(backend.ranks), sink.dtype, sink.device)
             wire_dtype = part.transfer.dual.wire_dtype
             routes[each] = Route(terms, each.weight.layout, wire_dtype, part.source, part.reason, bucket, position)
     return graph, [(place[each.weight], routes[each]) for each in redirects]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import accelerate
@@ -11,6 +12,7 @@ from torch import nn
 
 from shardlang import trees
 from shardlang.api.clipping import clip_grad_norm_
+from shardlang.api.no_sync import no_sync
 from shardlang.hf.trainer_batches import gathered
 from shardlang.modules.parallel import is_parallel, part_of
 from shardlang.modules.parallelize import parallelize
@@ -35,6 +37,10 @@ class MeshAccelerator(accelerate.Accelerator):
 
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer, device_placement: Any = None) -> Any:
         return super().prepare_optimizer(optimizer, device_placement=False)
+
+    def no_sync(self, model: nn.Module) -> AbstractContextManager[None]:
+        """The trainer puts this around every microbatch of a step but the last, unless `sync_each_batch` is set."""
+        return no_sync()
 
     def clip_grad_norm_(self, parameters: Iterable[Any], max_norm: float, norm_type: float = 2) -> torch.Tensor:
         self.unscale_gradients()

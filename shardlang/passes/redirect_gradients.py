@@ -129,7 +129,8 @@ def _sink(weight: Value, value: Value, part: Reshard) -> Value:
     dtype = (
         torch.promote_types(weight.dtype, part.transfer.dual.wire_dtype) if weight.dtype.itemsize > 1 else value.dtype
     )
-    return attrs.evolve(value, dtype=dtype, layout=value.layout.dual)
+    # It holds no numbers, so ranks have nothing to compare as whole.
+    return attrs.evolve(value, dtype=dtype, layout=value.layout.with_kind(value.layout.axes("IR"), "P"))
 
 
 def _arrival(redirect: Redirect) -> Reshard:

@@ -91,7 +91,8 @@ class BucketQueue(Generic[_Weight]):
         alike: dict[Any, list[_Weight]] = collections.defaultdict(list)
         for weight in sorted(weights, key=lambda weight: self.route(weight).position):
             route = self.route(weight)
-            alike[route.terms.device, tuple((t.action, t.group, t.wire_dtype) for t in route.transfers)].append(weight)
+            calls = tuple((t.action, t.group, t.wire_dtype) for t in route.transfers)
+            alike[route.terms.device, calls].append(weight)
         running, self.travelling = [*self.travelling, *map(self.reduce, alike.values())], []
         self.travelling = [each for each in running if next(each, StopIteration) is None]
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import threading
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -19,8 +21,15 @@ from shardlang.runtime.spec import Spec
 _NO_RANDOM_OPS = RandomState()
 
 
-@functools.lru_cache(maxsize=1024)
-def _program(spec: Spec, target: Layout, differentiable: bool) -> Program:
+class _Rehearsal(threading.local):
+    handler: Callable[[Sequence[Graph], Spec], Shards] | None = None
+    """While a step is planned, this takes each reshard's graphs and its result's spec, in place of running it."""
+
+
+rehearsal = _Rehearsal()
+
+
+def _graphs(spec: Spec, target: Layout, differentiable: bool) -> list[Graph]:
     why = f"reshard from {spec.layout} to {target}"
 
     def graph(shape: Shape) -> Graph:
@@ -35,14 +44,22 @@ def _program(spec: Spec, target: Layout, differentiable: bool) -> Program:
         return Graph(target.mesh, (values[0],), tuple(nodes), (values[-1],))
 
     graphs = {shape: graph(shape) for shape in set(spec.shapes)}
-    return Program(spec.backend, [graphs[shape] for shape in spec.shapes], "reshard", ["the value"], builtin=True)
+    return [graphs[shape] for shape in spec.shapes]
+
+
+@functools.lru_cache(maxsize=1024)
+def _program(spec: Spec, target: Layout, differentiable: bool) -> Program:
+    return Program(spec.backend, _graphs(spec, target, differentiable), "reshard", ["the value"], builtin=True)
 
 
 def relayout(spec: Spec, shards: Shards, target: Layout, checks: bool = True) -> Shards:
     """The shards of the same value in `target`, which must be `V` on the same axes. Differentiable."""
     if target == spec.layout:
         return shards
+    differentiable = shards[0].requires_grad and torch.is_grad_enabled()
+    if rehearsal.handler is not None:
+        return rehearsal.handler(_graphs(spec, target, differentiable), spec.with_layout(target))
     if spec.backend.kind == "abstract":
         return [shards[0].new_empty(target.largest_shape(spec.shapes[0])).requires_grad_(shards[0].requires_grad)]
-    program = _program(spec, target, shards[0].requires_grad and torch.is_grad_enabled())
+    program = _program(spec, target, differentiable)
     return [outputs[0] for outputs in program.run([(shard,) for shard in shards], _NO_RANDOM_OPS, checks)]

@@ -20,6 +20,7 @@ import torch.utils.checkpoint
 from shardlang import compat
 from shardlang.errors import is_users, refuse
 from shardlang.tracing.builder import Trace, active
+from shardlang.tracing.checkpoints import checkpoint_region, keeps_by
 from shardlang.tracing.constants import tensors_in
 from shardlang.tracing.custom_op_probing import apply_custom
 from shardlang.tracing.flex.patch import redirected
@@ -47,26 +48,17 @@ def _traced() -> Trace | None:
     return None if trace is None or (trace.depth and compat.in_plain_eager()) else trace
 
 
-@contextlib.contextmanager
-def _region(trace: Trace) -> Iterator[None]:
-    """A checkpoint within a checkpoint is part of the outer one."""
-    outer = trace.region
-    trace.region = outer or len(trace.nodes) + 1
-    try:
-        yield
-    finally:
-        trace.region = outer
-
-
 def _generator(*args: Any, **kwargs: Any) -> Iterator[None]:
     if (trace := _traced()) is None:
         yield from [None] if _thread.inlines_checkpoints else _real_generator(*args, **kwargs)
         return
     # Releases differ in how they pass it.
-    if kwargs.get("context_fn", args[2]) is not _checkpoint.noop_context_fn:
-        advice = "Checkpoint the parts that should be recomputed, each by itself."
-        raise refuse("A selective checkpoint, with a context_fn, cannot be traced inside a shard_fn.", advice)
-    with _region(trace):
+    contexts = kwargs.get("context_fn", args[2])()
+    policy = compat.policy_of(contexts[0])
+    if policy is None and any(type(context) is not contextlib.nullcontext for context in contexts):
+        what = "Inside a shard_fn, a checkpoint's context_fn must return create_selective_checkpoint_contexts(...)."
+        raise refuse(what, "Recomputation runs no Python. Enter other contexts inside the checkpointed function.")
+    with checkpoint_region(trace, policy and keeps_by(policy)):
         yield
 
 
@@ -80,7 +72,7 @@ def _reentrant(trace: Trace, function: Callable[..., Any], args: tuple[Any, ...]
         warnings.warn("None of the inputs have requires_grad=True. Gradients will be None", stacklevel=5)
         with torch.no_grad():
             return function(*args)
-    with _region(trace):
+    with checkpoint_region(trace):
         returned = function(*args)
     nested = [out for out in (returned if isinstance(returned, tuple) else [returned]) if not torch.is_tensor(out)]
     if any(tensor.requires_grad for tensor in tensors_in(*nested)):

@@ -1,0 +1,141 @@
+"""The plan of several calls and their backward passes, found by running the Python between them on zeros."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import attrs
+import torch
+from torch.distributed.tensor import DTensor
+
+from shardlang import trees
+from shardlang.api.interception import interception
+from shardlang.api.plan import Plan
+from shardlang.api.shard_fn import ShardFn
+from shardlang.communication.backend import Shards
+from shardlang.graph.collective import Collective
+from shardlang.graph.nodes import Graph, Value
+from shardlang.planning.schedule import collectives, schedule
+from shardlang.planning.work import Work
+from shardlang.runtime import relayout
+from shardlang.runtime.gradient_buckets import BucketQueue, Route, stage_graphs
+from shardlang.runtime.mesh import current_mesh
+from shardlang.runtime.sharded import Sharded
+from shardlang.runtime.spec import Spec
+
+
+class StepPlan(Plan):
+    """The `Plan` of a step. Its `graph` and `code` are those of the call with the most ops."""
+
+    def __init__(self, plans: Sequence[Plan], records: list[Collective], peak_bytes: int) -> None:
+        main = max(plans, key=lambda plan: len(plan.graph.nodes))
+        vars(self).update(vars(main), collectives=records, peak_bytes=peak_bytes)
+        self._plans, distinct = plans, dict.fromkeys(plans)
+        self.fallbacks = list(dict.fromkeys(note for plan in distinct for note in plan.fallbacks))
+        self.dropped = tuple(dict.fromkeys(axis for plan in distinct for axis in plan.dropped))
+
+    @property
+    def flops(self) -> int:
+        return sum(plan.flops for plan in self._plans)
+
+    @property
+    def redundancy(self) -> float:
+        return Work(tuple(op for plan in self._plans for op in plan._work.ops)).redundancy
+
+    @functools.cached_property
+    def waste(self) -> list[str]:
+        return list(dict.fromkeys(note for plan in dict.fromkeys(self._plans) for note in plan.waste))
+
+
+@attrs.frozen
+class _Call:
+    plan: Plan
+    sinks: dict[Value, tuple[int, Route]]
+    """For each input of its graph that takes a pending gradient, the `id` of the weight, and the route of its sum."""
+
+
+class Rehearsal:
+    """Within this, the thread's calls and reshards are planned and not run."""
+
+    def __init__(self) -> None:
+        self.plans: list[Plan] = []
+        self._records: list[Collective] = []
+        self._calls: list[_Call] = []
+        """Those since the last backward."""
+        self._known: dict[Graph, Plan] = {}
+        self._pending: dict[int, Route] = {}
+        self._queue = BucketQueue(self._pending.__getitem__, self._reduce)
+        self._peak_bytes = self._buffer_bytes = 0
+
+    def __enter__(self) -> None:
+        self._outer = interception.handler, relayout.rehearsal.handler
+        interception.handler, relayout.rehearsal.handler = self._intercept, self._reshard
+
+    def __exit__(self, *_: object) -> None:
+        interception.handler, relayout.rehearsal.handler = self._outer
+
+    def plan(self) -> Plan:
+        return StepPlan(self.plans, self._records, self._peak_bytes + self._buffer_bytes)
+
+    def _intercept(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if function is not ShardFn.__call__:
+            return function(*args, **kwargs)
+        fn, *args = args  # type: ignore[assignment]
+        if current_mesh() is None and not any(isinstance(x, Sharded | DTensor) for x in trees.leaves((args, kwargs))):
+            return fn.__wrapped__(*args, **kwargs)
+        interception.handler = None
+        try:
+            call = fn.planned(args, kwargs)
+        finally:
+            interception.handler = self._intercept
+        plan, routes = call.plan, call.unsynced.routes if call.unsynced else []
+        sinks = plan.graph.inputs[len(plan.graph.inputs) - len(routes) :]
+        self._add(plan, {sink: (id(call.tensors[at].shards[0]), route) for sink, (at, route) in zip(sinks, routes)})
+        zeros = [_zeros(spec, value.requires_grad) for spec, value in zip(call.entry.specs, plan.graph.outputs)]
+        return call.entry.results(call.mesh, zeros)
+
+    def _reshard(self, graphs: Sequence[Graph], result: Spec) -> Shards:
+        self._add(Plan("reshard", result.backend, graphs, ()), {})
+        return _zeros(result, graphs[0].outputs[0].requires_grad)
+
+    def _add(self, plan: Plan, sinks: dict[Value, tuple[int, Route]]) -> None:
+        self._calls.append(_Call(plan := self._known.setdefault(plan.graph, plan), sinks))
+        self.plans.append(plan)
+        self._records += [record for record in plan.collectives if record.phase == "forward"]
+
+    def backward(self, syncs: bool) -> None:
+        """Plans a backward through every call since the last one."""
+        calls, self._calls = self._calls, []
+        self._peak_bytes = max(self._peak_bytes, sum(call.plan.peak_bytes for call in calls))
+        uses = collections.Counter(weight for call in calls for weight, _ in call.sinks.values())
+        self._pending.update(each for call in calls for each in call.sinks.values())
+        for call in reversed(calls):
+            records = (record for record in call.plan.collectives if record.phase == "backward")
+            for step in schedule(call.plan.graph) if syncs and call.sinks else ():
+                if step.phase == "backward" and step.transfer.communicates:
+                    self._records.append(next(records))
+                elif step.phase == "backward" and step.node.inputs[0] in call.sinks:
+                    uses[weight := call.sinks[step.node.inputs[0]][0]] -= 1
+                    if not uses[weight]:
+                        self._queue.add(weight)
+            self._records += records
+        if syncs:
+            self._queue.wait()
+            self._queue.reduce_all(list(self._pending))
+
+    def _reduce(self, weights: list[int]) -> Iterator[None]:
+        routes = tuple(map(self._pending.pop, weights))
+        self._buffer_bytes = max(self._buffer_bytes, sum(route.transfers[0].buffer_bytes for route in routes))
+        for stage in range(len(routes[0].transfers)):
+            self._records += [attrs.evolve(c, phase="backward") for c in collectives(stage_graphs(routes, stage)[0])]
+            yield
+
+
+def _zeros(spec: Spec, requires_grad: bool) -> Shards:
+    device = "meta" if spec.backend.kind == "abstract" else spec.device
+    shapes = map(spec.layout.local_shape, spec.shapes, spec.backend.coords)
+    zero = torch.zeros((), dtype=spec.dtype, device=device, requires_grad=requires_grad)
+    return [zero.expand(shape).clone() for shape in shapes]

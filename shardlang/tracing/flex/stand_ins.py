@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,7 +31,8 @@ class _Masks:
     """Each mask's `blocks` for each layout of the queries, which all layers share."""
 
 
-_masks: weakref.WeakKeyDictionary[Trace, _Masks] = weakref.WeakKeyDictionary()
+def _masks(trace: Trace) -> _Masks:
+    return trace.probed.setdefault(_Masks, _Masks())
 
 
 def _values(trace: Trace, tables: Sequence[Any]) -> tuple[Any, ...]:
@@ -61,7 +61,7 @@ def create_block_mask(
     tables = ops.tables_of_blocks(blocks if separate_full_blocks else blocks.clamp(max=1), rows)
     if not separate_full_blocks:
         tables[2:4] = tables[6:8] = None, None
-    _masks.setdefault(trace, _Masks()).made[_values(trace, tables[:4])] = mask
+    _masks(trace).made[_values(trace, tables[:4])] = mask
     return flex.BlockMask((sizes[2], keys), *tables, (rows, columns), mask_mod)  # type: ignore[call-arg, arg-type]
 
 
@@ -148,7 +148,7 @@ def _check_mask(query: Any, key: Any, lengths: Sequence[int], tables: Sequence[A
 @unobserved
 def _blocks(trace: Trace, query: Any, keys: int, tables: Sequence[Any], block_size: Sequence[int]) -> Any:
     """The mask as `flex_kernels.py` takes it, split as the query is."""
-    masks, values = _masks.setdefault(trace, _Masks()), _values(trace, tables)
+    masks, values = _masks(trace), _values(trace, tables)
     use = (values, query.sharding.splits[:3], tuple(map(int, query.shape[:3])), keys, *block_size)
     if use not in masks.blocks:
         tables = [table[(None,) * (3 + i % 2 - table.ndim)] for i, table in enumerate(tables) if table is not None]

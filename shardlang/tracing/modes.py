@@ -168,7 +168,7 @@ def _trace_op(trace: Trace, op: Any, args: Sequence[Any], kwargs: Mapping[str, A
         return check_linalg_errors(trace, *args, **kwargs)
     if written(op) and op not in REWRITES:
         return mutate(trace, op, args, kwargs)
-    if op.namespace not in ("aten", "prims", "shardlang"):
+    if op.namespace not in ("aten", "prims", "shardlang") and op.name() != compat.VARLEN_ATTENTION:
         if op in RULES or not compat.is_composite(op):
             return apply_custom(trace, op, args, kwargs)
         return compat.decompose(op, *args, **kwargs)

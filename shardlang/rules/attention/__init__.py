@@ -1,3 +1,3 @@
 """Attention, split by batch, by head or by query. Each rank's queries see all keys, which are gathered."""
 
-from shardlang.rules.attention import flex, scaled_dot_product  # noqa: F401
+from shardlang.rules.attention import flex, scaled_dot_product, varlen  # noqa: F401

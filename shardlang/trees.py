@@ -18,6 +18,7 @@ from shardlang import compat
 from shardlang.errors import refuse
 
 _SETTINGS = (int, float, str, bytes, type(None), torch.dtype, torch.device)
+_LEAVES = frozenset({*_SETTINGS, bool, torch.Tensor})
 
 
 @attrs.frozen
@@ -36,6 +37,8 @@ class Branch:
 def branch(node: Any) -> Branch | None:
     """The top level of `node`, or None for a leaf."""
     kind: Any = type(node)
+    if kind in _LEAVES:
+        return None
     if kind is tuple or kind is list:
         return Branch(range(len(node)), node, kind)
     if kind is dict:
@@ -51,8 +54,8 @@ def branch(node: Any) -> Branch | None:
         children, context = entry.flatten_fn(node)
         names = tuple(node) if isinstance(node, dict) else range(len(children))
         return Branch(names, children, lambda children: entry.unflatten_fn(children, context), repr(context))
-    if dataclasses.is_dataclass(kind):
-        fields = [field.name for field in dataclasses.fields(node) if hasattr(node, field.name)]
+    if (declared := _fields(kind)) is not None:
+        fields = [field for field in declared if hasattr(node, field)]
         children = [getattr(node, field) for field in fields]
         return Branch(
             fields, children, lambda children: _copy(node, fields, children), *_other_attributes(node, fields)
@@ -106,6 +109,11 @@ def _parts_of(thing: Any) -> tuple[Sequence[Any], Callable[[list[Any]], Any], Ha
         return made
 
     return [thing.__defaults__, thing.__kwdefaults__, *contents], function, (code, id(table))
+
+
+@functools.lru_cache(maxsize=1024)
+def _fields(kind: type) -> list[str] | None:
+    return [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else None
 
 
 @functools.lru_cache(maxsize=1024)

@@ -61,7 +61,8 @@ class _Check:
     def __init__(self, guards: Iterable[Guard]) -> None:
         self.rest: list[Guard] = []
         """The guards that no version covers."""
-        self._attributes: list[tuple[Any, str, Any]] = []
+        self._attributes: dict[str, tuple[list[Any], list[Any]]] = {}
+        """By an attribute's name, the objects that have it, and its value on each."""
         self._instances: list[tuple[Any, type, Any]] = []
         self._empty: list[Any] = []
         self._filled: list[Any] = []
@@ -83,7 +84,9 @@ class _Check:
         if empty_table is not None:
             self._empty.append(empty_table)
         elif type(guard) is AttributeGuard and (now := guard.now()) is guard.now() and now is not MISSING:
-            self._attributes.append((guard.holder, guard.attribute, now))
+            holders, values = self._attributes.setdefault(guard.attribute, ([], []))
+            holders.append(guard.holder)
+            values.append(now)
         elif type(guard) is InstanceGuard:
             self._instances.append((guard.holder, guard.value, guard.table))
         elif type(guard) is ContentsGuard and type(guard.container) in CONTAINERS:
@@ -93,8 +96,8 @@ class _Check:
 
     def rest_is_untouched(self) -> bool:
         try:
-            for holder, attribute, value in self._attributes:
-                if getattr(holder, attribute) is not value:
+            for attribute, (holders, values) in self._attributes.items():
+                if not all(map(operator.is_, map(getattr, holders, itertools.repeat(attribute)), values)):
                     return False
             for holder, kind, table in self._instances:
                 if type(holder) is not kind or holder.__dict__ is not table:

@@ -22,6 +22,8 @@ from shardlang.modules.settings import Settings
 from shardlang.runtime.random import default_generator
 from shardlang.runtime.sharded import Sharded
 from shardlang.runtime.spec import Spec
+from shardlang.tracing.retyping import convert
+from shardlang.tracing.tracer import Tracer
 
 
 def adapt_generate(module: nn.Module) -> None:
@@ -56,7 +58,10 @@ def _generate(model: Any, generate: Any, args: Any, kwargs: dict[str, Any]) -> A
         # A rank whose prompts are finished must still send the others its share of the weights.
         kwargs.setdefault("synced_gpus", True)
     sampling = on_ranks and _samples(model, args, kwargs)
-    with called_by_a_library(_with_plain_logits), _one_generator(settings) if sampling else contextlib.nullcontext():
+    with (
+        called_by_a_library(_with_plain_logits, last_step=_with_whole_logits),
+        _one_generator(settings) if sampling else contextlib.nullcontext(),
+    ):
         return generate(*args, **kwargs)
 
 
@@ -79,6 +84,16 @@ def _plain(x: Any) -> Any:
         what = f"generate cannot take a value that is {layout.type_on(varying)} on a simulated mesh."
         raise refuse(what, "Pass all the prompts as one plain tensor.")
     return backend.fan_in(x.in_layout(layout.with_kind(layout.axes("SPR"), "I")).shards)
+
+
+def _with_whole_logits(result: Any) -> Any:
+    """Gathers them in the trace. Outside it, the ranks would check each other before every token's all-gather."""
+    if isinstance(logits := getattr(result, "logits", None), Tracer):
+        trace, layout = logits.builder, logits.sharding
+        trace.source = trace.origins[logits.value]
+        whole = convert(trace, logits.value, layout.with_kind(layout.axes("SP"), "I"), "the logits for generate")
+        result.logits = Tracer.of(trace, whole)
+    return result
 
 
 def _with_plain_logits(result: Any) -> Any:

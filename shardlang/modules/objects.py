@@ -6,17 +6,21 @@ caller's objects. So a call is keyed by what an object holds, and a new cache ne
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
 
 from shardlang import trees
+from shardlang.runtime.sharded import Sharded
 from shardlang.tracing.tracer import Tracer
 
+_LEAVES = frozenset({Sharded, torch.Tensor, torch.dtype, torch.device, type(None), bool, int, float, str})
+"""Decoding packs and unpacks a cache for each token, so what a cache is made of takes short ways."""
 
-@dataclasses.dataclass(frozen=True)
-class Packed:
+
+class Packed(NamedTuple):
     """An object, and those of its attributes that whoever unpacks it does not know yet."""
 
     kind: type
@@ -50,16 +54,17 @@ class Objects:
 
     def pack(self, tree: Any) -> Any:
         """The tree with a `Packed` for each object."""
-        return trees.map_leaves(self._pack, tree)
-
-    def _pack(self, leaf: Any) -> Any:
-        kind: Any = type(leaf)
+        kind: Any = type(tree)
+        if kind is dict:
+            return {key: item if type(item) in _LEAVES else self.pack(item) for key, item in tree.items()}
+        if (level := trees.branch(tree)) is not None:
+            return level.rebuild([self.pack(child) for child in level.children])
         if not _is_plain(kind):
-            return leaf
-        if id(leaf) in self._numbers:
-            return Packed(kind, self._numbers[id(leaf)], {})
-        self._add(number := len(self.by_number), leaf)
-        return Packed(kind, number, self.pack(vars(leaf)))
+            return tree
+        if id(tree) in self._numbers:
+            return Packed(kind, self._numbers[id(tree)], {})
+        self._add(number := len(self.by_number), tree)
+        return Packed(kind, number, self.pack(vars(tree)))
 
     def unpack(self, tree: Any, inside: Callable[[Any], Any] | None = None, depth: int = 0) -> Any:
         """The tree with its objects, updated or made anew. `inside` maps the leaves that objects hold."""
@@ -67,9 +72,11 @@ class Objects:
             if tree.number not in self.by_number:
                 self._add(tree.number, object.__new__(tree.kind))
             thing = self.by_number[tree.number]
-            vars(thing).update(self.unpack(tree.attributes, inside, depth + 1))
+            own = vars(thing)
+            for name, value in tree.attributes.items():
+                own[name] = value if not inside and type(value) in _LEAVES else self.unpack(value, inside, depth + 1)
             for name in tree.deleted:
-                del vars(thing)[name]
+                del own[name]
             return thing
         level = trees.branch(tree)
         if level is None:

@@ -43,25 +43,32 @@ TYPE_RULES: list[Callable[[nn.Module, Mapping[str, Type]], Mapping[str, Type]]] 
 class _Thread(threading.local):
     finish: Callable[[Any], Any] | None = None
     inputs: tuple[tuple[str, Type], ...] | None = None
+    last_step: Callable[[Any], Any] | None = None
 
 
 _thread = _Thread()
 
 
 @contextlib.contextmanager
-def called_by_a_library(finish: Callable[[Any], Any], inputs: Mapping[str, Type] | None = None) -> Iterator[None]:
+def called_by_a_library(
+    finish: Callable[[Any], Any],
+    inputs: Mapping[str, Type] | None = None,
+    last_step: Callable[[Any], Any] | None = None,
+) -> Iterator[None]:
     """Within this, parallel modules get arguments that `inputs` was not written for, as from `generate`.
 
     They take them as a submodule does, and each result passes through `finish`. If the library gives `inputs`, those
-    replace the module's own, and the name "*" among them stands for every other argument.
+    replace the module's own, and the name "*" among them stands for every other argument. `last_step` gets each
+    result before `finish`, while it is traced, and so becomes part of the call.
     """
-    before = _thread.finish, _thread.inputs
+    before = _thread.finish, _thread.inputs, _thread.last_step
+    _thread.last_step = last_step
     _thread.finish, _thread.inputs = finish, None if inputs is None else tuple(inputs.items())
     try:
         with plain_tensors_are_whole(inputs is not None):
             yield
     finally:
-        _thread.finish, _thread.inputs = before
+        _thread.finish, _thread.inputs, _thread.last_step = before
 
 
 class Part:
@@ -121,11 +128,12 @@ class Part:
         vars(module)["forward"] = self._forward
 
     def traced(self, forward: Callable[..., Any]) -> TracedCall:
-        key = forward, strict, inputs = forward, not self.path and _thread.finish is None, _thread.inputs
+        strict, inputs = not self.path and _thread.finish is None, _thread.inputs
+        key = forward, strict, inputs, _thread.last_step
         if key not in self._calls:
             settings = self.settings if inputs is None else attrs.evolve(self.settings, inputs=dict(inputs))
             describe = functools.partial(_describe, self, settings)
-            self._calls[key] = TracedCall(self.module, forward, describe, settings, True, strict)
+            self._calls[key] = TracedCall(self.module, forward, describe, settings, True, strict, _thread.last_step)
         return self._calls[key]
 
     def untraced_forward(self) -> Callable[..., Any]:

@@ -38,6 +38,7 @@ class TracedCall:
         in_place: Whether the module is one of `parallelize`. Then whole results are plain tensors, and tensors
             that `forward` keeps are put where it kept them.
         strict: Whether `settings.inputs` was written for this `forward`. If not, a type applies only where it fits.
+        last_step: Is traced on the result of `call`.
     """
 
     __slots__ = (
@@ -61,6 +62,7 @@ class TracedCall:
         settings: Settings,
         in_place: bool = False,
         strict: bool = True,
+        last_step: Callable[[Any], Any] | None = None,
     ) -> None:
         self.module, self.call, self.settings, self.in_place, self.strict = module, call, settings, in_place, strict
         forward = module.forward if call is module else call
@@ -70,7 +72,7 @@ class TracedCall:
         self.kept = KeptTensors()
         self.overwritten: set[str] = set()
         """The names of the tensor arguments that `forward` writes into, as `nn.ReLU(inplace=True)` does."""
-        self._function = _as_shard_fn(self, describe, forward)
+        self._function = _as_shard_fn(self, describe, forward, last_step)
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         objects = Objects()
@@ -148,7 +150,12 @@ def _typed_where_it_fits(trace: Trace, x: Any, wanted: Any, name: str) -> Any:
     return typed(trace, x, fitting, f"the argument {name}", parameter=True)
 
 
-def _as_shard_fn(traced: TracedCall, describe: Callable[[], Forward], forward: Callable[..., Any]) -> ShardFn:
+def _as_shard_fn(
+    traced: TracedCall,
+    describe: Callable[[], Forward],
+    forward: Callable[..., Any],
+    last_step: Callable[[Any], Any] | None,
+) -> ShardFn:
     settings = traced.settings
 
     @unobserved
@@ -171,6 +178,7 @@ def _as_shard_fn(traced: TracedCall, describe: Callable[[], Forward], forward: C
             described = describe()
             result = described.run(trace, call, args, kwargs, state.weights)
         trace.weight_groups += grouped_weights(trace, described.weights, settings.options.get("bucket_mb"))
+        result = last_step(result) if last_step and keep else result
         written = None
         if target is not None and inputs[target].memory.writes:
             if target not in traced.overwritten:

@@ -13,6 +13,7 @@ from shardlang.graph import probing
 from shardlang.graph.linears import DeferredLinear, WeightGradient
 from shardlang.graph.nodes import Op, Ref, map_args
 from shardlang.graph.per_rank import PerRank
+from shardlang.language.sizes import Size
 
 _found: dict[Any, Callable[..., Any]] = {}
 
@@ -48,7 +49,7 @@ def _probe_bindings(op: Any, node: Op) -> Callable[..., Any]:
     tensors = [probing.meta_tensor((1,) * len(value.shape), value.dtype) for value in node.inputs]
 
     def fill(arg: Any) -> Any:
-        return tensors[arg.index] if isinstance(arg, Ref) else 2 if isinstance(arg, PerRank) else arg
+        return tensors[arg.index] if isinstance(arg, Ref) else 2 if isinstance(arg, PerRank | Size) else arg
 
     args, kwargs = map_args(fill, node.args), {name: map_args(fill, arg) for name, arg in node.kwargs}
     wanted = _dispatched_as(op, args, kwargs)

@@ -19,10 +19,10 @@ import torch
 
 from shardlang import compat
 from shardlang.codegen.bindings import binding
+from shardlang.codegen.call_binding import CallBinding, Maker, Phase, SizedBucket, StepMaker
 from shardlang.codegen.profiler_ranges import open_ranges, range_changes
 from shardlang.communication import autograd_functions
 from shardlang.communication.backend import Backend
-from shardlang.communication.bucket_buffer import BucketBuffer
 from shardlang.communication.local_transfer import LocalTransfer
 from shardlang.communication.regather import RELEASES, Tape
 from shardlang.communication.remat import Checkpoint
@@ -32,10 +32,11 @@ from shardlang.graph import source_map
 from shardlang.graph.flow import gradient_sources
 from shardlang.graph.linears import DeferredLinear, WeightGradient
 from shardlang.graph.nodes import Finish, Graph, Node, Op, Ref, Regather, Release, Reshard, ReshardGroup, Start, Value
-from shardlang.graph.per_rank import PerRank
+from shardlang.graph.per_rank import Extent, PerRank
 from shardlang.graph.profiler_ranges import ranges_of
 from shardlang.graph.regions import Entry, Region, is_kept, with_regions
 from shardlang.language.mesh_shape import Coords
+from shardlang.language.sizes import Size, Template, resolved, sizes_in
 from shardlang.planning.alias_analysis import is_opaque
 from shardlang.planning.ordering import relabels, stored_values
 from shardlang.planning.schedule import Scheduled, starts_regathers
@@ -44,8 +45,6 @@ from shardlang.planning.selective import needed_again
 if TYPE_CHECKING:
     from shardlang.codegen.opaque_calls import OpaqueCalls
 
-Hook = Callable[[Scheduled], Callable[[], Any]]
-"""Makes the function that the first local rank calls in front of one collective."""
 _FROM = "  # from "
 """Until the source is complete, a line ends in this and its index in `_Writer.origins`."""
 
@@ -57,13 +56,17 @@ class Code:
     source: str
     entry: str
     names: Mapping[str, Any]
-    """The global variables of the source."""
+    """The global variables of the source that are the same at all sizes."""
+    makers: Mapping[str, Maker]
+    """How to make the others: symbols, steps, and what else depends on sizes."""
     regions: Mapping[str, tuple[str, tuple[bool, ...], bool]]
     """By name, each checkpoint's function, which of its outputs have a gradient, and whether it is selective."""
     opaque: Mapping[str, Callable[[Any], Any]]
     """Maps each function that `torch.compile` must not trace to a wrapper that hides it from the compiler."""
     hoisted: tuple[str, ...]
     """The names of the values that the function `constants` returns."""
+    hoisted_by_size: tuple[str, ...]
+    """The same for `constants_by_size`, which runs once for each set of sizes."""
     lines: tuple[tuple[int, Source], ...]
     """The user's line behind each line of the source that has one, by its number."""
 
@@ -72,12 +75,21 @@ class Code:
         given = {name: value for name, value in self.names.items() if isinstance(value, torch.Tensor)}
         return given | dict(zip(self.hoisted, self._executed({})["constants"]() if self.hoisted else ()))
 
+    def bound(self, binding: CallBinding, constants: Mapping[str, Any]) -> dict[str, Any]:
+        """`constants`, with the global variables that the source needs to run at one set of sizes."""
+        made = {**constants, **{name: make(binding) for name, make in self.makers.items()}}
+        if self.hoisted_by_size:
+            with compat.plain_eager():
+                made.update(zip(self.hoisted_by_size, self._executed(made)["constants_by_size"]()))
+        return made
+
     def function(
-        self, backend: Backend, constants: Mapping[str, torch.Tensor], traced: Mapping[str, torch.Tensor] | None = None
+        self, backend: Backend, constants: Mapping[str, Any], traced: Mapping[str, Any] | None = None
     ) -> Callable[..., Any]:
         """Builds the rank's function, which maps `(rng, *local_inputs)` to the local outputs.
 
-        Under `torch.compile`, `traced` has the tensors that the compiler traces in place of `constants`.
+        `constants` are the `bound` ones. Under `torch.compile`, `traced` has the tensors that the compiler traces
+        in their place.
         """
         scope = self._executed(constants)
         if traced is not None:
@@ -86,10 +98,13 @@ class Code:
         scope |= {name: Checkpoint(backend, scope[region], *rest) for name, (region, *rest) in self.regions.items()}
         return scope[self.entry]
 
-    def _executed(self, constants: Mapping[str, torch.Tensor]) -> dict[str, Any]:
-        compiled = source_map.compiled(self.source, self.lines)
-        scope = {**self.names, **constants, "__source_map__": compiled}
-        exec(compiled.code, scope)
+    @functools.cached_property
+    def _compiled(self) -> source_map.SourceMap:
+        return source_map.compiled(self.source, self.lines)
+
+    def _executed(self, constants: Mapping[str, Any]) -> dict[str, Any]:
+        scope = {**self.names, **constants, "__source_map__": self._compiled}
+        exec(self._compiled.code, scope)
         return scope
 
 
@@ -112,22 +127,51 @@ def generate(
     coords: Coords,
     name: str = "program",
     opaque_calls: OpaqueCalls | None = None,
-    hook: Hook | None = None,
+    hooked: bool = False,
 ) -> Code:
-    """Generates the code of the rank at `coords`. With `opaque_calls`, the code is meant for `torch.compile`."""
-    writer = _Writer(backend, coords, gradient_sources(graph), hook if coords is backend.coords[0] else None)
-    read = {value for node in graph.nodes for value in node.inputs}
-    hoisted = [value for node in graph.constants for value in node.outputs if value in read]
-    names = writer.hoisted(graph.constants, hoisted) if hoisted else ()
+    """Generates the code of the rank at `coords`. With `opaque_calls`, the code is meant for `torch.compile`.
+
+    If it is `hooked`, each place that communicates gets a step of its own.
+    """
+    writer = _Writer(backend, coords, gradient_sources(graph), hooked and coords is backend.coords[0])
+    fixed, sized = _by_dependence_on_sizes(graph.constants)
+    if opaque_calls:
+        graph, sized = attrs.evolve(graph, nodes=(*sized, *graph.nodes)), []
+    names = writer.hoisted("constants", fixed, (), [*sized, *graph.nodes])
+    sized_names = writer.hoisted("constants_by_size", sized, names, graph.nodes)
     writer.opaque_calls = opaque_calls
     # The compiler fuses ops across ranges, and simulated ranks take turns, so only the first one's could nest.
     if not opaque_calls and coords is backend.coords[0] and any(ranges_of(node.source) for node in graph.nodes):
         writer.stored = stored_values(graph)
-    entry = writer.function(name, graph.inputs, with_regions(graph), graph.outputs, names)
+    entry = writer.function(name, graph.inputs, with_regions(graph), graph.outputs, names + sized_names)
     parts = [line.partition(_FROM) for line in "\n".join(writer.functions).split("\n")]
     lines = tuple((number, writer.origins[int(origin)]) for number, (*_, origin) in enumerate(parts, 1) if origin)
     source = "\n".join(code for code, _, _ in parts)
-    return Code(source, entry, writer.constants, writer.regions, writer.opaque, names, lines)
+    return Code(
+        source, entry, writer.constants, writer.makers, writer.regions, writer.opaque, names, sized_names, lines
+    )
+
+
+def _by_dependence_on_sizes(nodes: Sequence[Node]) -> tuple[list[Node], list[Node]]:
+    """The nodes whose results are the same at all sizes, and the others."""
+    fixed, sized, varying = list[Node](), list[Node](), set[Value]()
+    for node in nodes:
+        if varying.isdisjoint(node.inputs) and not any(type(resolved(n)) is Size for n in sizes_in(node)):
+            fixed.append(node)
+        else:
+            sized.append(node)
+            varying.update(node.outputs)
+    return fixed, sized
+
+
+def _at_sizes(make: Callable[..., Any], args: Template[Any], binding: CallBinding) -> Any:
+    with compat.plain_eager():
+        return make(*args.at(binding.values))
+
+
+def _on_rank(coords: Coords, device: torch.device, arg: PerRank) -> Any:
+    found = arg.at(coords)
+    return found.to(device) if isinstance(found, torch.Tensor) else found
 
 
 def _tuple(names: Sequence[str]) -> str:
@@ -135,10 +179,11 @@ def _tuple(names: Sequence[str]) -> str:
 
 
 class _Writer:
-    def __init__(self, backend: Backend, coords: Coords, sources: Mapping[Value, int], hook: Hook | None) -> None:
-        self.backend, self.coords, self.sources, self.hook = backend, coords, sources, hook
-        self.bucket = functools.cache(lambda transfers, spare: BucketBuffer(transfers, coords, spare))
+    def __init__(self, backend: Backend, coords: Coords, sources: Mapping[Value, int], hooked: bool) -> None:
+        self.backend, self.coords, self.sources, self.hooked = backend, coords, sources, hooked
+        self.bucket = functools.cache(lambda transfers, spare: SizedBucket(transfers, coords, spare))
         self.constants: dict[str, Any] = {}
+        self.makers: dict[str, Maker] = {}
         self.functions: list[str] = []
         self.regions: dict[str, tuple[str, tuple[bool, ...], bool]] = {}
         self.needed: set[Value] | None = None
@@ -148,6 +193,8 @@ class _Writer:
         self.opaque: dict[str, Callable[[Any], Any]] = {}
         self.names: dict[Value, str] = {}
         self.known: dict[Any, str] = {}
+        self.arguments: list[Any] = []
+        """Kept alive, since keys of `known` hold their `id`s."""
         self.counts: dict[str, int] = {}
         self.draws: collections.Counter[tuple[str, ...]] = collections.Counter()
         self.origins: list[Source] = []
@@ -176,21 +223,33 @@ class _Writer:
         if (
             keyword.iskeyword(hint)
             or not re.fullmatch(r"[a-zA-Z]\w*", hint)
-            or re.fullmatch(r"v\d*|rng|tape|ranges|kept|constants|.*_\d+", hint)
+            or re.fullmatch(r"v\d*|[sc]\d+|rng|tape|ranges|kept|constants(_by_size)?|.*_\d+", hint)
         ):
             hint = f"fn_{hint}_"
         self.counts[hint] = self.counts.get(hint, 0) + 1
         return hint if self.counts[hint] == 1 else f"{hint}_{self.counts[hint]}"
 
-    def constant(self, hint: str, key: Any, make: Callable[[], Any]) -> str:
+    def constant(self, hint: str, key: Any, make: Callable[..., Any], *args: Any) -> str:
+        """The name of a global variable that holds `make(*args)`, with a number for each symbolic size in `args`."""
         if key not in self.known:
-            self.known[key] = self.fresh(hint)
-            self.constants[self.known[key]] = make()
+            name = self.known[key] = self.fresh(hint)
+            self.arguments.append(args)
+            template = Template(Template(args).map(resolved))
+            if template.sizes:
+                self.makers[name] = functools.partial(_at_sizes, make, template)
+            else:
+                self.constants[name] = make(*template.thing)
         return self.known[key]
+
+    def size(self, size: Size) -> str:
+        """A symbolic size as an expression. Its symbols are global variables."""
+        for name, value in size.env.names_in(size.polynomial).items():
+            self.makers[name] = lambda binding, value=value: value(binding.values)  # type: ignore[misc]
+        return size.text
 
     def held(self, hint: str, value: Any) -> str:
         """The name of a global variable of the source that holds `value`."""
-        return self.constant(hint, id(value), lambda: value)
+        return self.constant(hint, id(value), lambda value: value, value)
 
     def bind(self, values: Sequence[Value]) -> list[str]:
         """The variable names of `values`. Those that have none yet are given one."""
@@ -198,10 +257,16 @@ class _Writer:
             self.names.setdefault(value, f"v{len(self.names)}")
         return [self.names[value] for value in values]
 
-    def hoisted(self, nodes: Sequence[Node], outputs: Sequence[Value]) -> tuple[str, ...]:
-        lines = self.body(nodes, (), outputs)
+    def hoisted(
+        self, name: str, nodes: Sequence[Node], given: Sequence[str], readers: Sequence[Node]
+    ) -> tuple[str, ...]:
+        """Writes a function that runs `nodes`, if `readers` need any result. Returns the names of those results."""
+        read = {value for node in readers for value in node.inputs}
+        if not (outputs := [value for node in nodes for value in node.outputs if value in read]):
+            return ()
+        lines = self.body(nodes, given, outputs)
         names = tuple(dict.fromkeys(self.bind(outputs)))
-        self.functions.append("\n".join(["def constants():", *lines, f"    return ({_tuple(names)})", ""]))
+        self.functions.append("\n".join([f"def {name}():", *lines, f"    return ({_tuple(names)})", ""]))
         return names
 
     def function(
@@ -303,7 +368,7 @@ class _Writer:
         hint = f"{first.action if first.action != 'none' else 'backward_' + first.dual.action}_{'_'.join(first.group)}"
         arguments, results = ", ".join(self.bind(node.inputs)), _tuple(self.bind(node.outputs))
         if isinstance(node, Reshard) and not (differentiable or first.communicates or self.opaque_calls):
-            local = self.constant(hint, first, lambda: LocalTransfer(first, self.coords).local)
+            local = self.constant(hint, first, lambda transfer: LocalTransfer(transfer, self.coords).local, first)
             return f"{self.names[node.outputs[0]]} = {local}({arguments})"
         function = autograd_functions.whole if differentiable else autograd_functions.forward_only
         if isinstance(node, Start | Finish):
@@ -314,18 +379,17 @@ class _Writer:
         if self.needed is not None and is_kept(node) and not isinstance(node, Finish):
             function, arguments = keeping(function), f"{self.slot([p.outputs[0] for p in node.parts])}, {arguments}"
 
-        def bucket(call: Scheduled, spare: bool) -> BucketBuffer:
-            shared = self.bucket(tuple(call.transfers), spare)
-            return shared.with_hook(self.hook(call), call.label) if self.hook and call.transfer.communicates else shared
+        def phase(spare: bool, *when: str) -> Phase:
+            call = Scheduled(node.parts, *when)
+            return Phase(call, self.bucket(tuple(call.transfers), spare))
 
-        def make() -> Any:
-            backward = bucket(Scheduled(node.parts, "backward", "gradient"), spare[1]) if differentiable else None
-            when = ("backward", "gathered again") if isinstance(node, Release) else ("forward", "")
-            return self.backend.step(self.hidden(function), bucket(Scheduled(node.parts, *when), spare[0]), backward)
-
-        place = self.hook and (node.parts[0].source, node.parts[0].reason, node.parts[0].region)
-        step = self.constant(hint, (function, transfers, differentiable, spare, place), make)
-        return f"{results} = {self.call(step, arguments)}"
+        place = self.hooked and (node.parts[0].source, node.parts[0].reason, node.parts[0].region)
+        if (key := (function, transfers, differentiable, spare, place)) not in self.known:
+            forward = phase(spare[0], *(("backward", "gathered again") if isinstance(node, Release) else ("forward",)))
+            backward = phase(spare[1], "backward", "gradient") if differentiable else None
+            self.known[key] = self.fresh(hint)
+            self.makers[self.known[key]] = StepMaker(self.backend, self.hidden(function), forward, backward)
+        return f"{results} = {self.call(self.known[key], arguments)}"
 
     def hidden(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return self.opaque_calls.step(function) if self.opaque_calls else function
@@ -407,11 +471,10 @@ class _Writer:
             return f"[{', '.join(items)}]" if kind is list else f"({_tuple(items)})"
         if arg is None or kind is bool or kind is int or (kind is float and math.isfinite(arg)):
             return repr(arg)
+        if kind is Size:
+            return self.size(arg)
         if isinstance(arg, PerRank):
-            found = arg.at(self.coords)
-            return (
-                repr(found)
-                if not isinstance(found, torch.Tensor)
-                else self.constant("indices", (arg, device), lambda: found.to(device))
-            )
+            if (kind is Extent or not sizes_in(arg)) and not isinstance(found := arg.at(self.coords), torch.Tensor):
+                return self.argument(found, inputs, device)
+            return self.constant("indices", (arg, device), functools.partial(_on_rank, self.coords, device), arg)
         return self.held(str(arg).removeprefix("torch.") if kind is torch.dtype else kind.__name__.lower(), arg)

@@ -9,11 +9,13 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import attrs
 import torch
 
 from shardlang import compat
+from shardlang.codegen.call_binding import CallBinding, Hook
 from shardlang.codegen.opaque_calls import OpaqueCalls
-from shardlang.codegen.python import Code, Hook, generate
+from shardlang.codegen.python import Code, generate
 from shardlang.communication.backend import Backend
 from shardlang.communication.regather import check_unchanged, version_of
 from shardlang.graph.nodes import Graph
@@ -29,9 +31,11 @@ class CompiledRanks:
 
     def __init__(self, backend: Backend, graphs: Sequence[Graph], name: str, hook: Hook) -> None:
         self.opaque_calls = calls = OpaqueCalls()
-        codes = [generate(graph, backend, coords, name, calls, hook) for graph, coords in zip(graphs, backend.coords)]
+        codes = [generate(graph, backend, coords, name, calls, True) for graph, coords in zip(graphs, backend.coords)]
         constants = [code.constants() for code in codes]
         self.constants = [tensor for own in constants for tensor in own.values()]
+        made = [code.bound(CallBinding((), hook if i == 0 else None), {}) for i, code in enumerate(codes)]
+        codes = [attrs.evolve(code, names={**code.names, **own}) for code, own in zip(codes, made)]
         self.no_streams = calls.handle(None)
         self.program = _programs[calls.number] = _flat_function(backend, calls, graphs, codes, constants)
         self.by_strides: dict[Any, Callable[..., Any]] = {}

@@ -101,7 +101,9 @@ class Agreement:
         self.position = 0
         """How many collectives have run on the group."""
         self.schedules: dict[int, Schedule] = {}
-        """By the hash of a sequence of collectives. Ranks that agree share these, however often each has traced."""
+        """By a hash of a sequence of collectives that leaves out sizes. Ranks share these, however each has traced."""
+        self.shapes: set[int] = set()
+        """The hashes of the shapes at which those sequences have been checked."""
 
     def check(self, intent: Intent, lines: Mapping[str, Sequence[int]], source: Source | None = None) -> None:
         """Raises on every rank of the group, or on none.

@@ -25,9 +25,13 @@ def inputs_read(graph: Graph) -> set[Value]:
 
 
 class Provenance:
-    """Ranks that differ along `axes` and make the same call get the same names. `labels` names the graph's inputs."""
+    """Ranks that differ along `axes` and make the same call get the same names. `labels` names the graph's inputs.
 
-    def __init__(self, graph: Graph, labels: Sequence[str], axes: Sequence[str]) -> None:
+    Without `integers`, names leave out the integers among ops' arguments, and so are the same at all sizes.
+    """
+
+    def __init__(self, graph: Graph, labels: Sequence[str], axes: Sequence[str], integers: bool = True) -> None:
+        self._told = (float, str, Ref, int, PerRank) if integers else (float, str, Ref, bool)
         self._axes, self._names = axes, dict(zip(graph.inputs, labels))
         bits = {label: 1 << index for index, label in enumerate(sorted(labels))}
         self._depends = {value: bits[label] for value, label in self._names.items()}
@@ -57,7 +61,7 @@ class Provenance:
             return ""
 
         def plain(arg: Any) -> Any:
-            return arg if isinstance(arg, int | float | str | Ref | PerRank) else None
+            return arg if isinstance(arg, self._told) else None
 
         # A user's own op may be told its rank, and devices differ in their index.
         is_aten = isinstance(node.target, compat.OpOverload) and node.target.namespace == "aten"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -20,7 +21,8 @@ from shardlang.communication.recording import add_record, logs
 from shardlang.errors import Source
 from shardlang.graph.nodes import Graph
 from shardlang.graph.provenance import Provenance, inputs_read
-from shardlang.graph.transfers import bytes_sent
+from shardlang.graph.transfers import Transfer, bytes_sent
+from shardlang.language.sizes import Template, Values, at_sizes
 from shardlang.planning.schedule import Scheduled, schedule
 
 
@@ -41,6 +43,8 @@ class Monitor:
 
     A user's function is checked on a schedule that thins out. A `builtin` program is one op outside any function,
     which a rank may run by mistake at any time, so each of its collectives is checked.
+
+    The schedule is the same at all sizes. Between its checks, collectives of new shapes have only those compared.
     """
 
     def __init__(self, backend: Backend, graph: Graph, name: str, labels: Sequence[str], builtin: bool) -> None:
@@ -54,16 +58,25 @@ class Monitor:
                 own = [call for call in calls if call.transfer.group == axes]
                 self._sequences[axes] = _Sequence(backend.groups[axes], graph, labels, own, builtin)
         self._schedules = [sequence.schedule for sequence in self._sequences.values()]
+        self._values: Values = ()
+        self._unseen = set(self._sequences.values())
+        """The sequences that may not have run with their present shapes yet."""
+
+    def at(self, values: Values) -> Monitor:
+        """The monitor of the calls in which the graph's symbols have `values`."""
+        sized = copy.copy(self)
+        sized._values, sized._unseen, sized.call = values, set(self._sequences.values()), _Call()
+        return sized
 
     def hook(self, call: Scheduled) -> Any:
         """Returns the function that runs in front of one collective."""
         sequence = self._sequences.get(call.transfer.group)
         if sequence is None:
             return lambda: self._record(call) if logs else None
-        agreement, due, always = sequence.agreement, sequence.schedule, self.builtin
+        agreement, due, always, unseen = sequence.agreement, sequence.schedule, self.builtin, self._unseen
 
         def before() -> None:
-            if (always or due.unchecked <= 0) and self.checks:
+            if (always or due.unchecked <= 0 or sequence in unseen) and self.checks:
                 self._check(sequence, call)
             due.unchecked -= 1
             agreement.position += 1
@@ -105,7 +118,8 @@ class Monitor:
     def _record(self, call: Scheduled) -> None:
         if call.node.region and not call.occasion and compat.in_backward():
             call = attrs.evolve(call, occasion="checkpoint repeats")
-        add_record(call.transfer.action, call.transfer.group, bytes_sent(call.transfers), call.reason, self._line(call))
+        sent = bytes_sent(at_sizes(call.transfers, self._values))
+        add_record(call.transfer.action, call.transfer.group, sent, call.reason, self._line(call))
 
     def _check(self, sequence: _Sequence, call: Scheduled) -> None:
         if is_capturing(sequence.device):
@@ -113,10 +127,14 @@ class Monitor:
         is_due = sequence.schedule.unchecked <= 0
         wholes = self.call.wholes.get((sequence.group.axes, sequence.schedule.runs), {}) if is_due else {}
         if self.builtin:
-            step = Step(_describe(call), origin=f", at {self._line(call)}")
+            step = Step(_describe(at_sizes(call.transfers, self._values), call), origin=f", at {self._line(call)}")
             sequence.group.check(Intent(step.what, [step], wholes, self.call.stack), self._line(call))
         else:
-            sequence.group.check(Intent(f"{self.name}()", sequence.steps, wholes))
+            shapes = sequence.shapes(self._values)
+            if is_due or shapes not in sequence.agreement.shapes:
+                sequence.group.check(Intent(f"{self.name}()", sequence.steps(self._values, is_due), wholes))
+            sequence.agreement.shapes.add(shapes)
+        self._unseen.discard(sequence)
         if is_due:
             sequence.schedule.passed()
 
@@ -129,19 +147,34 @@ class _Sequence:
     ) -> None:
         assert group.agreement
         self.group, self.agreement, self.device = group, group.agreement, group.device
-        provenance = Provenance(graph, labels, group.axes)
-        self.steps = []
-        for call in calls:
-            operands = [part.inputs[0] for part in call.parts]
-            carries, inputs = digest(*map(provenance.of, operands)), digest(*map(provenance.inputs_of, operands))
-            self.steps.append(Step(_describe(call), carries, inputs, f" ({call.reason}), at {call.node.source}"))
-        key = digest(builtin, [(step.what, step.carries) for step in self.steps])
-        self.schedule = self.agreement.schedules.setdefault(key, Schedule(len(calls)))
+        self._graph, self._labels, self._calls = graph, labels, calls
+        self._transfers = Template([call.transfers for call in calls])
+        self._shapes = Template([transfer.shape for call in calls for transfer in call.transfers])
+        self._carried = _carried(graph, labels, group.axes, calls, integers=False)
+        # An op outside a function has a program for each shape, and its inputs are compared anew for each.
+        kinds = [_describe(call.transfers, call, shapes=builtin) for call in calls]
+        self._key = digest(builtin, kinds, [carries for carries, _ in self._carried])
+        self.schedule = self.agreement.schedules.setdefault(self._key, Schedule(len(calls)))
         read = inputs_read(graph)
         self._wholes = [
             (index, label, axes)
             for index, (label, value) in enumerate(zip(labels, graph.inputs))
             if value in read and (axes := [axis for axis in group.axes if value.layout.kind(axis) in "IR"])
+        ]
+
+    def shapes(self, values: Values) -> int:
+        """A hash of the sequence and its shapes. Python hashes integers alike in all processes."""
+        return hash((self._key, *self._shapes.at(values)))
+
+    def steps(self, values: Values, in_full: bool) -> list[Step]:
+        """The collectives at these sizes. Only `in_full` do they cover the integers behind their operands."""
+        carried = self._carried
+        if in_full:
+            graph, calls = at_sizes((self._graph, self._calls), values) if values else (self._graph, self._calls)
+            carried = _carried(graph, self._labels, self.group.axes, calls, integers=True)
+        return [
+            Step(_describe(transfers, call), *hashes, f" ({call.reason}), at {call.node.source}")
+            for transfers, call, hashes in zip(self._transfers.at(values), self._calls, carried)
         ]
 
     def wholes(self, inputs: Sequence[torch.Tensor]) -> dict[str, Whole]:
@@ -153,15 +186,24 @@ class _Sequence:
         }
 
 
+def _carried(
+    graph: Graph, labels: Sequence[str], axes: Sequence[str], calls: Sequence[Scheduled], integers: bool
+) -> list[tuple[int, int]]:
+    """For each call, the hashes `Step.carries` and `Step.inputs`."""
+    provenance = Provenance(graph, labels, axes, integers)
+    operands = [[part.inputs[0] for part in call.parts] for call in calls]
+    return [(digest(*map(provenance.of, own)), digest(*map(provenance.inputs_of, own))) for own in operands]
+
+
 def _form(dtype: torch.dtype, shape: Sequence[int]) -> str:
     return f"{str(dtype).removeprefix('torch.')}{list(shape)}"
 
 
-def _describe(call: Scheduled) -> str:
+def _describe(transfers: Sequence[Transfer], call: Scheduled, shapes: bool = True) -> str:
     """Such as "the all_gather of float32[8, 4] from <tp: S(0)>". It has all that the ranks must have in common."""
-    first = call.transfer
-    forms = [f"{_form(t.wire_dtype, t.shape)} from {t.source.type_on(t.group)}" for t in call.transfers]
-    splits = [f"to {t.target.type_on(t.group)}" for t in call.transfers if t.target.kind(t.group[0]) == "S"]
+    first = transfers[0]
+    forms = [f"{_form(t.wire_dtype, t.shape if shapes else ())} from {t.source.type_on(t.group)}" for t in transfers]
+    splits = [f"to {t.target.type_on(t.group)}" for t in transfers if t.target.kind(t.group[0]) == "S"]
     details = [first.combine] * (first.combine != "sum") + [str(list(first.pairs))] * bool(first.pairs)
     more = f" and {len(forms) - 2} more (hash {digest(forms, splits) % 10**8})" if len(forms) > 2 else ""
     text = f"the {first.action}{' of gradients' * (call.occasion == 'gradient')} of {' and '.join(forms[:2])}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,16 +12,20 @@ import torch
 from torch import is_anomaly_enabled
 
 from shardlang import compat
-from shardlang.codegen.python import Hook, generate
+from shardlang.codegen.call_binding import CallBinding, Hook
+from shardlang.codegen.python import generate
 from shardlang.communication.backend import Backend
 from shardlang.communication.remat import anchored
 from shardlang.graph.flow import draws
 from shardlang.graph.nodes import Graph
 from shardlang.graph.source_map import point_anomalies_at_user, point_error_at_user
+from shardlang.language.sizes import Values, at_sizes
 from shardlang.runtime.monitor import Monitor
 from shardlang.runtime.random import RandomState
 from shardlang.runtime.replicas import ReplicaCheck
 
+_Run = Callable[[Any, Sequence[Sequence[torch.Tensor]]], list[Any]]
+_Bind = Callable[[Sequence[Values], Hook | None], _Run]
 _COMPILED_NOTE = "To see the line behind this, call under torch.autograd.detect_anomaly(), which runs it uncompiled."
 
 
@@ -37,13 +42,25 @@ class Program:
         self.random = any(map(draws, set(graphs)))
         monitor = Monitor(backend, graphs[0], name, labels, builtin)
         self._monitor = monitor if monitor.communicates else None
+        self._values: Sequence[Values] = [()] * len(graphs)
         self._check_replicas = ReplicaCheck(backend, graphs, labels) if backend.lock_step else None
         self._compiles = graphs[0].tuning.compile and backend.kind != "abstract"
-        self._uncompiled = functools.cache(functools.partial(_eager, backend, graphs, name, monitor.hook, builtin))
+        self._uncompiled = functools.cache(functools.partial(_eager, backend, graphs, name, builtin))
         # A constant made under inference_mode could not be saved for a later call's backward, and a selective
         # checkpoint would take its ops for those of the step.
         with compat.plain_eager():
-            self._run = _compiled(backend, graphs, name, monitor.hook) if self._compiles else self._uncompiled()
+            self._bind = _compiled(backend, graphs, name) if self._compiles else self._uncompiled()
+
+    def at(self, values: Sequence[Values]) -> Program:
+        """The program for one set of sizes. `values` has those of each local rank's symbols."""
+        sized = copy.copy(self)
+        vars(sized).pop("_run", None)
+        sized._values, sized._monitor = values, self._monitor and self._monitor.at(values[0])
+        return sized
+
+    @functools.cached_property
+    def _run(self) -> _Run:
+        return self._bind(self._values, self._monitor and self._monitor.hook)
 
     def run(self, inputs: Sequence[Sequence[torch.Tensor]], random: RandomState, checks: bool = True) -> list[Any]:
         """Each local rank's outputs, given each one's inputs. `checks` is False on a mesh with `check_ranks=False`."""
@@ -71,26 +88,44 @@ class Program:
     def _run_for_anomalies(self, streams: Any, inputs: Sequence[Sequence[torch.Tensor]]) -> list[Any]:
         """Runs op by op, since a compiled program is one autograd node, and has each node recall the user's line."""
         with compat.plain_eager():
-            run = self._uncompiled() if self._compiles else self._run
+            run = (
+                self._uncompiled()(self._values, self._monitor and self._monitor.hook) if self._compiles else self._run
+            )
         start = compat.autograd_clock()
         outputs = run(streams, inputs)
         point_anomalies_at_user([output for own in outputs for output in own], start)
         return outputs
 
 
-def _eager(backend: Backend, graphs: Sequence[Graph], name: str, hook: Hook, builtin: bool) -> Callable[..., list[Any]]:
-    codes = [generate(graph, backend, coords, name, hook=hook) for graph, coords in zip(graphs, backend.coords)]
+def _eager(backend: Backend, graphs: Sequence[Graph], name: str, builtin: bool) -> _Bind:
+    codes = [generate(graph, backend, coords, name, hooked=True) for graph, coords in zip(graphs, backend.coords)]
     # One of shardlang's own ops is traced at the first line that calls it, and serves all others.
     codes = [attrs.evolve(code, lines=()) if builtin else code for code in codes]
-    functions = [code.function(backend, code.constants() if backend.kind != "abstract" else {}) for code in codes]
-    if backend.kind == "distributed":
-        (function,) = functions
-        return lambda streams, inputs: [function(streams, *inputs[0])]
-    return lambda streams, inputs: backend.run(functions, [(streams, *tensors) for tensors in inputs])
+    if backend.kind == "abstract":
+        return lambda values, hook: lambda streams, inputs: backend.run([], inputs)
+    constants = [code.constants() for code in codes]
+
+    def bind(values: Sequence[Values], hook: Hook | None) -> _Run:
+        functions = [
+            code.function(backend, code.bound(CallBinding(own, None if index else hook), fixed))
+            for index, (code, own, fixed) in enumerate(zip(codes, values, constants))
+        ]
+        if backend.kind == "distributed":
+            (function,) = functions
+            return lambda streams, inputs: [function(streams, *inputs[0])]
+        return lambda streams, inputs: backend.run(functions, [(streams, *tensors) for tensors in inputs])
+
+    return bind
 
 
-def _compiled(backend: Backend, graphs: Sequence[Graph], name: str, hook: Hook) -> Callable[..., list[Any]]:
+def _compiled(backend: Backend, graphs: Sequence[Graph], name: str) -> _Bind:
     # Importing the compiler takes seconds.
     from shardlang.codegen.torch_compile import CompiledRanks
 
-    return CompiledRanks(backend, graphs, name, hook)
+    def bind(values: Sequence[Values], hook: Any) -> _Run:
+        with compat.plain_eager():
+            return CompiledRanks(
+                backend, [at_sizes(*pair) if pair[1] else pair[0] for pair in zip(graphs, values)], name, hook
+            )
+
+    return bind

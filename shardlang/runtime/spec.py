@@ -51,6 +51,11 @@ class Spec:
         return len(self.shapes) == 1 and not self.is_pending
 
     @functools.cached_property
+    def without_sizes(self) -> Spec:
+        """The same for all values that differ only in their sizes."""
+        return Spec.of(self.backend, self.layout, (), self.dtype, self.device)
+
+    @functools.cached_property
     def dual(self) -> Spec:
         """That of its gradient."""
         return self.with_layout(self.layout.dual)

@@ -51,7 +51,7 @@ PROGRAMS = {
         lambda x, w: x * (w / x.shape[0]), rows(5), torch.ones(2, requires_grad=True)
     ),
     "writes into the argument": lambda: sl.shard_fn(lambda x: x.add_(1))(rows()),
-    "needs a tensor's values": lambda: sl.shard_fn(lambda x: x[x > 0])(rows()),
+    "needs a tensor's values": lambda: sl.shard_fn(lambda x: x.apply_(abs))(rows()),
     "that it did not ask for": lambda: sl.shard_fn(lambda x: x.softmax(0), collectives="explicit")(rows()),
     "matches no parameter or buffer": lambda: sl.shard_module(torch.nn.Linear(2, 2), {"wieght": "<dp: S(0)>"}),
     "Nothing has been loaded into": lambda: layer("meta")(rows()),

@@ -19,6 +19,8 @@ from shardlang.api.rank_checks import check_call, share_failure
 from shardlang.cache.dtensor_entry import DTensorEntry
 from shardlang.cache.entry import CacheEntry
 from shardlang.cache.keys import ambient, flatten
+from shardlang.cache.reading_call import ReadingCall
+from shardlang.cache.stages import joined
 from shardlang.cache.unsynced import Unsynced
 from shardlang.errors import Source, refuse, shorten_traceback
 from shardlang.graph.tuning import Tuning
@@ -32,6 +34,8 @@ from shardlang.tracing.builder import Options, active
 
 _VARIANTS = 4
 """Traces kept for one key, which differ in the Python state that they read, such as `training` flags."""
+_PATHS = 64
+"""Traces kept for one key, of a function that reads values."""
 _TRACES_BEFORE_WARNING = 8
 
 
@@ -83,7 +87,7 @@ class ShardFn:
             raise error
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
-        """The `Plan` of this call, without running or communicating anything."""
+        """The `Plan` of this call. Nothing runs or communicates, except what the function's reads of values need."""
         return self.planned(args, kwargs).plan
 
     def planned(self, args: Any, kwargs: Any) -> PlannedCall:
@@ -97,7 +101,10 @@ class ShardFn:
         graphs, checked = [t.graph for t in entry.traces], [t.checked for t in entry.traces]
         form = entry.unsynced(tensors) if in_no_sync.get() and torch.is_grad_enabled() else None
         graphs = form.graphs if form else graphs
+        whole = {graph: joined(traced.stages, graph) for graph, traced in dict(zip(graphs, entry.traces)).items()}
+        graphs = [whole[graph] for graph in graphs]
         plan = Plan(entry.name, entry.backend, graphs, entry.dropped, checked)
+        plan.reads = tuple(str(stage.read) for stage in entry.traces[graphs.index(plan.graph)].stages)
         if has_dtensors:
             plan.collectives = [*entry.reductions, *plan.collectives]
         return PlannedCall(plan, entry, mesh, [*tensors, *entry.closed_over], form)
@@ -118,18 +125,25 @@ class ShardFn:
     def _entry(
         self, mesh: Any, key: Any, tensors: list[Any], args: Any, kwargs: Any, has_dtensors: bool, runs: bool = True
     ) -> Any:
-        changed = None
+        changed = call = None
         for entry in self._cache.get(key, ()):
-            if (changed := entry.stale(tensors)) is None:
-                return entry
-        entry = DTensorEntry(self._body, args, kwargs) if has_dtensors else CacheEntry(self._body, mesh, args, kwargs)
+            if (call is None or call.may_use(entry.path)) and (changed := entry.stale(tensors)) is None:
+                if not entry.path:
+                    return entry
+                call = call or ReadingCall(self._body, mesh, tensors, runs)
+                if call.follow(entry):
+                    return call.finish(entry)
+        call = call or ReadingCall(self._body, mesh, tensors, runs)
+        changed = changed or call.last_read
+        body = self._body
+        entry = DTensorEntry(body, args, kwargs, call) if has_dtensors else CacheEntry(body, mesh, args, kwargs, call)
         if unguarded := [state for state in entry.unguarded if state not in self._warned_of]:
             self._warned_of.update(unguarded)
             _warn_of_unguarded(entry.name, unguarded)
         if not runs:
             entry.rewind()
         with self._lock:
-            self._cache[key] = [entry, *self._cache.pop(key, ())][:_VARIANTS]
+            self._cache[key] = [entry, *self._cache.pop(key, ())][: _PATHS if entry.path else _VARIANTS]
             if len(self._cache) > limits.CACHED_TRACES:
                 del self._cache[next(iter(self._cache))]
             if runs:
@@ -137,7 +151,7 @@ class ShardFn:
                 if self._warns and self._latest and self._traces == _TRACES_BEFORE_WARNING:
                     _warn_of_retracing(self._latest, entry, changed)
                 self._latest = entry
-        return entry
+        return call.finish(entry) if entry.path else entry
 
 
 def _inspect(args: Any, kwargs: Any) -> tuple[Any, Any, list[Any], bool]:

@@ -11,17 +11,16 @@ from typing import Any
 
 import attrs
 import torch
-from torch.distributed.tensor import DTensor
 
 from shardlang import compat, trees
 from shardlang.cache.compare_traces import check_traces
 from shardlang.cache.input_labels import input_labels
 from shardlang.cache.keys import leaf_key, leaf_keys
+from shardlang.cache.reading_call import Reader, ReadingCall
 from shardlang.cache.snapshot import Snapshot
-from shardlang.cache.trace_call import RankTrace, Slot, name_arguments, trace_rank
+from shardlang.cache.trace_call import RankTrace, Slot, local_shapes, name_arguments, shards_of, trace_rank
 from shardlang.cache.unsynced import Unsynced, leaves_among, unsynced
-from shardlang.dtensor.importing import imported
-from shardlang.errors import Source, refuse
+from shardlang.errors import ShardTypeError, Source, refuse
 from shardlang.graph.flow import draws
 from shardlang.runtime.mesh import Mesh
 from shardlang.runtime.pending_gradients import Reducer, in_use, reducer_for
@@ -29,11 +28,12 @@ from shardlang.runtime.program import Program
 from shardlang.runtime.sharded import Sharded, wrap
 from shardlang.runtime.spec import Spec
 from shardlang.signatures.body import Body
-from shardlang.tracing.patches.is_compiling import retry_as_compiling
+from shardlang.tracing.patches.is_compiling import as_compiling, retry_as_compiling
+from shardlang.tracing.reads import NeedsReader
 
 
 class CacheEntry:
-    def __init__(self, body: Body, mesh: Mesh, args: Any, kwargs: Any) -> None:
+    def __init__(self, body: Body, mesh: Mesh, args: Any, kwargs: Any, call: ReadingCall) -> None:
         self.name, self.backend, self._body = body.signature.name, mesh.backend, body
         slots, arguments, statics = name_arguments(body, args, kwargs)
         self.paths = [argument.path for argument in arguments]
@@ -45,12 +45,12 @@ class CacheEntry:
         self._repeats: list[int] | None = None
         """For each tensor, the first place at which it was passed, if the function can tell."""
 
-        def attempt(index: int) -> RankTrace:
+        def attempt(index: int, reader: Reader | None) -> RankTrace:
             if snapshot is None:
                 return trace_rank(body, mesh, index, slots, arguments, None)
             snapshot.rewind()
             try:
-                return trace_rank(observed, mesh, index, slots, arguments, self._repeats)
+                return trace_rank(observed, mesh, index, slots, arguments, self._repeats, reader)
             finally:
                 snapshot.compare()
 
@@ -61,11 +61,11 @@ class CacheEntry:
             self._repeats = _repeats(values)
             return len(set(self._repeats)) < len(values)
 
-        def trace(index: int) -> RankTrace:
+        def trace(index: int, reader: Reader | None = None) -> RankTrace:
             # If this called itself, the reference cycle would keep the arguments alive after the call.
             while True:
                 try:
-                    traced = retry_as_compiling(functools.partial(attempt, index))
+                    traced = (as_compiling if reader else retry_as_compiling)(functools.partial(attempt, index, reader))
                 except Exception:
                     if not learns_of_repeats():
                         raise
@@ -73,24 +73,42 @@ class CacheEntry:
                     if not learns_of_repeats():
                         return traced
 
-        self.traces: list[RankTrace] = []
-        """For each local rank. Ranks whose pieces have the same shapes share one."""
-        grad_enabled, by_shapes = torch.is_grad_enabled(), dict[Any, list[RankTrace]]()
-        with torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
+        def without_reads() -> list[RankTrace] | None:
+            traces, by_shapes = list[RankTrace](), dict[Any, list[RankTrace]]()
             for index, coords in enumerate(self.backend.coords):
-                known = by_shapes.setdefault(_shapes(values, index), [])
+                known = by_shapes.setdefault(local_shapes(values, index), [])
                 fitting = (
                     traced
                     for traced in known
                     if all(extent.at(coords) == size for extent, size in traced.size_guards.items())
-                    and _shapes(traced.closed_over, index) == _shapes(traced.closed_over, self.traces.index(traced))
+                    and local_shapes(traced.closed_over, index)
+                    == local_shapes(traced.closed_over, traces.index(traced))
                 )
                 if (traced := next(fitting, None)) is None:
-                    known.append(traced := trace(index))
+                    try:
+                        known.append(traced := trace(index))
+                    except NeedsReader:
+                        return None
                     if index == 0 and snapshot:
                         snapshot.check_pure(self.name, functools.partial(trace, 0))
-                self.traces.append(traced)
-        if draws(self.traces[0].graph) and ((snapshot and snapshot.seeds()) or mesh.random is not random):
+                traces.append(traced)
+            return traces
+
+        def with_reads() -> list[RankTrace]:
+            call.begin(self)
+            traces = call.trace_ranks(trace)
+            if snapshot:
+                snapshot.check_pure(self.name, functools.partial(trace, 0, Reader(call, [0])))
+            return traces
+
+        grad_enabled = torch.is_grad_enabled()
+        with torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
+            self.traces = (not call.path and without_reads()) or with_reads()
+            """For each local rank. Ranks whose pieces have the same shapes, and that read equal values, share one."""
+        self.path = list(call.path)
+        """The reads that lead to this entry, and their answers."""
+        self.draws = any(draws(traced.graph) for traced in set(self.traces))
+        if draws(self.traces[0].checked) and ((snapshot and snapshot.seeds()) or mesh.random is not random):
             what = f"{self.name}() seeds a generator, which would happen only once, when it is traced."
             raise refuse(what, "Call mesh.manual_seed(n) outside the shard_fn.", body.signature.source)
         self.closed_over = list({id(t): t for traced in set(self.traces) for t in traced.closed_over}.values())
@@ -109,7 +127,10 @@ class CacheEntry:
         """Only tracing runs the function's Python, so a trace that advanced what it reads serves one call."""
         first = self.traces[0]
         if len(set(self.traces)) > 1:
-            check_traces(self.name, self.backend.shape, self.traces)
+            try:
+                check_traces(self.name, self.backend.shape, self.traces)
+            except ShardTypeError as error:
+                raise call.explained(error) from None
         self.specs = [
             Spec.of(self.backend, v.layout, [t.graph.outputs[i].shape for t in self.traces], v.dtype, v.device)
             for i, v in enumerate(first.graph.outputs)
@@ -184,7 +205,11 @@ class CacheEntry:
         each = zip(self.specs, self._plain, outputs)
         return self.build([self.backend.fan_in(own) if plain else wrap(mesh, spec, own) for spec, plain, own in each])
 
-    def run(self, mesh: Mesh, tensors: list[Any]) -> Any:
+    def enter(self, mesh: Any, tensors: list[Any]) -> tuple[Mesh, list[Any]]:
+        """Returns the call's mesh, and its tensors as values on that mesh."""
+        return mesh, tensors
+
+    def run(self, mesh: Mesh, tensors: list[Any], call: ReadingCall | None = None) -> Any:
         if compat.functorch_is_active():
             raise refuse(f"{self.name}() cannot run under a torch.func transform.", "Use sl.value_and_grad.")
         if self._moved:
@@ -196,18 +221,20 @@ class CacheEntry:
             columns.append(tensor.shards if type(tensor) is Sharded else self.backend.fan_out(tensor))
         if self.closed_over:
             for tensor in self.closed_over:
-                columns.append(tensor.shards if type(tensor) is Sharded else _shards_of(tensor, mesh))
+                columns.append(tensor.shards if type(tensor) is Sharded else shards_of(tensor, mesh))
             # Backward may need what a buffer held before this call overwrites it.
             for place in self._written_places:
                 columns[place] = [shard.clone() for shard in columns[place]]
         inputs: Sequence[Any] = [*zip(*columns)] or [()] * len(self.traces)
         if self._picks:
             inputs = [[own[place] for place in picks] for own, picks in zip(inputs, self._picks)]
+        if call:
+            inputs = [[*own, *call.hand_over(rank, self.traces[rank])] for rank, own in enumerate(inputs)]
         if in_use and (reducer := reducer_for(self.backend, [*tensors, *self.closed_over])):
             program, inputs = self._with_sinks(reducer, tensors, inputs)
         else:
             program = self.program
-        outputs = program.run(inputs, mesh.random, mesh.check_ranks is None or mesh.checks)
+        outputs = program.run(inputs, call.random if call else mesh.random, mesh.check_ranks is None or mesh.checks)
         for spec, plain, shards in zip(self.specs, self._plain, zip(*outputs)):
             values.append(self.backend.fan_in(shards) if plain else wrap(mesh, spec, shards))
         if self.written:
@@ -224,14 +251,6 @@ def _repeats(tensors: Sequence[Any]) -> list[int]:
 
 def _moved(tensors: Sequence[Any], devices: dict[int, torch.device]) -> list[Any]:
     return [tensor.to(devices[i]) if i in devices else tensor for i, tensor in enumerate(tensors)]
-
-
-def _shards_of(tensor: torch.Tensor, mesh: Mesh) -> Sequence[torch.Tensor]:
-    return imported(tensor, mesh).shards if isinstance(tensor, DTensor) else mesh.backend.fan_out(tensor)
-
-
-def _shapes(tensors: Sequence[Any], index: int) -> tuple[Any, ...]:
-    return tuple(tensor.spec.shapes[index % len(tensor.shards)] for tensor in tensors if isinstance(tensor, Sharded))
 
 
 def _builder(tree: Any) -> Callable[[list[Any]], Any]:

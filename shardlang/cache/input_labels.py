@@ -12,12 +12,13 @@ from typing import Any
 import torch
 
 from shardlang import trees
+from shardlang.cache.stages import Stage
 from shardlang.cache.trace_call import RankTrace
 from shardlang.runtime.sharded import Sharded
 
 
 def input_labels(
-    function: Callable[..., Any], name: str, paths: Sequence[str], traces: Sequence[RankTrace]
+    function: Callable[..., Any], name: str, paths: Sequence[str], traces: Sequence[RankTrace | Stage]
 ) -> list[str]:
     """A distinct label for each input of the first trace, as far as all local ranks' `traces` have the same inputs.
 
@@ -29,7 +30,7 @@ def input_labels(
     counts, others = collections.Counter[str](), set(traces)
     for index, (tensor, owner) in enumerate(zip(first.closed_over, first.owners)):
         if any(index >= len(traced.closed_over) or traced.closed_over[index] is not tensor for traced in others):
-            break
+            return labels
         value = first.graph.inputs[len(paths) + index]
         label = owner if owner.startswith("the ") else variables.get(id(tensor))
         if label is None:
@@ -37,7 +38,7 @@ def input_labels(
             label = f"a {value.dtype} {shape} from outside {name}()"
         counts[label] += 1
         labels.append(label if counts[label] == 1 else f"{label} (number {counts[label]})")
-    return labels
+    return [*labels, *first.taken.values()] if len(others) == 1 else labels
 
 
 def _variables(function: Callable[..., Any]) -> dict[int, str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from shardlang import trees
+from shardlang.cache.stages import Place, Stage
 from shardlang.cache.weight_groups import weight_groups
 from shardlang.dtensor import importing
 from shardlang.errors import Source, is_users, refuse
@@ -30,6 +32,7 @@ from shardlang.signatures.body import Body, is_tensor
 from shardlang.tracing.builder import Trace
 from shardlang.tracing.lifting import new_input
 from shardlang.tracing.modes import running
+from shardlang.tracing.reads import Reads
 from shardlang.tracing.retyping import convert
 from shardlang.tracing.split_at_source import split_at_source
 from shardlang.tracing.tracer import Tracer
@@ -68,6 +71,12 @@ class RankTrace:
     """The module buffers among `closed_over` that the function updates. Their new values are the last outputs."""
     owners: tuple[str, ...] = ()
     """What messages call each of `closed_over`, such as "the parameter bias"."""
+    stages: tuple[Stage, ...] = ()
+    """One for each read. They are part of `checked`, and `graph` is what runs after them."""
+    taken: Mapping[Place, str] = attrs.Factory(dict)
+    """The last inputs of `graph`, which stages have computed, and what messages call each."""
+    rest: Graph = attrs.Factory(lambda self: self.checked, takes_self=True)
+    """`graph` before it was optimised."""
 
 
 def name_arguments(body: Body, args: Any, kwargs: Any) -> tuple[Any, list[Argument], list[tuple[str, Any]]]:
@@ -116,14 +125,33 @@ def describe(
     return value, tuple(value.shape), Layout.whole(grid, value.ndim).with_kind(varying, "V")
 
 
+def shards_of(tensor: Any, mesh: Mesh) -> Sequence[torch.Tensor]:
+    """Each local rank's part of an argument, or of a tensor from outside the function."""
+    if isinstance(tensor, DTensor):
+        tensor = importing.imported(tensor, mesh)
+    return tensor.shards if type(tensor) is Sharded else mesh.backend.fan_out(tensor)
+
+
+def local_shapes(tensors: Sequence[Any], index: int) -> tuple[Any, ...]:
+    """The shapes that the local rank at `index` sees, of those tensors in which ranks may differ."""
+    return tuple(tensor.spec.shapes[index % len(tensor.shards)] for tensor in tensors if isinstance(tensor, Sharded))
+
+
 def trace_rank(
-    body: Body, mesh: Mesh, index: int, slots: Any, arguments: list[Argument], repeats: Sequence[int] | None
+    body: Body,
+    mesh: Mesh,
+    index: int,
+    slots: Any,
+    arguments: list[Argument],
+    repeats: Sequence[int] | None,
+    reader: Any = None,
 ) -> RankTrace:
-    """`repeats` gives, for each argument, the first that is the same tensor."""
+    """`repeats` gives, for each argument, the first that is the same tensor. A `Reader` answers reads of values."""
     backend, name = mesh.backend, body.signature.name
     trace = Trace(backend.shape, backend.coords[index], backend.device, functools.partial(describe, mesh, index))
     trace.compiled = body.tuning.compile
-    outputs: list[Value] = []
+    trace.reads = None if body.builtin else Reads()
+    call_site, outputs = trace.source, list[Value]()
 
     def leave(leaf: Any, wanted: Type | None, path: str) -> Any:
         if not isinstance(leaf, Tracer):
@@ -146,6 +174,16 @@ def trace_rank(
         outputs.append(convert(trace, value, layout, f"{path} of {name}()", fix))
         return Slot(len(outputs) - 1, plain)
 
+    def checked(graph: Graph) -> Graph:
+        graph = attrs.evolve(graph, tuning=body.tuning)
+        check_explicit(graph, name)
+        graph = split_at_source(graph, body.options)
+        graph = merge_autocasts(set_gradient_dtypes(graph, len(arguments), trace.gradient_dtypes), trace.under_autocast)
+        graph = free_gathered(graph, len(arguments))
+        paths = [argument.path for argument in arguments]
+        graph = attrs.evolve(graph, weight_groups=weight_groups(graph, paths, trace.weight_groups))
+        return _without_call_site(graph, call_site, body.signature.source)
+
     tracers = []
     for argument in arguments:
         subject = f"argument {argument.path} of {name}()"
@@ -155,29 +193,37 @@ def trace_rank(
         if tracers[later].sharding == tracers[first].sharding:
             tracers[later] = tracers[first]
     args, kwargs = trees.map_leaves(lambda leaf: tracers[leaf.index] if isinstance(leaf, Slot) else leaf, slots)
-    with running(trace):
+    with reader.attached(trace, checked, tracers) if reader else contextlib.nullcontext(), running(trace):
         results = trees.map_with_prefix(leave, body.enter(trace, args, kwargs), body.signature.result, "result")
         written = [(buffer, tracer) for buffer, tracer in trace.closed_over.values() if tracer.memory.writes]
         outputs += [_as_stored(trace, buffer, tracer) for buffer, tracer in written]
-    graph = eliminate_dead_code(attrs.evolve(trace.graph(outputs), tuning=body.tuning))
-    check_explicit(graph, name)
-    graph = split_at_source(graph, body.options)
-    graph = merge_autocasts(set_gradient_dtypes(graph, len(arguments), trace.gradient_dtypes), trace.under_autocast)
-    graph = free_gathered(graph, len(arguments))
-    paths = [argument.path for argument in arguments]
-    graph = attrs.evolve(graph, weight_groups=weight_groups(graph, paths, trace.weight_groups))
-    graph = _without_call_site(graph, body.signature.source)
+    if reader and (stages := tuple(reader.cutter.stages)):
+        (rest, taken), graph = reader.cutter.rest(outputs), checked(reader.cutter.whole(outputs))
+    else:
+        rest = graph = checked(eliminate_dead_code(trace.graph(outputs)))
+        stages, taken = (), {}
     closed_over = tuple(tensor for tensor, _ in trace.closed_over.values())
     buffers = tuple(buffer for buffer, _ in written)
     owners = tuple(tracer.memory.owner for _, tracer in trace.closed_over.values())
-    return RankTrace(graph, optimise(graph), results, closed_over, trace.size_guards, trace.named_axes, buffers, owners)
+    return RankTrace(
+        graph,
+        optimise(rest),
+        results,
+        closed_over,
+        trace.size_guards,
+        trace.named_axes,
+        buffers,
+        owners,
+        stages,
+        taken,
+        rest,
+    )
 
 
-def _without_call_site(graph: Graph, signature: Source) -> Graph:
+def _without_call_site(graph: Graph, call_site: Source, signature: Source) -> Graph:
     """Later calls from other lines share this trace, so what the arguments need is put down to the signature."""
     if not is_users(signature.file):
         return graph
-    call_site = Source.here()
     nodes = (attrs.evolve(node, source=signature) if node.source == call_site else node for node in graph.nodes)
     return attrs.evolve(graph, nodes=tuple(nodes))
 

@@ -56,10 +56,10 @@ def unsynced(
 def _redirected(
     backend: Backend, traced: RankTrace, places: Sequence[int], leaves: Collection[int]
 ) -> tuple[Graph, list[tuple[int, Route]]]:
-    graph = traced.checked
-    arguments, place = len(graph.inputs) - len(traced.closed_over), dict(zip(graph.inputs, places))
+    graph = traced.rest
+    arguments, place = len(places) - len(traced.closed_over), dict(zip(graph.inputs, places))
     # A frozen weight has no sum, but a trained one may be computed with it.
-    found = weight_inputs(graph, arguments)
+    found = weight_inputs(graph, arguments).intersection(place)
     weights = {v for v in found if not v.requires_grad or (place[v] in leaves and set(v.layout.kinds) <= {"I", "S"})}
     moved = reduce_at_weights(graph, derived_from(graph, weights, arguments))
     graph, redirects = redirect_gradients(traced.graph if moved is graph else optimise(moved), weights)

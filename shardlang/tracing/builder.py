@@ -22,7 +22,6 @@ from shardlang.language.sizes import SizeEnv
 from shardlang.planning.alias_analysis import CASTS
 from shardlang.planning.reshard_paths import cost, path
 from shardlang.tracing.constants import Constants
-from shardlang.tracing.reads import Reads
 
 Describe = Callable[[Any], tuple[torch.Tensor, Shape, Layout]]
 """Gives the local tensor, global shape and layout of a plain or sharded value."""
@@ -63,8 +62,8 @@ class Trace:
         self.sizes = SizeEnv()
         """The symbolic sizes, and the guards on them. A static trace has none."""
         self.constants = Constants()
-        self.reads: Reads | None = None
-        """None if the function may not read values."""
+        self.reads: Any = None
+        """Its `Reads`, or None if the function may not read values."""
         self.selections: Any = None
         """The `Selections` of a function that has indexed a split tensor by a mask."""
         self.inputs: list[Value] = []

@@ -26,7 +26,7 @@ Handler = Callable[[Trace, Args], Any]
 _HANDLERS: dict[Any, Handler] = {}
 _DTYPES = sorted({value for value in vars(torch).values() if isinstance(value, torch.dtype)}, key=str)
 ASSERTIONS = {aten._is_all_true.default, aten._assert_async.default, aten._assert_async.msg}
-"""The ops behind `torch._check_tensor_all` and `torch._assert_async`."""
+"""The ops behind PyTorch's assertions on tensors."""
 _DESCRIPTION = 64
 """How many integers describe the results of an op that has no handler."""
 
@@ -83,6 +83,12 @@ def _is_nonzero(trace: Trace, a: Args) -> bool:
 @_handles(aten.equal.default)
 def _equal(trace: Trace, a: Args) -> bool:
     return a.self.shape == a.other.shape and (a.self == a.other).all().read(bool, "torch.equal")
+
+
+@_handles(aten.allclose.default)
+def _allclose(trace: Trace, a: Args) -> bool:
+    close: Any = torch.isclose(a.self, a.other, a.rtol, a.atol, a.equal_nan).all()
+    return close.read(bool, "torch.allclose")
 
 
 @_handles(aten.nonzero.default)

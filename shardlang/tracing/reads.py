@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import attrs
 import torch
@@ -13,9 +13,7 @@ import torch
 from shardlang import compat
 from shardlang.errors import Source
 from shardlang.graph.nodes import Value
-
-if TYPE_CHECKING:
-    from shardlang.tracing.builder import Trace
+from shardlang.tracing.builder import Trace
 
 
 class Interrupt(BaseException):

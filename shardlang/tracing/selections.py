@@ -19,6 +19,9 @@ from shardlang.graph.nodes import Node, Op, Ref, Reshard, Value, map_args
 from shardlang.graph.per_rank import Extent, PerRank
 from shardlang.language.chunks import Split, Splits
 from shardlang.language.layout import Layout
+from shardlang.rules.embeddings import sum_into_rows
+from shardlang.rules.indexing import index_row_by_row
+from shardlang.rules.linear_cross_entropy import logit_statistics, summed_losses
 from shardlang.rules.selected_rows import count_rows, put_rows, spread_rows, take_rows
 from shardlang.rules.table import aten
 from shardlang.tracing.builder import Trace
@@ -26,6 +29,8 @@ from shardlang.tracing.reads import sizes_of
 from shardlang.tracing.tracer import Tracer
 
 _WHAT = "Indexing by a mask"
+_ROW_BY_ROW = (index_row_by_row, sum_into_rows, summed_losses, logit_statistics)
+"""Other local ops may count on the chunk rule, as a cumulative sum within each chunk does."""
 _SAME_START = {"view", "reshape", "unsqueeze", "expand", "expand_as", "broadcast_to", "alias"}
 
 
@@ -170,6 +175,8 @@ class Selections:
         return True
 
     def _op_on_pieces(self, node: Op, selection: _Selection, largest: Value) -> Op | None:
+        if getattr(node.target, "namespace", "") == "shardlang" and node.target not in _ROW_BY_ROW:
+            return None
         rows, dependent = Extent(selection.total, selection.splits), list[PerRank]()
 
         def local(arg: Any) -> Any:

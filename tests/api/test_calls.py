@@ -145,11 +145,6 @@ def test_a_function_with_too_many_ops_is_refused(monkeypatch):
     [
         (lambda x: x.add_(1), "writes into the argument x"),
         (lambda x: x[:1].zero_(), "writes into the argument x"),
-        (lambda x: x * x.sum().item(), "needs a tensor's values"),
-        (lambda x: x if x.sum() > 0 else -x, "needs a tensor's values"),
-        (lambda x: x[x > 0], "needs a tensor's values"),
-        (lambda x: x.nonzero(), "needs a tensor's values"),
-        (lambda x: x.tolist(), "needs a tensor's values"),
         (lambda x: types.SimpleNamespace(y=x), "traced tensors inside"),
     ],
 )

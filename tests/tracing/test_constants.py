@@ -64,17 +64,16 @@ SCALE = torch.tensor(2.0)
         lambda x: torch.rand(()).item(),
         lambda x: torch.ones(2).bernoulli_(0.5).tolist(),
         lambda x: F.dropout(torch.ones(())).item(),
-        lambda x: torch.empty(()).item(),
-        lambda x: int(sl.axis_index("tp")),
+        lambda x: torch.empty(()).mul(0).gt(1).item(),
+        lambda x: sl.axis_index("tp") * int(sl.axis_index("tp")),
         lambda x: torch.zeros(()).add_(x.sum()).item(),
         lambda x: sl.reinterpret(torch.ones(()), "<tp: V>").item(),
         lambda x: x[x > 0],
         lambda x: x.nonzero(),
     ],
 )
-def test_a_value_that_may_change_between_calls_or_ranks_may_not(read):
-    with pytest.raises(sl.ShardTypeError, match="needs a tensor's values"):
-        sl.shard_fn(read)(sl.shard(torch.ones(5), "<tp: S(0)>", MESH))
+def test_a_value_that_may_change_between_calls_or_ranks_is_read_in_each_call(read):
+    assert sl.shard_fn(read).plan(sl.shard(torch.ones(5), "<tp: S(0)>", MESH)).reads
 
 
 def test_an_array_of_a_constant_cannot_be_written():

@@ -66,7 +66,6 @@ def dual(x):
         (lambda x: x.as_strided((2,), (2,)), "as_strided"),
         (lambda x: x.data_ptr(), "address"),
         (lambda x: x.untyped_storage(), "storage"),
-        (lambda x: x.detach().numpy(), "numpy"),
         (lambda x: torch.eye(2).to_sparse(), "parse"),
     ],
 )

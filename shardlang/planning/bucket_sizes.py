@@ -26,7 +26,7 @@ _SMALL_GATHER = 2**17
 Without the cap, one bucket could gather most of a fully sharded model at once.
 """
 _FIRST_SHARE = 4
-"""The first bucket of all-gathers is this many times smaller than later ones, unless one layer is larger."""
+"""The first bucket of all-gathers is this many times smaller than those that small layers share."""
 _SLACK = 128
 """A full bucket still takes a weight that is this many times smaller, such as the gain of a model's last norm."""
 _ALONE = 2**30
@@ -65,16 +65,22 @@ def into_buckets(
     most = math.inf if bucket_mb is None else bucket_mb * 2**20
     most = most if gathered is None else min(most, gather_limit(gathered))
     shared = min(most, _SHARED_MB * 2**20) if bucket_mb is None else most
+    runs = [run for layer in layers for run in _cut(layer, size, most)]
+    sizes = [sum(map(size, run)) for run in runs]
+    # No computation hides the first all-gather or the last reduce-scatter, so those buckets start small.
+    first = shared if gathered is None else min(shared, max(shared / _FIRST_SHARE, _SMALL_GATHER))
+    if gathered and 2 * sum(sizes) > gathered and first < sizes[0] <= shared:
+        count = len(next(_cut(runs[0], size, first)))
+        runs[:1] = filter(None, (runs[0][:count], runs[0][count:]))
     buckets: list[list[_T]] = []
     room, slack, before = -1.0, 0.0, 0
-    for weights in (run for layer in layers for run in _cut(layer, size, most)):
+    for weights in runs:
         needed = sum(map(size, weights))
         if needed > room and needed < slack:
             slack -= needed
         elif needed > room or not most:
             buckets.append([])
-            # No computation hides the first all-gather or the last reduce-scatter, so those buckets start small.
-            room = shared if gathered is None else min(shared, max(before, shared / _FIRST_SHARE, _SMALL_GATHER))
+            room = min(shared, max(before, first))
             slack = needed / _SLACK if bucket_mb is None and len(weights) > 1 else 0
         buckets[-1] += weights
         room, before = room - needed, before + needed

@@ -106,7 +106,9 @@ class Simulator(Backend):
         self._groups: dict[tuple[str, ...], dict[int, tuple[int, ...]]] = {}
 
     def step(self, function: Callable[..., Any], forward: BucketBuffer, backward: BucketBuffer | None) -> _Step:
-        members = self._group(forward.first.group, self.shape.rank(forward.first.coords))
+        # A step that sends nothing waits for nobody, since ragged ranks may take such steps in different orders.
+        sends = forward.first.communicates or (backward and backward.first.communicates)
+        members = self._group(forward.first.group if sends else (), self.shape.rank(forward.first.coords))
         plain = inspect.unwrap(function)
         return _Step(function, forward, backward, members, plain is start, plain is finish)
 
@@ -119,7 +121,7 @@ class Simulator(Backend):
         """A checkpoint joins only the ranks that it communicates with, since ragged pieces may have more or fewer."""
         if isinstance(step, _Step):
             return step.members
-        inner = [callee.forward.first.group for callee in step.callees() if isinstance(callee, _Step)]
+        inner = [c.forward.first.group for c in step.callees() if isinstance(c, _Step) and len(c.members) > 1]
         return self._group(self.shape.real([axis for axes in inner for axis in axes]), rank)
 
     def run(self, functions: Sequence[Callable[..., Any]], inputs: Sequence[Sequence[Any]]) -> list[Any]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import attrs
 import torch
 
@@ -37,5 +39,5 @@ def linear_operands(node: Node) -> tuple[int, int] | None:
     return (rows.index, weight.index) if fits and x.dtype.is_floating_point else None
 
 
-def is_split_on(weight: Value, axes: tuple[str, ...]) -> bool:
+def is_split_on(weight: Value, axes: Iterable[str]) -> bool:
     return any(weight.layout.kind(axis) == "S" for axis in axes)

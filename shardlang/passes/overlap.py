@@ -32,7 +32,11 @@ def overlap(graph: Graph) -> Graph:
     if not graph.tuning.overlap:
         return graph
     info = _GraphInfo(
-        stored_values(graph), {n.outputs[0] for n in ready_nodes(graph)}, escaping(graph), ragged_axes(graph)
+        stored_values(graph),
+        {n.outputs[0] for n in ready_nodes(graph)},
+        escaping(graph),
+        ragged_axes(graph),
+        graph.tuning.overlap_chunks > 1,
     )
     entries = [
         attrs.evolve(entry, nodes=tuple(_Scheduler(entry.nodes, info).split())) if isinstance(entry, Region) else entry  # type: ignore[arg-type]
@@ -50,6 +54,7 @@ class _GraphInfo:
     """The first output of each node in `ready_nodes`."""
     escapes: set[Value]
     ragged: set[str]
+    in_chunks: bool
 
 
 def _is_heavy(entry: Entry) -> bool:
@@ -129,7 +134,9 @@ class _Scheduler:
         firsts, lasts = self.earliest(steps), self.latest(steps)
         for index, step in steps.items():
             # Ranks with ragged pieces must all split the same steps, even if only some have work to overlap.
-            if self.work[lasts[index]] > self.work[firsts[index]] or axes_used(step) & self.info.ragged:
+            # And a last chunk that blocked would hold up the chunks in front of it.
+            always = axes_used(step) & self.info.ragged or self.info.in_chunks
+            if always or self.work[lasts[index]] > self.work[firsts[index]]:
                 start, finish = start_and_finish(step)
                 self.in_place[index] = [start] if firsts[index] == index else []
                 self.starts[firsts[index]] += [start] if firsts[index] < index else []

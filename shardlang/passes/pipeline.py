@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from shardlang.graph.nodes import Graph
 from shardlang.passes.cast_before_gathers import cast_before_gathers
+from shardlang.passes.chunk_rows import chunk_rows
+from shardlang.passes.defer_weight_gradients import defer_weight_gradients
 from shardlang.passes.drop_no_ops import drop_no_ops
 from shardlang.passes.eliminate_dead_code import eliminate_dead_code as eliminate_dead_code
 from shardlang.passes.fill_buckets import fill_buckets
@@ -24,6 +26,7 @@ PASSES = (
     merge_repeated_reshards,
     fuse_reshards,
     cast_before_gathers,
+    chunk_rows,
     flatten_batch_dims,
     drop_no_ops,
     hoist_constants,
@@ -31,6 +34,7 @@ PASSES = (
     sink_weights,
     reduce_in_place,
     fill_buckets,
+    defer_weight_gradients,
     overlap,
     regather,
 )

@@ -69,10 +69,12 @@ class Case:
     fsdp: bool = False
     sequence_parallel: bool = False
     loss: object = plain
+    overlap_chunks: int = 1
 
     def __str__(self):
         parts = ["`" + ", ".join(f"{axis}={size}" for axis, size in self.mesh.items()) + "`", f"width {self.width}"]
         parts += ["FSDP"] * self.fsdp + ["sequence parallel"] * self.sequence_parallel
+        parts += [f"`overlap_chunks={self.overlap_chunks}`"] * (self.overlap_chunks > 1)
         return ", ".join(filter(None, [*parts, VARIANTS.get(self.loss), f"{self.group} group"]))
 
 
@@ -100,6 +102,12 @@ CASES = {
     ),
     "sink_weights": Case("gathers a weight just before its first use", "real", DP, 256, fsdp=True, loss=typed_on_entry),
     "fill_buckets": Case("sends several weights or gradients in one collective (`bucket_mb`)", "real", DP),
+    "chunk_rows": Case(
+        "pipelines collectives with their matmuls (`overlap_chunks`)", "real", TP, 256, overlap_chunks=2
+    ),
+    "defer_weight_gradients": Case(
+        "computes weights' gradients while an activation's is sent", "real", TP, 256, overlap_chunks=2
+    ),
     "overlap": Case("computes while collectives run (`overlap`)", "real", DP, 256, fsdp=True),
     "regather": Case("frees a gathered weight until backward (`regather_weights`)", "real", DP, 256, fsdp=True),
 }
@@ -115,7 +123,10 @@ def planned(case, mesh, without=None):
     """The case's loss as a `shard_fn` that was planned without the pass of that name, and its arguments."""
     params, batch, config = whole_inputs(case, mesh.device)
     params = sl.shard(params, llama.storage_types(config, case.fsdp), mesh=mesh)
-    loss, inputs = sl.shard_fn(case.loss), (params, *sl.shard(batch, llama.BATCH, mesh=mesh), config)
+    loss, inputs = (
+        sl.shard_fn(case.loss, overlap_chunks=case.overlap_chunks),
+        (params, *sl.shard(batch, llama.BATCH, mesh=mesh), config),
+    )
     with mock.patch.object(pipeline, "PASSES", [run for run in pipeline.PASSES if run.__name__ != without]):
         loss.plan(*inputs)
     return loss, inputs

@@ -57,6 +57,7 @@ def contenders(device, row, columns=tuple(COLUMNS)):
     else:
         makers["peer"] = lambda: peers.by_hand(work, mesh.device_mesh, matrices=True)
         makers["overlapping-peer"] = lambda: peers.by_hand(work, mesh.device_mesh, matrices=True, overlap=True)
+        makers["chunks"] = lambda: with_shardlang(work, mesh, overlap_chunks=4)
     return {name: makers[name]() for name in (PLAIN, *columns) if name in makers}, peers.one_device(work)
 
 

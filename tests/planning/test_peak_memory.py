@@ -13,6 +13,8 @@ CASES = {
     "tensor parallel": ("tp", False, False, {}),
     "sequence parallel": ("tp", True, False, {}),
     "activations gathered again": ("tp", True, False, {"regather_activations": True}),
+    "in chunks": ("tp", False, False, {"overlap_chunks": 4}),
+    "in chunks, gathered again": ("tp", True, False, {"overlap_chunks": 2, "regather_activations": True}),
     "data parallel": ("dp", False, False, {}),
     "fully sharded": ("dp", False, True, {}),
     "weights kept": ("dp", False, True, {"regather_weights": False}),

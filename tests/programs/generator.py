@@ -37,7 +37,7 @@ STEPS = [
     *(ops.unary, ops.along, ops.view, ops.binary, moves.reshard, effects.update) * 4,
     *(ops.reshape, ops.linear, ops.layers, ops.matmul, checkpoint, nested_call) * 2,
     *(ops.split, ops.alike, ops.concatenate, ops.einsum, ops.norm, ops.batch_norm, ops.look_up, ops.cross_entropy),
-    *(ops.attention, ops.convolution, ops.mixed_precision, ops.random_numbers),
+    *(ops.attention, ops.convolution, ops.mixed_precision, ops.random_numbers, ops.tensor_parallel),
     *(effects.without_gradients, moves.absent_axis),
 ]
 STEPS_ON_PIECES = [
@@ -68,6 +68,7 @@ def generate(seed, meshes=MESHES):
     unread = [x for x in w.visible if x not in w.read]
     results = dict.fromkeys([*reversed(unread), w.pick()])
     options = {name: w.chance(2) for name in SWITCHES} | {"bucket_mb": w.choice(BUCKETS_MB), "rng": "whole"}
+    options["overlap_chunks"] = w.choice([1, 2, 3, 4])
     return Program(
         mesh.shape,
         options,

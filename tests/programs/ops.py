@@ -117,6 +117,22 @@ def layers(w):
         x = w.assign(f"{x}.tanh()", x.varying)
 
 
+def tensor_parallel(w):
+    """A column-parallel and a row-parallel layer, which is what chunks and deferred weight gradients act on."""
+    x = w.pick(lambda x: x.ndim > 1 and x.shape[-1] is not None)
+    axis, hidden = w.choice(axis for axis in w.mesh.shape if axis not in x.varying), w.size()
+    outside = f"<{axis}: {w.choice(['I', f'S({w.number(0, x.ndim - 2)})'])}>"
+    x = y = w.assign(f'sl.reshard({x}, "{outside}")', x.varying)
+    for dim, shape in enumerate([(hidden, x.shape[-1]), (x.shape[-1], hidden)]):
+        y, weight, varying = w.together(y, w.partner(shape))
+        if axis in varying:
+            raise Unfit
+        rows = f"{y}.tanh()" if dim else f'sl.reshard({y}, "<{axis}: R>")'
+        y = w.assign(f'F.linear({rows}, sl.reshard({weight}, "<{axis}: S({dim})>"))', varying)
+    x, y, varying = w.together(x, y)
+    w.assign(f'{x} + sl.reshard({y}, "{outside}")', varying)
+
+
 def mixed_precision(w):
     """Casts that a gather can absorb. `Program.rtol` allows for their rounding."""
     x = w.pick(lambda x: x.ndim)

@@ -55,14 +55,14 @@ def test_the_programs_have_every_feature_that_they_are_meant_to():
     assert [word for word in features if counts[word] < 3] == []
 
 
-@pytest.mark.parametrize("option", [*generator.SWITCHES, "bucket_mb"])
+@pytest.mark.parametrize("option", [*generator.SWITCHES, "bucket_mb", "overlap_chunks"])
 def test_each_tuning_option_changes_the_code_of_some_of_the_programs(option):
     def code(program, setting):
         with sl.Mesh.simulated(program.mesh) as mesh:
             fn = sl.shard_fn(program.function(), **{**program.options, option: setting})
             return fn.plan(*values(mesh, program.arguments)).code
 
-    on, off = (25, 0) if option == "bucket_mb" else (True, False)
+    on, off = {"bucket_mb": (25, 0), "overlap_chunks": (3, 1)}.get(option, (True, False))
     programs = (program for program in map(generator.numbered, range(100)) if not program.ragged)
     assert any(code(program, on) != code(program, off) for program in programs)
 

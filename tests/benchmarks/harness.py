@@ -49,9 +49,9 @@ def parse(options, argv=None):
 
 
 @contextlib.contextmanager
-def fake_ranks(size):
-    """Rank 0 of a process group whose collectives return at once, so that only overhead is left."""
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
+def fake_ranks(size, rank=0):
+    """One rank of a process group whose collectives return at once, so that only overhead is left."""
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=size)
     try:
         yield
     finally:

@@ -39,9 +39,9 @@ class Products(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def optimizers(device, width, layout):
+def optimizers(device, width, layout, layers):
     """An optimiser for each contender, and one for a single device. Their parameters have equal gradients."""
-    (shape, fsdp), work = LAYOUTS[layout], make_work(width, device)
+    (shape, fsdp), work = LAYOUTS[layout], make_work(width, device, layers=layers)
     mesh, types = sl.Mesh.distributed(shape, device=device), llama.storage_types(work.config, fsdp)["layers"]
     matrices = [(w.detach(), t[name]) for t, own in zip(types, work.layers) for name, w in own.items() if w.ndim == 2]
 
@@ -62,37 +62,54 @@ def optimizers(device, width, layout):
     return found, optimizer(torch.optim.Muon, lambda x, _: x.clone())
 
 
-def counts(found, reference):
-    """Checks one step of each, and gives the elements sent over the rank's share, and the work over an equal share."""
+def check(found, reference):
+    """Raises unless a step of each contender changes the parameters as one device's does."""
 
-    def change_in_a_step(optimizer):
+    def change(optimizer):
+        def whole():
+            return torch.cat([getattr(x, "full_tensor", x.clone)().detach().flatten() for x in parameters])
+
         parameters = optimizer.param_groups[0]["params"]
-        before = [getattr(x, "full_tensor", x.clone)().detach().clone() for x in parameters]
-        with counting() as calls, Products() as products:
-            optimizer.step()
-        after = [getattr(x, "full_tensor", x.clone)().detach() for x in parameters]
-        sent = sum(call.numel * _SENT[call.kind](len(call.ranks)) for call in calls)
-        return torch.cat([(a - b).flatten() for a, b in zip(after, before)]), sent, products.flops
+        before = whole()
+        optimizer.step()
+        return whole() - before
 
-    expected, _, total = change_in_a_step(reference)
-    share = sum(x.local.numel() for x in found[OURS].param_groups[0]["params"])
-    figures = {}
+    expected = change(reference)
     for name, optimizer in found.items():
-        change, sent, flops = change_in_a_step(optimizer)
-        error = float((change - expected).norm() / expected.norm())
+        error = (change(optimizer) - expected).norm() / expected.norm()
         # The peers sum products of bfloat16 in another order.
         assert error < (1e-5 if name == OURS else 0.1), f"{name} differs from one device by {error:.1e}"
-        figures[name] = sent / share, flops * RANKS / total
-    return figures
+
+
+def count(optimizer):
+    """The elements that this rank sends in a step, and its floating-point operations."""
+    with counting() as calls, Products() as products:
+        optimizer.step()
+    return sum(call.numel * _SENT[call.kind](len(call.ranks)) for call in calls), products.flops
 
 
 def timed(found, args):
     return harness.Figures(harness.interleave({name: optimizer.step for name, optimizer in found.items()}, args))
 
 
-def on_a_rank(args, width, layout):
-    found, reference = optimizers(args.device, width, layout)
-    return counts(found, reference), timed(found, args)
+def on_real_ranks(args, width, layout):
+    # The peers make a dozen collectives for each matrix, which takes Gloo long.
+    found, reference = optimizers(args.device, width, layout, layers=1)
+    check(found, reference)
+    return timed(found, args)
+
+
+def on_fake_ranks(args, width, layout):
+    """The first rank's times, and the busiest rank's traffic and work, each over its share."""
+    with harness.fake_ranks(RANKS):
+        found, reference = optimizers(args.device, width, layout, layers=4)
+        times, counts = timed(found, args), {name: count(optimizer) for name, optimizer in found.items()}
+        shares = sum(x.local.numel() for x in found[OURS].param_groups[0]["params"]), count(reference)[1] / RANKS
+    # The peers give every rank the same.
+    for rank in range(1, RANKS):
+        with harness.fake_ranks(RANKS, rank):
+            counts[OURS] = tuple(map(max, counts[OURS], count(optimizers(args.device, width, layout, 4)[0][OURS])))
+    return times, {name: [f"{n / share:.2f}" for n, share in zip(own, shares)] for name, own in counts.items()}
 
 
 def main(argv=None):
@@ -100,14 +117,12 @@ def main(argv=None):
     args = harness.parse(harness.parser(__doc__, widths=[64]), argv)
     cases, rows = [(width, layout) for width in args.widths for layout in LAYOUTS], []
     with Ranks(RANKS, "nccl" if args.device == "cuda" else "gloo") as pool:
-        results = {case: pool.run(on_a_rank, args, *case, timeout=3600) for case in cases}
-    for case, by_rank in results.items():
-        with harness.fake_ranks(RANKS):
-            fake = timed(optimizers(args.device, *case)[0], args)
-        for name in fake.times:
-            sent, work = (max(figures[name][index] for figures, _ in by_rank) for index in (0, 1))
-            times = [got.duration(name) if name == OURS else got.time(name, OURS) for got in (fake, by_rank[0][1])]
-            rows.append([*case, name, f"{sent:.2f}", f"{work:.2f}", *times])
+        real = {case: pool.run(on_real_ranks, args, *case, timeout=3600)[0] for case in cases}
+    for case in cases:
+        fake, counts = on_fake_ranks(args, *case)
+        for name in counts:
+            times = [got.duration(name) if name == OURS else got.time(name, OURS) for got in (fake, real[case])]
+            rows.append([*case, name, *counts[name], *times])
     print(harness.table(["width", "matrices", "optimiser", "sent", "work", "fake group", "real group"], rows))
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import types
+from collections.abc import Mapping, Sequence
 
 from shardlang.api.estimate import Estimate, PerAxis, estimate
 from shardlang.codegen.python import generate
@@ -29,6 +30,9 @@ class Plan:
 
     reads: tuple[str, ...] = ()
     """The places at which the function reads a tensor's values, in order. The plan is that of this call's answers."""
+
+    symbolic_sizes: Mapping[str, int] = types.MappingProxyType({})
+    """The sizes that are symbolic in this call's trace, such as "x.shape[1]", each with its value in this call."""
 
     def __init__(
         self,
@@ -100,7 +104,7 @@ class Plan:
     @property
     def _listing(self) -> Listing:
         costs = Costs(self.peak_bytes, self.flops, self.redundancy, tuple(self.waste))
-        return listing(self.name, self._checked, self.collectives, self.dropped, costs)
+        return listing(self.name, self._checked, self.collectives, self.dropped, costs, self.symbolic_sizes)
 
     def __repr__(self) -> str:
         return plan_text(self._listing)

@@ -21,10 +21,12 @@ from shardlang.cache.entry import CacheEntry
 from shardlang.cache.keys import ambient, flatten
 from shardlang.cache.reading_call import ReadingCall
 from shardlang.cache.stages import joined
+from shardlang.cache.symbolic_cache import SymbolicCache
 from shardlang.cache.unsynced import Unsynced
 from shardlang.errors import Source, refuse, shorten_traceback
 from shardlang.graph.tuning import Tuning
 from shardlang.language import limits
+from shardlang.language.sizes import at_sizes
 from shardlang.runtime.mesh import current_mesh, required_mesh
 from shardlang.runtime.pending_gradients import in_no_sync
 from shardlang.runtime.sharded import Sharded
@@ -56,6 +58,7 @@ class ShardFn:
         functools.update_wrapper(self, body.function, updated=())
         self._body, self._warns = body, warns
         self._cache: dict[Any, list[CacheEntry]] = {}
+        self._symbolic = SymbolicCache()
         self._latest: CacheEntry | None = None
         self._traces = 0
         self._warned_of: set[str] = set()
@@ -100,11 +103,13 @@ class ShardFn:
             raise error
         graphs, checked = [t.graph for t in entry.traces], [t.checked for t in entry.traces]
         form = entry.unsynced(tensors) if in_no_sync.get() and torch.is_grad_enabled() else None
-        graphs = form.graphs if form else graphs
+        if form:
+            graphs = list(map(at_sizes, form.graphs, entry.values)) if entry.values else form.graphs
         whole = {graph: joined(traced.stages, graph) for graph, traced in dict(zip(graphs, entry.traces)).items()}
         graphs = [whole[graph] for graph in graphs]
         plan = Plan(entry.name, entry.backend, graphs, entry.dropped, checked)
         plan.reads = tuple(str(stage.read) for stage in entry.traces[graphs.index(plan.graph)].stages)
+        plan.symbolic_sizes = entry.symbolic_sizes(graphs.index(plan.graph))
         if has_dtensors:
             plan.collectives = [*entry.reductions, *plan.collectives]
         return PlannedCall(plan, entry, mesh, [*tensors, *entry.closed_over], form)
@@ -133,23 +138,36 @@ class ShardFn:
                 call = call or ReadingCall(self._body, mesh, tensors, runs)
                 if call.follow(entry):
                     return call.finish(entry)
-        call = call or ReadingCall(self._body, mesh, tensors, runs)
+        body, lookup = self._body, None
+        if not (call or has_dtensors or body.builtin):
+            for entry in self._symbolic.sized.get(key, ()):
+                if entry.stale(tensors) is None:
+                    return entry
+            lookup = self._symbolic.look_up(key, len(mesh.backend.ranks))
+            if found := lookup.find(tensors):
+                return found
+            changed = changed or lookup.changed
+        call = call or ReadingCall(body, mesh, tensors, runs)
         changed = changed or call.last_read
-        body = self._body
-        entry = DTensorEntry(body, args, kwargs, call) if has_dtensors else CacheEntry(body, mesh, args, kwargs, call)
+        if has_dtensors:
+            entry = DTensorEntry(body, args, kwargs, call)
+        else:
+            make = functools.partial(CacheEntry, body, mesh, args, kwargs, call)
+            entry = lookup.trace(make) if lookup and runs else make()
         if unguarded := [state for state in entry.unguarded if state not in self._warned_of]:
             self._warned_of.update(unguarded)
             _warn_of_unguarded(entry.name, unguarded)
         if not runs:
             entry.rewind()
         with self._lock:
-            self._cache[key] = [entry, *self._cache.pop(key, ())][: _PATHS if entry.path else _VARIANTS]
+            if not entry.symbols:
+                self._cache[key] = [entry, *self._cache.pop(key, ())][: _PATHS if entry.path else _VARIANTS]
             if len(self._cache) > limits.CACHED_TRACES:
                 del self._cache[next(iter(self._cache))]
             if runs:
                 self._traces += 1
                 if self._warns and self._latest and self._traces == _TRACES_BEFORE_WARNING:
-                    _warn_of_retracing(self._latest, entry, changed)
+                    _warn_of_retracing(self._latest, entry, changed, lookup.cause() if lookup and not changed else "")
                 self._latest = entry
         return call.finish(entry) if entry.path else entry
 
@@ -172,12 +190,13 @@ def _inspect(args: Any, kwargs: Any) -> tuple[Any, Any, list[Any], bool]:
     return mesh, tuple(key), tensors, has_dtensors
 
 
-def _warn_of_retracing(before: CacheEntry, now: CacheEntry, changed: str | None) -> None:
+def _warn_of_retracing(before: CacheEntry, now: CacheEntry, changed: str | None, pin: str) -> None:
     argument = next((path for path, key in now.keys.items() if before.keys.get(path) != key), None)
     cause = changed or (f"its argument {argument}" if argument else "the mesh, grad mode or autocast")
     message = (
         f"{now.name}() has been traced {_TRACES_BEFORE_WARNING} times, because {cause} keeps changing. "
-        "Pad shapes to a few sizes, and pass numbers that change as tensors."
+        + (f"{pin}\nUse sizes only in tensor ops and integer arithmetic, or else: " if pin else "")
+        + "Pad shapes to a few sizes, and pass numbers that change as tensors."
     )
     source = Source.here()
     warnings.warn_explicit(message, UserWarning, source.file, source.line)

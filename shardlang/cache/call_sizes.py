@@ -58,12 +58,14 @@ class Symbols:
 
     def __init__(self, groups: Sequence[Sequence[int]], numbers: Sequence[Numbers]) -> None:
         """Each of `groups` has the positions of one symbol."""
-        self.groups = groups
+        self.groups, self._numbers = groups, numbers
         self._symbol_at = {position: symbol for symbol, group in enumerate(groups) for position in group}
         fixed = [position for position in range(len(numbers[0])) if position not in self._symbol_at]
         shared = [(group[0], position) for group in groups for position in group[1:]]
         self._values, self._fixed = _getter([group[0] for group in groups]), _getter(fixed)
         self._firsts, self._others = _getter([a for a, _ in shared]), _getter([b for _, b in shared])
+        self.integers: dict[str, int] = {}
+        """The symbol of each integer argument that has one, by its path."""
         self._traced = [self._fixed(own) for own in numbers]
 
     def values(self, numbers: Sequence[Numbers]) -> list[Values] | None:
@@ -98,11 +100,14 @@ class Symbols:
             return leaf
 
         def name(leaf: Any, _: Any, path: str) -> Any:
-            labels.update({leaf.position: path} if isinstance(leaf, _Integer) else {})
+            if isinstance(leaf, _Integer) and leaf.position in self._symbol_at:
+                labels[leaf.position], self.integers[path] = path, self._symbol_at[leaf.position]
             return leaf
 
         marked = trees.map_leaves(number, tree)
         bind(*marked, name)
+        if tuple(numbers) not in self._numbers:
+            raise RuntimeError("The numbers in a call's key are not those of its arguments")
         made = [sizes.symbol(numbers[group[0]], labels[group[0]]) for group in self.groups]
         now = [made[self._symbol_at[at]] if at in self._symbol_at else n for at, n in enumerate(numbers)]
         shapes = [tuple(as_dimension(now[position]) for position in span) for span in spans]

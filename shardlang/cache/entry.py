@@ -13,6 +13,7 @@ import attrs
 import torch
 
 from shardlang import compat, trees
+from shardlang.cache.call_sizes import Symbols
 from shardlang.cache.compare_traces import check_traces
 from shardlang.cache.input_labels import input_labels
 from shardlang.cache.keys import leaf_key, leaf_keys
@@ -22,6 +23,8 @@ from shardlang.cache.trace_call import RankTrace, Slot, local_shapes, name_argum
 from shardlang.cache.unsynced import Unsynced, leaves_among, unsynced
 from shardlang.errors import ShardTypeError, Source, refuse
 from shardlang.graph.flow import draws
+from shardlang.language.layout import Shape
+from shardlang.language.sizes import NeedsNumbers, SizeEnv, SizeGuard, Template, Values, hinted, is_symbolic, structure
 from shardlang.runtime.mesh import Mesh
 from shardlang.runtime.pending_gradients import Reducer, in_use, reducer_for
 from shardlang.runtime.program import Program
@@ -33,7 +36,13 @@ from shardlang.tracing.reads import NeedsReader
 
 
 class CacheEntry:
-    def __init__(self, body: Body, mesh: Mesh, args: Any, kwargs: Any, call: ReadingCall) -> None:
+    values: Sequence[Values] = ()
+    """Each local rank's values for the symbols. An entry that has `symbols` runs only as a `SizedEntry`, with these."""
+
+    def __init__(
+        self, body: Body, mesh: Mesh, args: Any, kwargs: Any, call: ReadingCall, symbols: Symbols | None = None
+    ) -> None:
+        self.symbols = symbols
         self.name, self.backend, self._body = body.signature.name, mesh.backend, body
         slots, arguments, statics = name_arguments(body, args, kwargs)
         self.paths = [argument.path for argument in arguments]
@@ -50,9 +59,18 @@ class CacheEntry:
                 return trace_rank(body, mesh, index, slots, arguments, None)
             snapshot.rewind()
             try:
-                return trace_rank(observed, mesh, index, slots, arguments, self._repeats, reader)
-            finally:
-                snapshot.compare()
+                try:
+                    traced = trace_rank(observed, mesh, index, slots, arguments, self._repeats, reader, symbols)
+                finally:
+                    snapshot.compare()
+                if symbols:
+                    snapshot.check_sizes()
+                return traced
+            except BaseException:
+                if symbols:
+                    # The function will be traced with plain numbers.
+                    snapshot.rewind()
+                raise
 
         def learns_of_repeats() -> bool:
             """Whether the function has turned out to use `is`, and one tensor was passed twice."""
@@ -95,6 +113,8 @@ class CacheEntry:
             return traces
 
         def with_reads() -> list[RankTrace]:
+            if symbols:
+                raise NeedsNumbers
             call.begin(self)
             traces = call.trace_ranks(trace)
             if snapshot:
@@ -126,15 +146,22 @@ class CacheEntry:
         self._single_use = snapshot.single_use() if snapshot else None
         """Only tracing runs the function's Python, so a trace that advanced what it reads serves one call."""
         first = self.traces[0]
-        if len(set(self.traces)) > 1:
+        if len(set(self.traces)) > 1 and not symbols:
             try:
                 check_traces(self.name, self.backend.shape, self.traces)
             except ShardTypeError as error:
                 raise call.explained(error) from None
-        self.specs = [
-            Spec.of(self.backend, v.layout, [t.graph.outputs[i].shape for t in self.traces], v.dtype, v.device)
-            for i, v in enumerate(first.graph.outputs)
-        ]
+        self.specs: list[Spec] = []
+        alike: dict[Any, tuple[list[Shape], list[int]]] = {}
+        for index, value in enumerate(first.graph.outputs):
+            shapes = [traced.graph.outputs[index].shape for traced in self.traces]
+            if any(map(is_symbolic, shapes)):
+                form = structure(shapes), value.layout, value.dtype, value.device
+                alike.setdefault(form, (shapes, []))[1].append(index)
+                shapes = hinted(shapes)
+            self.specs.append(Spec.of(self.backend, value.layout, shapes, value.dtype, value.device))
+        self.symbolic_outputs = list(alike.values())
+        """Each local rank's symbolic shape of a result, with the numbers of all the results that are like it."""
         self.build = _builder(first.results)
         plain = {leaf.index for leaf in trees.leaves(first.results) if isinstance(leaf, Slot) and leaf.plain}
         self._plain = [index in plain for index in range(len(self.specs))]
@@ -172,20 +199,46 @@ class CacheEntry:
         # A checkpoint around the call needs the same saved tensors when it runs again, perhaps outside `no_sync`.
         if self._body.tuning.compile and compat.saved_tensors_are_hooked():
             return None
-        if (leaves := leaves_among([*tensors, *self.closed_over])) not in self._unsynced:
-            self._unsynced[leaves] = unsynced(self.backend, self.traces, self._places, leaves) if leaves else None
+        return self.unsynced_form(leaves_among([*tensors, *self.closed_over]))
+
+    def unsynced_form(self, leaves: tuple[int, ...]) -> Unsynced | None:
+        if leaves not in self._unsynced:
+            self._unsynced[leaves] = self._make_unsynced(leaves) if leaves else None
         return self._unsynced[leaves]
 
-    def _with_sinks(self, reducer: Reducer, tensors: Sequence[Any], inputs: Sequence[Any]) -> tuple[Program, Any]:
-        if (form := self.unsynced(tensors)) is None:
-            return self.program, inputs
+    def _make_unsynced(self, leaves: tuple[int, ...]) -> Unsynced | None:
+        return unsynced(self.backend, self.traces, self._places, leaves)
+
+    def unsynced_program(self, form: Unsynced) -> Program:
         if form not in self._unsynced_programs:
             labels = input_labels(self._body.function, self.name, self.paths, self.traces)
             labels = [*labels, *(f"gradient sink {index}" for index in range(len(form.routes)))]
             self._unsynced_programs[form] = Program(self.backend, form.graphs, self.name, labels, self._body.builtin)
+        return self._unsynced_programs[form]
+
+    def _with_sinks(self, reducer: Reducer, tensors: Sequence[Any], inputs: Sequence[Any]) -> tuple[Program, Any]:
+        if (form := self.unsynced(tensors)) is None:
+            return self.program, inputs
         tensors = [*tensors, *self.closed_over]
         sinks = zip(*[reducer.sink(tensors[place], route) for place, route in form.routes])
-        return self._unsynced_programs[form], [[*own, *more] for own, more in zip(inputs, sinks)]
+        return self.unsynced_program(form), [[*own, *more] for own, more in zip(inputs, sinks)]
+
+    def close(self) -> None:
+        """Generates the code of a symbolic entry, which is the last step that may add guards on its sizes."""
+        self.program  # noqa: B018
+        for traced in self.traces:
+            traced.sizes.closed = True
+
+    def broken_size_guard(self, values: Sequence[Values]) -> tuple[SizeEnv, SizeGuard] | None:
+        """A guard that does not hold when each local rank's symbols have `values`, with those symbols."""
+        for traced, own in dict.fromkeys(zip(self.traces, values)):
+            if guard := traced.sizes.broken(own):
+                return traced.sizes, guard
+        return None
+
+    def symbolic_sizes(self, rank: int) -> dict[str, int]:
+        """What each symbol of a local rank's trace stands for, and its value."""
+        return {}
 
     def stale(self, tensors: Sequence[Any]) -> str | None:
         """The name of something that the trace read and that has changed since."""
@@ -258,6 +311,9 @@ def _builder(tree: Any) -> Callable[[list[Any]], Any]:
     if isinstance(tree, Slot):
         return operator.itemgetter(tree.index)
     level = trees.branch(tree)
+    if level is None and (template := Template(tree)).sizes:
+        # A `SizedEntry` puts the symbols' values after the tensors.
+        return lambda values: template.at(values[-1])
     if level is None:
         # The caller may change such a result, and the next call must not return what was changed.
         is_mutable = isinstance(tree, set | bytearray) or hasattr(tree, "__array_interface__")

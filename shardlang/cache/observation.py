@@ -22,6 +22,7 @@ from shardlang.cache.bytecode import Path, Usage, usage_of
 from shardlang.cache.guards import CONTAINERS, MISSING, PLAIN, contents
 from shardlang.cache.introspection import is_shardlangs
 from shardlang.cache.outside_state import LRU_CACHE, MOST_ITEMS, OutsideState
+from shardlang.errors import Source
 from shardlang.tracing.call_hook import CallHook
 
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), "<frozen")
@@ -71,6 +72,8 @@ class Observation:
         self.given_to_next: set[str] = set()
         self.compares_identity = False
         """Whether it may have used `is` on two tensors."""
+        self.tests_for_int: Source | None = None
+        """A function that may ask whether `type(n) is int`, which is the one test that tells a symbolic size apart."""
         self.single_use: str | None = None
         """Set where the guards cannot be trusted: the state in question."""
         self._function = function
@@ -184,6 +187,8 @@ class Observation:
         if function.is_users:
             self.names.update(code.co_names)
             self.given_to_next |= usage.given_to_next
+            if "type" in usage.globals and "int" in usage.globals:
+                self.tests_for_int = Source(code.co_filename, code.co_firstlineno)
             if code.co_name not in ("__init__", "__post_init__"):
                 self.assigned |= usage.assigned
         return function

@@ -6,6 +6,7 @@ import pickle
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import attrs
 import torch
 
 from shardlang import compat, trees
@@ -14,6 +15,7 @@ from shardlang.cache.guards import ContentsGuard, EntryGuard, Guard, ParametersG
 from shardlang.cache.introspection import position
 from shardlang.cache.observation import Observation
 from shardlang.errors import ShardTypeError, refuse
+from shardlang.language.sizes import NeedsNumbers, hides_size, hinted, pinned, sizes_in
 from shardlang.tracing.tracer import Tracer
 
 
@@ -36,6 +38,18 @@ class Snapshot:
         """Finds what has changed. It is called after each trace."""
         self._guards = list(self._state.all_guards())
         self._changed = [guard for guard in self._guards if not guard.holds()]
+
+    def check_sizes(self) -> None:
+        """Leaves plain numbers where a symbolic trace has stored sizes, or else asks for a trace that has none."""
+        if self.observation.tests_for_int:
+            raise NeedsNumbers(self.observation.tests_for_int)
+        for guard in self._changed:
+            if sizes_in(now := guard.now()):
+                # A list that is only appended to is a log of traces. Other state must follow each new size.
+                is_log = isinstance(guard, ContentsGuard) and type(guard.container) is list and not guard.is_read
+                attrs.evolve(guard, value=(hinted if is_log else pinned)(now)).restore()
+            if hides_size(guard.now()):
+                raise NeedsNumbers
 
     def advanced(self) -> list[Guard]:
         """The state that the function both reads and has changed, such as a step count that scales its result."""

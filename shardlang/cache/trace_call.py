@@ -12,6 +12,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from shardlang import trees
+from shardlang.cache.call_sizes import Symbols
 from shardlang.cache.stages import Place, Stage
 from shardlang.cache.weight_groups import weight_groups
 from shardlang.dtensor import importing
@@ -19,6 +20,7 @@ from shardlang.errors import Source, is_users, refuse
 from shardlang.graph.nodes import Graph, Value
 from shardlang.graph.per_rank import Extent
 from shardlang.language.layout import Layout, Shape
+from shardlang.language.sizes import NeedsNumbers, SizeEnv, hides_size, hinted
 from shardlang.language.types import Type
 from shardlang.passes.eliminate_dead_code import eliminate_dead_code
 from shardlang.passes.free_gathered import free_gathered
@@ -77,6 +79,7 @@ class RankTrace:
     """The last inputs of `graph`, which stages have computed, and what messages call each."""
     rest: Graph = attrs.Factory(lambda self: self.checked, takes_self=True)
     """`graph` before it was optimised."""
+    sizes: SizeEnv = attrs.Factory(SizeEnv)
 
 
 def name_arguments(body: Body, args: Any, kwargs: Any) -> tuple[Any, list[Argument], list[tuple[str, Any]]]:
@@ -145,6 +148,7 @@ def trace_rank(
     arguments: list[Argument],
     repeats: Sequence[int] | None,
     reader: Any = None,
+    symbols: Symbols | None = None,
 ) -> RankTrace:
     """`repeats` gives, for each argument, the first that is the same tensor. A `Reader` answers reads of values."""
     backend, name = mesh.backend, body.signature.name
@@ -156,6 +160,8 @@ def trace_rank(
     def leave(leaf: Any, wanted: Type | None, path: str) -> Any:
         if not isinstance(leaf, Tracer):
             _check_static(leaf, f"The {path} of {name}()")
+            if trace.sizes.symbols and hides_size(hinted(leaf)):
+                raise NeedsNumbers(body.signature.source)
             return leaf
         value, trace.options = leaf.value, body.options
         kept = [backend.shape.find(axis) for axis, placement in (wanted or Type()).entries if placement.kind == "P"]
@@ -184,11 +190,16 @@ def trace_rank(
         graph = attrs.evolve(graph, weight_groups=weight_groups(graph, paths, trace.weight_groups))
         return _without_call_site(graph, call_site, body.signature.source)
 
-    tracers = []
-    for argument in arguments:
-        subject = f"argument {argument.path} of {name}()"
-        found = describe(mesh, index, argument.value, f"The {subject}", argument.wanted)
-        tracers.append(new_input(trace, *found, f"the {subject}", movable=not isinstance(argument.value, Sharded)))
+    found = [describe(mesh, index, a.value, f"The argument {a.path} of {name}()", a.wanted) for a in arguments]
+    shapes = [shape for _, shape, _ in found]
+    if symbols:
+        named = {Slot(place): (argument.path, shapes[place]) for place, argument in enumerate(arguments)}
+        shape_of = lambda leaf: named[leaf] if isinstance(leaf, Slot) else None  # noqa: E731
+        slots, shapes = symbols.apply(trace.sizes, slots, shape_of, body.signature.bind)
+    tracers = [
+        new_input(trace, local, shape, layout, f"the argument {a.path} of {name}()", not isinstance(a.value, Sharded))
+        for a, (local, _, layout), shape in zip(arguments, found, shapes)
+    ]
     for later, first in enumerate(repeats or ()):
         if tracers[later].sharding == tracers[first].sharding:
             tracers[later] = tracers[first]
@@ -217,6 +228,7 @@ def trace_rank(
         stages,
         taken,
         rest,
+        trace.sizes,
     )
 
 

@@ -11,6 +11,7 @@ import attrs
 from shardlang.cache.trace_call import RankTrace
 from shardlang.communication.backend import Backend
 from shardlang.graph.nodes import Graph, Node
+from shardlang.language.sizes import pinned
 from shardlang.passes.pipeline import optimise
 from shardlang.passes.redirect_gradients import Redirect, redirect_gradients
 from shardlang.passes.reduce_at_weights import reduce_at_weights
@@ -72,7 +73,7 @@ def _redirected(
         for position, each in enumerate(members):
             sink, part = each.sink, each.part
             layout = part.transfer.target.dual
-            terms = Spec.of(backend, layout, [sink.shape] * len(backend.ranks), sink.dtype, sink.device)
+            terms = Spec.of(backend, layout, [pinned(sink.shape)] * len(backend.ranks), sink.dtype, sink.device)
             wire_dtype = part.transfer.dual.wire_dtype
             routes[each] = Route(terms, each.weight.layout, wire_dtype, part.source, part.reason, bucket, position)
     return graph, [(place[each.weight], routes[each]) for each in redirects]

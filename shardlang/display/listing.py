@@ -103,6 +103,8 @@ class Listing:
     """The ops whose rule gathers an operand."""
     dropped: tuple[str, ...]
     costs: Costs
+    symbolic: str
+    """The symbolic sizes with their values in this call, if there are any."""
 
     @property
     def count(self) -> int:
@@ -113,7 +115,14 @@ class Listing:
         return sum(total.bytes for total in self.totals)
 
 
-def listing(name: str, graph: Graph, records: Sequence[Collective], dropped: Sequence[str], costs: Costs) -> Listing:
+def listing(
+    name: str,
+    graph: Graph,
+    records: Sequence[Collective],
+    dropped: Sequence[str],
+    costs: Costs,
+    sizes: Mapping[str, int],
+) -> Listing:
     """Builds the listing. `graph` is the one from before the passes, so its values are those that the user wrote."""
     functions = sorted(_functions(graph, records), key=lambda function: function.name not in ("", name))
     long = sum(len(function.lines) for function in functions) > _SHORT
@@ -129,7 +138,10 @@ def listing(name: str, graph: Graph, records: Sequence[Collective], dropped: Seq
         fallback_note(n) for n in graph.nodes if isinstance(n, Op) and n.gathered and not n.fallback
     )
     shown, hidden = tuple(folded.get(False, ())), tuple(folded.get(True, ()))
-    return Listing(name, graph.mesh, shown, hidden, tuple(totals), fallbacks, tuple(gathers), tuple(dropped), costs)
+    symbolic = ", ".join(f"{label} = {n}" for label, n in sizes.items())
+    return Listing(
+        name, graph.mesh, shown, hidden, tuple(totals), fallbacks, tuple(gathers), tuple(dropped), costs, symbolic
+    )
 
 
 def _functions(graph: Graph, records: Sequence[Collective]) -> Iterator[Function]:

@@ -36,6 +36,8 @@ def plan_html(plan: Listing) -> str:
     notes += [_note(markup.ORANGE, "Waste at ", waste) for waste in plan.costs.waste]
     if plan.dropped:
         notes.append(_note(markup.ORANGE, "Dropped, because the mesh lacks them: ", ", ".join(plan.dropped)))
+    if plan.symbolic:
+        notes.append(tag("div", FAINT, f"Symbolic sizes: {plan.symbolic}"))
     headings = (tag("td", _CELL + _HEADING, name) for name in ("", "source and result", "forward", "backward"))
     return markup.card(
         title,

@@ -11,6 +11,7 @@ from shardlang.display.units import aligned, byte_size, counted, flop_count
 def plan_text(plan: Listing) -> str:
     summary = f"{counted(plan.count, 'collective')}, {byte_size(plan.bytes)} from each rank"
     out = [f"Plan of {plan.name}() on {plan.mesh}: {summary}"]
+    out += [f"Symbolic sizes: {plan.symbolic}"] if plan.symbolic else []
     out += [f"! Gathered for want of a rule: {fallback}" for fallback in plan.fallbacks]
     out += [f"! Gathered: {gather}" for gather in plan.gathers]
     out += [f"! Waste at {waste}" for waste in plan.costs.waste]

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import operator
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -224,9 +225,18 @@ class SizeEnv:
             self._decide(poly.subtract(poly.variable(number), poly.constant(self._variables[number].hint)), "==", True)
         return size.hint
 
-    def pin_all(self) -> None:
-        for symbol in self.symbols:
-            self.pin(symbol)
+    def free(self) -> list[bool]:
+        """For each symbol, whether the guards leave it more than one value."""
+        return [not poly.is_constant(self.resolve(symbol.polynomial)) for symbol in self.symbols]
+
+    @contextlib.contextmanager
+    def reopened(self) -> Iterator[None]:
+        """Takes further guards. What is made meanwhile is valid only for values that are admitted afterwards."""
+        closed, self.closed = self.closed, False
+        try:
+            yield
+        finally:
+            self.closed = closed
 
     def _decide(self, p: Polynomial, relation: str, pins: bool = False) -> bool:
         """Whether `p <relation> 0` in the traced call. Guards that it stays so."""

@@ -177,7 +177,9 @@ def resolved(n: Any) -> Any:
 
 def as_dimension(n: Any) -> Any:
     """Guards that a size is at least 2, or pins it. Broadcasting, strides and kernels all treat 0 and 1 specially."""
-    return n if type(n) is not Size else resolved(n) if n > 1 else int(n)
+    if type(n) is not Size or n > 1:
+        return resolved(n)
+    return 1 if n == 1 else 0 if n == 0 else int(n)
 
 
 def structure(item: Any) -> Any:

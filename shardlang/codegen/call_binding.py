@@ -1,0 +1,71 @@
+"""What generated code needs beyond its source, when it runs at one set of sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+from shardlang.communication.backend import Backend
+from shardlang.communication.bucket_buffer import BucketBuffer
+from shardlang.graph.transfers import Transfer
+from shardlang.language.mesh_shape import Coords
+from shardlang.language.sizes import Template, Values
+from shardlang.planning.schedule import Scheduled
+
+Hook = Callable[[Scheduled], Callable[[], Any]]
+"""Makes the function that the first local rank calls in front of one collective."""
+
+
+@attrs.frozen(eq=False)
+class CallBinding:
+    """One rank's values for the symbols of its trace, which a static trace has none of, and its hook."""
+
+    values: Values = ()
+    hook: Hook | None = None
+    buckets: dict[SizedBucket, BucketBuffer] = attrs.field(factory=dict, init=False)
+
+
+Maker = Callable[[CallBinding], Any]
+"""Makes a global variable of generated code."""
+
+
+class SizedBucket:
+    """The `BucketBuffer` of some transfers at any sizes. All the places with equal transfers share it."""
+
+    def __init__(self, transfers: tuple[Transfer, ...], coords: Coords, spare: bool) -> None:
+        self._transfers, self._coords, self._spare = Template(transfers), coords, spare
+        self._static = None if self._transfers.sizes else BucketBuffer(transfers, coords, spare)
+
+    def at(self, binding: CallBinding) -> BucketBuffer:
+        bucket = self._static or binding.buckets.get(self)
+        if bucket is None:
+            bucket = BucketBuffer(self._transfers.at(binding.values), self._coords, self._spare)
+            binding.buckets[self] = bucket
+        return bucket
+
+
+class Phase:
+    """The forward or the backward of a step, at one place in a program."""
+
+    def __init__(self, call: Scheduled, bucket: SizedBucket) -> None:
+        self.call, self._bucket = call, bucket
+        self._label = call.label if call.transfer.communicates else None
+
+    def at(self, binding: CallBinding) -> BucketBuffer:
+        shared = self._bucket.at(binding)
+        return shared.with_hook(binding.hook(self.call), self._label) if binding.hook and self._label else shared
+
+
+@attrs.frozen(eq=False)
+class StepMaker:
+    """Makes what a rank's code calls, or yields, to run a reshard."""
+
+    backend: Backend
+    function: Callable[..., Any]
+    forward: Phase
+    backward: Phase | None
+
+    def __call__(self, binding: CallBinding) -> Any:
+        return self.backend.step(self.function, self.forward.at(binding), self.backward and self.backward.at(binding))

@@ -16,8 +16,10 @@ DUAL = {"I": "I", "R": "P", "P": "R", "S": "S", "V": "V"}
 def proportions(sizes: Iterable[int]) -> tuple[int, ...]:
     """Divides block sizes by their greatest common divisor and drops zeros, so that equal layouts compare equal."""
     kept = [size for size in sizes if size]
+    if all(size == kept[0] for size in kept):
+        return (1,) * len(kept) or ONE_BLOCK
     divisor = math.gcd(*kept)
-    return tuple(size // divisor for size in kept) or ONE_BLOCK
+    return tuple(int(size) // divisor for size in kept)
 
 
 @attrs.frozen(repr=False)

@@ -7,6 +7,7 @@ from typing import Any
 import attrs
 
 from shardlang.graph.nodes import Graph, Reshard, Value
+from shardlang.language.sizes import structure
 from shardlang.passes.rewriting import reading
 from shardlang.planning.alias_analysis import escaping
 
@@ -20,7 +21,7 @@ def merge_repeated_reshards(graph: Graph) -> Graph:
         if isinstance(node, Reshard):
             result = node.outputs[0]
             # The key includes the checkpoint, because sharing a result across checkpoints would keep it in memory.
-            key = (node.inputs[0], node.transfer, result.shape, result.requires_grad, node.region)
+            key = (node.inputs[0], node.transfer, structure(result.shape), result.requires_grad, node.region)
             if done.setdefault(key, result) is not result and result not in escapes:
                 replacements[result] = done[key]
                 continue

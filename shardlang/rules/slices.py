@@ -29,7 +29,7 @@ def _blocks_between(n: int, splits: Splits, start: int, stop: int) -> Splits | N
     edges = [0, *itertools.accumulate(sizes)]
     if len(splits) > 1 or start not in edges or stop not in edges:
         return None
-    return (Split(splits[0].axis, splits[0].ways, proportions(sizes[edges.index(start) : edges.index(stop)])),)
+    return (Split(splits[0].axis, splits[0].ways, proportions(splits[0].blocks[edges.index(start) : edges.index(stop)])),)
 
 
 def _parts(call: Call, dim: int, spans: Sequence[tuple[int, int]], splits: Assignment) -> list[list[Splits]] | None:
@@ -45,12 +45,17 @@ def _unless_whole_blocks(call: Call, dim: int, spans: Sequence[tuple[int, int]],
     return lambda a: sliced_evenly(a.self, dim, spans, step)
 
 
+def _clamped(index: int, n: int) -> int:
+    """An end of a slice as `slice.indices` gives it, which would pin a symbolic size."""
+    return max(index + n, 0) if index < 0 else min(index, n)
+
+
 @rule_for(aten.slice.Tensor)
 def slice_(call: Call) -> Factoring:
     a, dims = call.args, range(call.x.ndim)
     dim = dims[a.dim]
     n = call.x.shape[dim]
-    start, stop, _ = slice(a.start, a.end).indices(n)
+    start, stop = _clamped(a.start or 0, n), n if a.end is None else _clamped(a.end, n)
 
     def local(solution: Solution) -> Local:
         if dim not in solution.splits:
@@ -107,7 +112,7 @@ def select(call: Call) -> Factoring:
     dims = range(call.x.ndim)
     dim = dims[call.args.dim]
     kept = [d for d in dims if d != dim]
-    if call.op is aten.select.int and call.x.shape[dim] >= LONG:
+    if call.op is aten.select.int and call.x.layout.splits[dim] and call.x.shape[dim] >= LONG:
         return Factoring({call.x: dims}, [kept], linear=[call.x], when_split=[([dim], _select_by_lookup)])
     return Factoring({call.x: dims}, [kept] * len(call.results), whole=[dim], linear=[call.x])
 

@@ -148,7 +148,8 @@ class Constants:
             size = self._as_size(arg)
             if size is None:
                 return self.compute(arg)
-            return torch.full(arg.shape, int(size), dtype=arg.dtype, device=arg.device)
+            number = size != 0 if arg.dtype == torch.bool else int(size)
+            return torch.full(arg.shape, number, dtype=arg.dtype, device=arg.device)
 
         if (
             function is torch.Tensor.item

@@ -17,7 +17,8 @@ from shardlang import compat
 from shardlang.graph import probing
 from shardlang.graph.nodes import map_args
 from shardlang.language.sizes import as_dimension, hinted, resolved
-from shardlang.rules.factoring import Local, Operand, Result
+from shardlang.rules.factoring import Local, Operand, Result, named
+from shardlang.rules.result_shapes import RESULT_SHAPES
 from shardlang.rules.table import NEEDS_VALUES, look_up
 from shardlang.tracing.shape_inference import Inferred, infer, run_on
 from shardlang.tracing.strides import DimOrder
@@ -28,6 +29,8 @@ def infer_symbolic(op: Any, given: Local, operands: Sequence[Operand]) -> Inferr
     if look_up(NEEDS_VALUES, given.target):
         return None
     plain = infer(op, *hinted((given, tuple(operands))))
+    if isinstance(plain.returned, Result) and (result := _by_formula(given, plain.returned)):
+        return Inferred((result,), result)
     expected = plain.returned if isinstance(plain.returned, tuple | list) else [plain.returned]
     with probing.isolated(), torch.no_grad(), compat.symbolic_meta_kernels():
         try:
@@ -46,6 +49,14 @@ def infer_symbolic(op: Any, given: Local, operands: Sequence[Operand]) -> Inferr
         return None
     results = tuple(entry for entry in found if isinstance(entry, Result))
     return Inferred(results, type(plain.returned)(found) if expected is plain.returned else found[0])
+
+
+def _by_formula(given: Local, plain: Result) -> Result | None:
+    formula, order = look_up(RESULT_SHAPES, given.target), DimOrder.of(plain.shape, plain.stride)
+    if formula is None or plain.view_of is not None or not order.dense:
+        return None
+    shape = formula(named(given.target, given.args, given.kwargs))
+    return attrs.evolve(plain, shape=shape, stride=order.strides(shape)) if hinted(shape) == plain.shape else None
 
 
 def _without_strides(entry: Any) -> Any:

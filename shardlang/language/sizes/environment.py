@@ -193,7 +193,8 @@ class SizeEnv:
         if (exact := poly.divide(p, q)) is not None:
             return exact
         if not poly.is_constant(q):
-            return self._quotient_variable(p, q)
+            is_smaller = self._follows(p, ">=") and self._follows(poly.subtract(p, q), "<")
+            return () if is_smaller else self._quotient_variable(p, q)
         n = poly.constant_term(q)
         if n < 0:
             return self._quotient(poly.negate(p), poly.negate(q))

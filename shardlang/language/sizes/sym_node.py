@@ -11,10 +11,12 @@ import torch
 from torch.fx.experimental.sym_node import SymNode
 
 
-def _lifted(function: Callable[..., Any]) -> Any:
-    """A method on nodes, from a function of the numbers that they hold."""
+def _lifted(function: Callable[..., Any], may_wait: bool = False) -> Any:
+    """A method on nodes, from a function of the numbers that they hold. If it `may_wait`, it gives a float."""
 
     def method(*nodes: SizeNode) -> SizeNode:
+        if may_wait and any(node.constant is None for node in nodes):
+            return _LaterFloat(lambda: function(*[node.value for node in nodes]))
         result = function(*[node.value for node in nodes])
         return result.node if isinstance(result, torch.SymInt) else SizeNode(result)
 
@@ -74,7 +76,7 @@ def _suggests_channels_last(ndim: int) -> Any:
 
 
 class SizeNode(SymNode):
-    """Holds a `Size`, or a plain number. A comparison is decided at once, so a `bool` or a `float` is always plain.
+    """Holds a `Size`, or a plain number. A comparison is decided at once, so a `bool` is always plain.
 
     It lacks what would let PyTorch read a size without a guard, such as `hint` and `expr`. Code that asks for those
     fails, and its caller then pins the sizes.
@@ -89,7 +91,7 @@ class SizeNode(SymNode):
 
     add, sub, mul = _lifted(operator.add), _lifted(operator.sub), _lifted(operator.mul)
     int_floordiv, mod = _lifted(operator.floordiv), _lifted(operator.mod)
-    int_truediv = float_truediv = _lifted(operator.truediv)
+    int_truediv = float_truediv = _lifted(operator.truediv, may_wait=True)
     float_pow = pow_by_natural = _lifted(pow)
     eq, ne = _lifted(operator.eq), _lifted(operator.ne)
     lt, le, gt, ge = _lifted(operator.lt), _lifted(operator.le), _lifted(operator.gt), _lifted(operator.ge)
@@ -97,7 +99,7 @@ class SizeNode(SymNode):
     and_, or_, sym_not = _lifted(operator.and_), _lifted(operator.or_), _lifted(operator.not_)
     sym_ite = _lifted(lambda condition, a, b: a if condition else b)
     neg, pos, abs = _lifted(operator.neg), _lifted(operator.pos), _lifted(operator.abs)
-    floor, ceil, trunc, sym_float = _lifted(math.floor), _lifted(math.ceil), _lifted(math.trunc), _lifted(float)
+    floor, ceil, trunc, sym_float = _lifted(math.floor), _lifted(math.ceil), _lifted(math.trunc), _lifted(float, may_wait=True)
 
     guard_int, guard_float = _reading(int), _reading(float)
     guard_bool = expect_true = guard_or_false = guard_or_true = _reading(bool)
@@ -129,3 +131,16 @@ class SizeNode(SymNode):
 
     def str(self) -> Any:
         return repr(self.value)
+
+
+class _LaterFloat(SizeNode):
+    """A float that follows from sizes, and pins them only if it is read. The meta kernel of `mean` never reads its."""
+
+    pytype, constant = float, None
+
+    def __init__(self, compute: Callable[[], float]) -> None:
+        self._compute = compute
+
+    @property
+    def value(self) -> float:  # type: ignore[override]
+        return self._compute()

@@ -79,11 +79,12 @@ class CacheEntry:
             self._repeats = _repeats(values)
             return len(set(self._repeats)) < len(values)
 
-        def trace(index: int, reader: Reader | None = None) -> RankTrace:
+        def trace(index: int, reader: Reader | None = None, compiling: bool = False) -> RankTrace:
             # If this called itself, the reference cycle would keep the arguments alive after the call.
             while True:
                 try:
-                    traced = (as_compiling if reader else retry_as_compiling)(functools.partial(attempt, index, reader))
+                    run = as_compiling if reader or compiling else retry_as_compiling
+                    traced = run(functools.partial(attempt, index, reader))
                 except Exception:
                     if not learns_of_repeats():
                         raise
@@ -91,7 +92,7 @@ class CacheEntry:
                     if not learns_of_repeats():
                         return traced
 
-        def without_reads() -> list[RankTrace] | None:
+        def without_reads(compiling: bool = False) -> list[RankTrace] | None:
             traces, by_shapes = list[RankTrace](), dict[Any, list[RankTrace]]()
             for index, coords in enumerate(self.backend.coords):
                 known = by_shapes.setdefault(local_shapes(values, index), [])
@@ -104,16 +105,19 @@ class CacheEntry:
                 )
                 if (traced := next(fitting, None)) is None:
                     try:
-                        known.append(traced := trace(index))
+                        known.append(traced := trace(index, None, compiling))
                     except NeedsReader:
                         return None
                     if index == 0 and snapshot:
-                        snapshot.check_pure(self.name, functools.partial(trace, 0))
+                        snapshot.check_pure(self.name, functools.partial(trace, 0, None, compiling))
                 traces.append(traced)
             return traces
 
         def with_reads() -> list[RankTrace]:
             if symbols:
+                # Libraries skip most of their reads if they are told that they are being compiled.
+                if traces := without_reads(compiling=True):
+                    return traces
                 raise NeedsNumbers
             call.begin(self)
             traces = call.trace_ranks(trace)

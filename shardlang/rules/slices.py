@@ -29,7 +29,9 @@ def _blocks_between(n: int, splits: Splits, start: int, stop: int) -> Splits | N
     edges = [0, *itertools.accumulate(sizes)]
     if len(splits) > 1 or start not in edges or stop not in edges:
         return None
-    return (Split(splits[0].axis, splits[0].ways, proportions(splits[0].blocks[edges.index(start) : edges.index(stop)])),)
+    return (
+        Split(splits[0].axis, splits[0].ways, proportions(splits[0].blocks[edges.index(start) : edges.index(stop)])),
+    )
 
 
 def _parts(call: Call, dim: int, spans: Sequence[tuple[int, int]], splits: Assignment) -> list[list[Splits]] | None:

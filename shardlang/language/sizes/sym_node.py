@@ -99,7 +99,12 @@ class SizeNode(SymNode):
     and_, or_, sym_not = _lifted(operator.and_), _lifted(operator.or_), _lifted(operator.not_)
     sym_ite = _lifted(lambda condition, a, b: a if condition else b)
     neg, pos, abs = _lifted(operator.neg), _lifted(operator.pos), _lifted(operator.abs)
-    floor, ceil, trunc, sym_float = _lifted(math.floor), _lifted(math.ceil), _lifted(math.trunc), _lifted(float, may_wait=True)
+    floor, ceil, trunc, sym_float = (
+        _lifted(math.floor),
+        _lifted(math.ceil),
+        _lifted(math.trunc),
+        _lifted(float, may_wait=True),
+    )
 
     guard_int, guard_float = _reading(int), _reading(float)
     guard_bool = expect_true = guard_or_false = guard_or_true = _reading(bool)

@@ -86,11 +86,11 @@ class Rehearsal:
         fn, *args = args  # type: ignore[assignment]
         if current_mesh() is None and not any(isinstance(x, Sharded | DTensor) for x in trees.leaves((args, kwargs))):
             return fn.__wrapped__(*args, **kwargs)
-        interception.handler = None
+        self.__exit__()
         try:
             call = fn.planned(args, kwargs)
         finally:
-            interception.handler = self._intercept
+            self.__enter__()
         plan, routes = call.plan, call.unsynced.routes if call.unsynced else []
         sinks = plan.graph.inputs[len(plan.graph.inputs) - len(routes) :]
         self._add(plan, {sink: (id(call.tensors[at].shards[0]), route) for sink, (at, route) in zip(sinks, routes)})

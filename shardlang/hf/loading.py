@@ -62,7 +62,7 @@ def from_pretrained(
     """
     mesh = required_mesh(mesh)
     ours = {*inspect.signature(parallelize).parameters, *inspect.signature(shard_fn).parameters}
-    ours |= attrs.fields_dict(Tuning).keys()
+    ours |= {"param_dtype", "remat", *attrs.fields_dict(Tuning)}
     options = {name: kwargs.pop(name) for name in list(kwargs) if name in ours}
     _check(cls, kwargs)
     if name_or_folder is not None:

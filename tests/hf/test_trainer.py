@@ -92,6 +92,17 @@ def test_a_simulated_mesh_trains_evaluates_and_keeps_the_best_as_one_process(one
     torch.testing.assert_close(dict(saved.named_parameters()), one_process[0].weights, rtol=2e-5, atol=2e-5)
 
 
+@pytest.mark.parametrize(("each_batch", "rounds"), [(False, 1), (True, 3)])
+def test_accumulated_gradients_are_summed_once_a_step(tmp_path, each_batch, rounds):
+    config = {"gradient_accumulation_kwargs": {"sync_each_batch": each_batch}}
+    options = {"gradient_accumulation_steps": 3, "max_steps": 1, "accelerator_config": config}
+    trainer = make_trainer(sl.Mesh.simulated({"dp": 2}), tmp_path, 1, **options)
+    with sl.record() as log:
+        trainer.train()
+    shards = sum(weight.shards[0].nbytes for weight in trainer.model.parameters())
+    assert sum(c.bytes for c in log.collectives if c.kind == "reduce_scatter") == rounds * shards
+
+
 def test_real_ranks_train_evaluate_and_keep_the_best_as_one_process(ranks, one_process, tmp_path):
     for results in ranks.run(on_real_ranks, train_and_predict, GRID, tmp_path, 2, timeout=300):
         assert_same_results(results, one_process)

@@ -31,6 +31,7 @@ PASSES = (
     drop_no_ops,
     hoist_constants,
     lift_out_of_checkpoints,
+    merge_repeated_reshards,
     sink_weights,
     reduce_in_place,
     fill_buckets,

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from shardlang import compat
+from shardlang.communication.selective import Slot
 
 aten = torch.ops.aten
 
@@ -39,33 +40,45 @@ class _WeightGradient(torch.autograd.Function):
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, outputs_first: bool
+        ctx: Any,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        outputs_first: bool,
+        slot: Slot | None,
     ) -> torch.Tensor:
         ctx.later, ctx.outputs_first = weight.grad_fn, outputs_first
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(x, weight if ctx.needs_input_grad[0] else None)
+        if slot and slot.kept.recomputing:
+            return slot.load()[0]
         result = F.linear(x, weight if outputs_first else weight.t(), bias)
+        if slot:
+            slot.store([result])
         # Autograd forbids a write into a view that is made here.
         return result.detach() if compat.is_view(result) else result
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor | None) -> Any:
         if gradient is None:
-            return None, None, None, None
+            return None, None, None, None, None
         x, weight = ctx.saved_tensors
         if compat.backward_will_run(ctx.later):
             ctx.later.factors = (gradient, x) if ctx.outputs_first else (x, gradient)
         of_x = None if weight is None else gradient.matmul(weight if ctx.outputs_first else weight.t())
-        return of_x, None, _rows(gradient).sum(0) if ctx.needs_input_grad[2] else None, None
+        return of_x, None, _rows(gradient).sum(0) if ctx.needs_input_grad[2] else None, None, None
 
 
 weight_gradient = compat.apply_directly(_WeightGradient)
 _linear = compat.apply_directly(_Linear)
 
 DEFERRED_LINEARS: dict[Any, Callable[..., torch.Tensor]] = {
-    aten.linear.default: lambda x, weight, bias=None: _linear(x, weight, bias, True),
-    aten.matmul.default: lambda x, weight: _linear(x, weight, None, False),
-    aten.mm.default: lambda x, weight: _linear(x, weight, None, False),
-    aten.addmm.default: lambda bias, x, weight: _linear(x, weight, bias, False),
+    aten.linear.default: lambda x, weight, bias=None, slot=None: _linear(x, weight, bias, True, slot),
+    aten.matmul.default: lambda x, weight, slot=None: _linear(x, weight, None, False, slot),
+    aten.mm.default: lambda x, weight, slot=None: _linear(x, weight, None, False, slot),
+    aten.addmm.default: lambda bias, x, weight, slot=None: _linear(x, weight, bias, False, slot),
 }
-"""For each op, a function with its arguments. The weight must be a result of `weight_gradient`."""
+"""For each op, a function with its arguments. The weight must be a result of `weight_gradient`.
+
+A `slot` is where a selective checkpoint keeps the product.
+"""

@@ -333,7 +333,12 @@ class _Writer:
         hidden = entry.random or user_defined or getattr(entry.target, "runs_eagerly", False)
         if self.opaque_calls and hidden:
             return self.opaque_op(entry, self.opaque_calls)
-        return self.kept_op(entry) if self.needed is not None and is_kept(entry) else self.op(entry)
+        if self.needed is None or not is_kept(entry):
+            return self.op(entry)
+        # `kept_op` cuts an op off from the nodes around it, and this one hands its factors to one of those.
+        return (
+            self.op(entry, f"slot={self.slot(entry.outputs)}") if type(entry) is DeferredLinear else self.kept_op(entry)
+        )
 
     def call(self, step: str, arguments: str) -> str:
         return f"yield {step}, {arguments}" if self.backend.lock_step else f"{step}({arguments})"
@@ -421,7 +426,7 @@ class _Writer:
         self.opaque[name] = lambda function: opaque_calls.op(function, forms, [v.requires_grad for v in node.outputs])
         return f"{_tuple(self.bind(node.outputs))} = {name}({arguments})"
 
-    def op(self, node: Op) -> str:
+    def op(self, node: Op, *extra: str) -> str:
         inputs, outputs = self.bind(node.inputs), self.bind(node.outputs)
         shapes = [value.layout.local_shape(value.shape, self.coords) for value in node.outputs]
         if node.random:
@@ -435,7 +440,7 @@ class _Writer:
         function = binding(node)
         label = node.name if node.target is not function else getattr(function, "__name__", node.name)
         label = {WeightGradient: "weight_gradient", DeferredLinear: f"deferred_{label}"}.get(type(node), label)
-        call = f"{self.held(node.name if label == 'apply' else label, function)}({', '.join(arguments)})"
+        call = f"{self.held(node.name if label == 'apply' else label, function)}({', '.join([*arguments, *extra])})"
         if node.picks is not None and node.picks != tuple(range(len(outputs))):
             targets = ["_"] * (node.picks[-1] + 1)
             for pick, output in zip(node.picks, outputs):

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from shardlang.graph.nodes import Finish, Node, Op, Reshard, ReshardGroup, Value
 from shardlang.graph.regions import Region, is_kept
+from shardlang.graph.row_chunks import cut_rows, join_rows
 from shardlang.planning.alias_analysis import CASTS, aten
 
 _SAVE_NOTHING = {
     *CASTS,
     *(aten.add.Tensor, aten.sub.Tensor, aten.clone.default, aten.alias.default, aten.contiguous.default),
     *(aten.reshape.default, aten.view.default, aten.transpose.int, aten.permute.default, aten.cat.default),
+    *(cut_rows, join_rows),
 }
 
 

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import shardlang as sl
 from shardlang.examples import llama
@@ -32,6 +32,17 @@ def blocks(x, layers):
 def checkpointed(x, layers):
     for weights in layers:
         x = checkpoint(block, x, *weights, use_reentrant=False)
+    return x
+
+
+def selectively_checkpointed(x, layers):
+    def policy(context, op, *args, **kwargs):
+        return CheckpointPolicy.MUST_SAVE if "mm" in op.__name__ else CheckpointPolicy.PREFER_RECOMPUTE
+
+    for weights in layers:
+        x = checkpoint(
+            block, x, *weights, use_reentrant=False, context_fn=lambda: create_selective_checkpoint_contexts(policy)
+        )
     return x
 
 
@@ -164,6 +175,8 @@ def in_every_size(kind, residual):
     step(blocks, *block_inputs(mesh, residual), overlap_chunks=3, regather_activations=True)
     plan = step(checkpointed, *block_inputs(mesh, residual), overlap_chunks=3)
     assert sum(c.reason.startswith("checkpoint repeats") for c in plan.collectives) >= 6
+    plan = step(selectively_checkpointed, *block_inputs(mesh, residual), overlap_chunks=3)
+    assert len(re.findall(r"deferred_linear\(.*slot=", plan.code)) == 12
 
 
 @pytest.fixture(params=["simulated", pytest.param("distributed", marks=pytest.mark.real_ranks)])

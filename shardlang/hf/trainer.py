@@ -24,7 +24,7 @@ from shardlang.errors import Source, refuse
 from shardlang.hf.loading import load_weights
 from shardlang.hf.saving import save_pretrained
 from shardlang.hf.trainer_batches import BatchSplit, gathered, require_alike, tensors_of
-from shardlang.hf.trainer_trl import explaining_masks, keeping_checkpointing, split_fused_head
+from shardlang.hf.trainer_trl import keeping_checkpointing, split_fused_head
 from shardlang.modules.parallel import called_by_a_library, is_parallel, settings_of
 from shardlang.runtime.mesh import Mesh
 
@@ -146,7 +146,7 @@ class TrainerMixin(_Trainer):
         """Runs a step of the trainer, in which each call of a parallel model splits its arguments."""
         # A result for each row or token is cheaper to gather once than to compute with in shards. Logits stay split.
         finish = functools.partial(gathered, up_to=max((x.numel() for x in tensors_of(inputs)), default=0))
-        with called_by_a_library(finish, self._split.inputs), explaining_masks(), keeping_checkpointing():
+        with called_by_a_library(finish, self._split.inputs), keeping_checkpointing():
             return finish(step(model, inputs, *args, **kwargs))
 
     def prediction_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:

@@ -5,10 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import sys
-import traceback
-from collections.abc import Iterator
 
-from shardlang.errors import ShardTypeError
 from shardlang.hf.patching import replaced
 from shardlang.language.layout import Shape
 from shardlang.rules.factoring import Call, Factoring
@@ -44,22 +41,6 @@ def split_fused_head() -> None:
         RULES[function] = rule = _PerToken(function.__name__, (), (), ())
         REGISTERED.append(rule)
         sharding_propagation.forget()
-
-
-@contextlib.contextmanager
-def explaining_masks() -> Iterator[None]:
-    """Gives advice that a user of TRL can follow, where the head indexes by a mask."""
-    try:
-        yield
-    except ShardTypeError as error:
-        modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
-        if not error.needs_data or modules[-1] != "trl.trainer.utils":
-            raise
-        raise ShardTypeError(
-            "On a GPU with Triton, TRL's fused head picks out the labelled tokens by a mask. That gives a shape that "
-            "depends on values, which a parallel model's forward cannot have.\n"
-            "For supervised fine-tuning there, put TrainerMixin before transformers.Trainer."
-        ) from error
 
 
 def keeping_checkpointing() -> contextlib.AbstractContextManager[None]:

@@ -1,5 +1,7 @@
 """`TrainerMixin` over TRL's trainers, against the plain ones on the same global batch."""
 
+import functools
+
 import datasets
 import huggingface_hub.constants
 import peft
@@ -106,7 +108,17 @@ def test_later_steps_are_not_traced_and_run_the_fused_head_on_a_ranks_own_tokens
     assert traces and tokens[-5:] == [(4 * 15, len(traces))] * 5
 
 
-def test_indexing_by_a_mask_as_on_a_gpu_is_refused(tmp_path, monkeypatch):
+@pytest.mark.parametrize("train", [sft, functools.partial(dpo, reference="no adapter")], ids=["sft", "dpo"])
+def test_the_head_scores_only_labelled_tokens_as_on_a_gpu(train, tmp_path, monkeypatch):
     monkeypatch.setattr("trl.trainer.utils._use_triton", lambda device: True)
-    with pytest.raises(sl.ShardTypeError, match="TRL's fused head picks out the labelled tokens by a mask"):
-        sft(sl.Mesh.simulated(GRID), tmp_path, 2)
+    expected, tokens, fold = train(None, tmp_path, 4), [], trl.kernels.chunked_logprob._forward_tile
+
+    def counted(tile, *args, **kwargs):
+        tokens.append(len(tile))
+        fold(tile, *args, **kwargs)
+
+    monkeypatch.setattr(trl.kernels.chunked_logprob, "_forward_tile", counted)
+    with sl.record() as log:
+        train(sl.Mesh.simulated({"dp": 2}), tmp_path, 2).assert_same(expected)
+    assert max(tokens[-2:]) < 2 * 15
+    assert not [c for c in log.collectives if "evening out" in c.reason]

@@ -610,6 +610,12 @@ def saved_tensor_slots(node: Any) -> Any:
     return node._raw_saved_tensors
 
 
+def is_plain_indexing(function: Any) -> bool:
+    """Whether it is the `autograd.Function` by which masks under `torch.vmap` compute `x[indices]`."""
+    module = sys.modules.get("torch._dynamo._trace_wrapped_higher_order_op")
+    return module is not None and function is module.ModIndex
+
+
 def compiler_is_loaded() -> bool:
     """Whether any function can be under `torch.compile` yet."""
     return "torch._dynamo" in sys.modules

@@ -12,7 +12,7 @@ from shardlang.language import limits
 from shardlang.language.chunks import Splits
 from shardlang.rules.batches import along, packed
 from shardlang.rules.factoring import Args, Assignment, Call, Factor, Factoring, Local, dims_of, trailing
-from shardlang.rules.table import aten, expansion_for, ops_named, rule, rule_for
+from shardlang.rules.table import aten, expansion_for, ops_named, rule, rule_for, stand_in_for
 
 _ROW_MAJOR = torch.contiguous_format
 
@@ -178,3 +178,29 @@ _COPIED = """
 """
 for _name in _COPIED.split():
     _copy_of_view(_name)
+
+
+def _number(n: Any) -> Any:
+    return n.item() if isinstance(n, torch.Tensor) else n
+
+
+@stand_in_for(torch.Tensor.as_strided, torch.as_strided)
+def as_windows(input: Any, size: Any, stride: Any, storage_offset: Any = None) -> Any:
+    """Traces an `as_strided` that slides a window along one dimension, or along two that merge, as an `unfold`.
+
+    The strides must come from `stride()`. Only then is the result the same however the tensor lies in memory.
+    """
+    if not getattr(input, "strides_were_read", False) or storage_offset is not None or len(size) != len(stride):
+        return NotImplemented
+    have, wanted = list(zip(input.shape, input.strides)), [(_number(n), _number(s)) for n, s in zip(size, stride)]
+    for dim in range(len(wanted) - 1):
+        stop = len(have) - (len(wanted) - dim - 2)
+        if stop - dim not in (1, 2) or have[:dim] != wanted[:dim] or have[stop:] != wanted[dim + 2 :]:
+            continue
+        (count, step), (window, unit), (length, inner) = *wanted[dim : dim + 2], have[stop - 1]
+        merges = stop - dim == 1 or have[dim][1] == length * inner
+        if merges and unit == inner > 0 and step > 0 and step % unit == 0 and count > 0:
+            line = input.flatten(dim, stop - 1)
+            if (count - 1) * (step // unit) + window <= line.shape[dim]:
+                return line.unfold(dim, window, step // unit).narrow(dim, 0, count).movedim(-1, dim + 1)
+    return NotImplemented

@@ -78,6 +78,7 @@ class Tracer(torch.Tensor):
     memory: Memory
     views: tuple[View, ...]
     strides: tuple[int, ...]
+    strides_were_read: bool = False
     marked: bool = False
     """Whether `requires_grad` reads as True although the graph tracks no gradient, as for a leaf made in the body."""
     _shape: torch.Size
@@ -153,6 +154,7 @@ class Tracer(torch.Tensor):
         return self._shape if dim is None else self._shape[self._checked(dim)]
 
     def stride(self, dim: Any = None) -> Any:
+        self.strides_were_read = True
         return self.strides if dim is None else self.strides[self._checked(dim)]
 
     def numel(self) -> int:

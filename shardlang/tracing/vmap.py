@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from shardlang import compat
 from shardlang.errors import refuse
 from shardlang.language.types import Type
+from shardlang.rules.table import aten
 from shardlang.tracing.builder import Trace
 from shardlang.tracing.lifting import lift
 from shardlang.tracing.retyping import enforce
@@ -28,6 +29,8 @@ def call_on_examples(trace: Trace, function: Any, args: Sequence[Any], kwargs: M
         given = dict(zip(("query", "key", "value", "attn_mask", "dropout_p", "is_causal"), args), **kwargs)
         if not given.get("dropout_p") and given["query"].ndim == 4:
             return _attention(trace, given)
+    if args and compat.is_plain_indexing(args[0]):
+        return aten.index.Tensor(*args[1:])
     return function(*args, **kwargs)
 
 

@@ -35,3 +35,15 @@ def test_the_value_is_exact_in_any_dtype_beside_infinities(dtype):
     assert [split[i].item() for i in (100, 151, -1)] == [x[i].item() for i in (100, 151, -1)]
     split[151].zero_(), x[151].zero_()
     assert split.full().equal(x)
+
+
+@pytest.mark.parametrize("merged", [False, True])
+def test_as_strided_may_slide_a_window_by_the_tensors_own_strides(merged):
+    def windows(x):
+        batch, row, column = (x := x.transpose(0, 1)).stride()
+        if merged:
+            (x := x.unflatten(1, (2, 4))).stride()
+        return x.as_strided((4, 3, 4, 2), (batch, 2 * row, row, column))
+
+    _, plan = agrees(windows, sl.Mesh.simulated({"dp": 2}), (randn(8, 4, 2), "<dp: S(1)>"))
+    assert not plan.collectives

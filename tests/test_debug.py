@@ -47,7 +47,9 @@ def check_prints(kind, **options):
 
 @pytest.mark.parametrize("options", [{}, {"compile": True}], ids=["eager", "compiled"])
 def test_each_call_prints_what_one_device_does_and_recomputation_nothing(options):
-    check_prints("simulated", **options)
+    # Inductor would take half a minute.
+    with torch.compiler.set_stance(force_backend="aot_eager"):
+        check_prints("simulated", **options)
 
 
 def test_only_the_first_real_rank_prints(ranks):

@@ -29,6 +29,12 @@ def step_by_name(module):
     torch.optim.SGD(dict(module.named_parameters()).values()).step()
 
 
+def step_unsynced(module):
+    with sl.no_sync():
+        module(rows()).sum().backward()
+    torch.optim.SGD(module.parameters()).step()
+
+
 def retraced():
     function = sl.shard_fn(lambda x: x + 1)
     return [function(rows(count)) for count in range(1, 10)]
@@ -42,6 +48,7 @@ PROGRAMS = {
     "item() never communicates": lambda: rows().item(),
     "would be stepped wrongly": lambda: sl.local_tensors(sl.shard(torch.ones(2, requires_grad=True), "<dp: R>")),
     "only some of the simulated ranks": lambda: step_by_name(layer()),
+    "has left it as a pending sum": lambda: step_unsynced(layer()),
     "RANK is not set": lambda: sl.Mesh.distributed({"dp": 2}),
     "nothing says how to combine them": lambda: on_pieces(lambda x: x.mean(), rows(), out_types="<dp: I>"),
     "mixes <dp: V> with": lambda: on_pieces(lambda x, y: x + y, rows(), rows(2)),

@@ -61,6 +61,13 @@ class PendingSum:
             term.add_(shard)
         self.terms.write_count[0] += 1
 
+    def follow_terms(self) -> None:
+        """Assigning to the `data` of `.grad`, as `module.float()` does, may have changed its dtype and its type."""
+        if self.terms.spec is not self.route.terms:
+            self.terms = self.terms.in_layout(self.route.terms.layout)
+            self.route = attrs.evolve(self.route, terms=self.terms.spec)
+            self.spec = self.terms.spec.with_layout(self.spec.layout)
+
     def read(self, weight: Sharded) -> Sharded | None:
         """The weight's `.grad`: all of the gradient, as a `P` value that may be written into."""
         if self.travels_in is not None:
@@ -121,6 +128,8 @@ class Accumulator:
         if (pending := self.pending()) and pending.travels_in is not None:
             pending.travels_in.wait()
             return self.pending()
+        if pending:
+            pending.follow_terms()
         return pending
 
     def receive(self, route: Route, terms: Shards) -> Sequence[torch.Tensor | None]:

@@ -83,6 +83,8 @@ class Trace:
         self.ranges: Ranges = ()
         """The `record_function` ranges that are open."""
         self.region = 0
+        self.keeps: Callable[[Node], bool] | None = None
+        """Within a selective checkpoint, this says whether a node's results are kept from forward."""
         self.depth = 0
         """How many ops are being traced, one inside another. The user's own are at depth 1."""
         self.outer_name = ""
@@ -122,6 +124,8 @@ class Trace:
         if len(self.nodes) >= limits.TRACED_OPS:
             advice = "Call the shard_fn from the loop instead of looping inside it."
             raise refuse(f"This function runs more than {limits.TRACED_OPS:,} ops, which is the limit.", advice)
+        if self.keeps and self.keeps(node):
+            node = attrs.evolve(node, keep=True)
         source = self.ranges and SourceInRanges(node.source.file, node.source.line, self.ranges)
         self.nodes.append(attrs.evolve(node, source=source) if source else node)
         if self.autocast and getattr(node, "target", None) in CASTS and len(node.inputs) == 1:

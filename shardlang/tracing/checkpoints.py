@@ -6,7 +6,6 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import attrs
 import torch
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -15,6 +14,7 @@ from shardlang.errors import refuse
 from shardlang.graph import probing
 from shardlang.graph.nodes import ATTENTION, Node, Op, Ref, Reshard
 from shardlang.graph.per_rank import PerRank
+from shardlang.language.sizes import hinted
 from shardlang.planning.alias_analysis import CONTRACTIONS, is_opaque, is_view
 from shardlang.tracing.builder import Trace
 from shardlang.tracing.call_hook import unobserved
@@ -30,20 +30,13 @@ _EXPENSIVE = {*ATTENTION, *"conv1d conv2d conv3d convolution einsum baddbmm _gro
 @contextlib.contextmanager
 def checkpoint_region(trace: Trace, keeps: Keeps | None = None) -> Iterator[None]:
     """The nodes traced within this are one checkpoint. A checkpoint within a checkpoint is part of the outer one."""
-    outer, start = trace.region, len(trace.nodes)
-    trace.region = outer or start + 1
+    outer = trace.region, trace.keeps
+    if not trace.region:
+        trace.region, trace.keeps = len(trace.nodes) + 1, keeps if torch.is_grad_enabled() else None
     try:
         yield
     finally:
-        trace.region = outer
-    if keeps is not None and not outer and torch.is_grad_enabled():
-        _mark(trace, start, keeps)
-
-
-@unobserved
-def _mark(trace: Trace, start: int, keeps: Keeps) -> None:
-    with trace:
-        trace.nodes[start:] = [attrs.evolve(node, keep=True) if keeps(node) else node for node in trace.nodes[start:]]
+        trace.region, trace.keeps = outer
 
 
 def keeps_expensive(node: Node) -> bool:
@@ -64,14 +57,15 @@ def keeps_by(policy: Policy) -> Keeps:
             raise refuse(what, "It is called as policy(context, op, *args, **kwargs).")
         return answer
 
+    @unobserved
     def keeps(node: Node) -> bool:
         if isinstance(node, Op):
-            answers = {ask(*call) for call in _kernels(node)}
+            answers = {ask(*call) for call in _kernels(hinted(node))}
             return not answers.isdisjoint((CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE))
         if not isinstance(node, Reshard) or not node.transfer.communicates:
             return True
         with compat.plain_eager():
-            x = probing.meta_tensor(node.inputs[0].shape, node.inputs[0].dtype)
+            x = probing.meta_tensor(hinted(node.inputs[0].shape), node.inputs[0].dtype)
         op = compat.functional_collective(node.transfer.action)
         return ask(op, (x,), {}, x) is not CheckpointPolicy.MUST_RECOMPUTE
 

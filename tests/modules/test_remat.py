@@ -14,7 +14,20 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 import shardlang as sl
 from tests.benchmarks import harness
 from tests.memory import peak_memory
-from tests.modules.models import INPUTS, MLP, TENSOR_PARALLEL, assert_same_weights, batch, build, grid, llama, mlp, pair
+from tests.modules.models import (
+    INPUTS,
+    MLP,
+    TENSOR_PARALLEL,
+    assert_same_weights,
+    batch,
+    build,
+    grid,
+    llama,
+    mlp,
+    pair,
+    step_both,
+    traces,
+)
 from tests.reference import agrees, kinds, randn
 
 aten = torch.ops.aten
@@ -44,9 +57,27 @@ def llama_is_right(mesh, policy):
     assert_same_weights(model, reference, 2e-6)
 
 
-@pytest.mark.parametrize("policy", ["full", "selective"])
-def test_a_llama_has_one_devices_gradients_and_runs_its_plan(on_four, policy):
-    on_four(llama_is_right, policy)
+def test_a_selective_llama_has_one_devices_gradients_and_repeats_no_collective(on_four):
+    on_four(llama_is_right, "selective")
+
+
+def test_a_full_checkpoint_repeats_the_collectives_that_its_plan_lists():
+    llama_is_right(sl.Mesh.simulated({"dp": 4}), "full")
+
+
+def test_one_trace_serves_every_length_and_a_read_is_not_repeated():
+    class Branches(nn.Sequential):
+        def forward(self, x, reads=False):
+            y = super().forward(x)
+            return (y.sin() if reads and y.sum() > 0 else y.cos()).sum()
+
+    reference, model = pair(lambda: Branches(*mlp()), MLP, mesh=TP, remat={"": [aten.addmm.default]})
+    with traces() as traced, sl.record() as log:
+        for rows in (3, 5, 7, 11):
+            step_both(model, reference, lambda module, rows=rows: module(randn(rows, 6).detach()))
+        assert len(traced) == 2
+        step_both(model, reference, lambda module: module(randn(3, 6).detach(), reads=True))
+    assert repeated(log) == []
 
 
 class Kernels(TorchDispatchMode):
@@ -141,7 +172,9 @@ def test_the_plans_peak_is_within_a_tenth_of_what_a_step_holds():
 def test_selective_sends_what_no_checkpoint_does_even_with_weights_kept_or_activations_freed():
     def planned(policy, **options):
         mesh, remat = sl.Mesh.abstract({"dp": 2, "tp": 2}), {"model.layers.*": policy}
-        model = sl.parallelize(llama(), SEQUENCE_PARALLEL, INPUTS, "dp", mesh, remat=remat, bucket_mb=0, **options)
+        model = sl.parallelize(
+            llama(num_hidden_layers=1), SEQUENCE_PARALLEL, INPUTS, "dp", mesh, remat=remat, bucket_mb=0, **options
+        )
         return sl.plan(model, **batch(model), use_cache=False)
 
     for options in ({}, {"regather_weights": False}, {"regather_activations": True}):

@@ -31,7 +31,7 @@ from shardlang.tracing.strides import DimOrder
 
 _LIKE_ANOTHER = frozenset(ops_named("new_empty new_zeros new_ones new_full"))
 """Factories that take only a dtype and a device from their operand."""
-_SOURCES = {*_LIKE_ANOTHER, *ops_named("empty zeros ones full rand randn randint expand repeat")}
+_SOURCES = {*_LIKE_ANOTHER, *ops_named("empty zeros ones full rand randn randint arange expand repeat")}
 
 Cuts = dict[int, Layout]
 """The inputs of a node that have a dimension which is to be split, each with its layout after the split."""
@@ -223,6 +223,9 @@ def _move(node: Node, index: int, layout: Layout, cuts: Cuts) -> _Move | None:
     assert dim is not None
     if not isinstance(node, Op):
         return _Move([cuts[0]], [layout], cuts)
+    if _packet(node) is aten.arange:
+        # It is small, so it stays whole and is sliced at once. A mask that is made of it is not small.
+        return None
     if node.target is aten.reshape.default or _packet(node) in _SOURCES:
         reads = _packet(node) not in _LIKE_ANOTHER
         inputs = [cuts.get(0) or (v.layout.with_kind(axes, "R") if reads else v.layout) for v in node.inputs]

@@ -76,6 +76,17 @@ def test_causal_attention_over_128k_tokens_builds_no_mask():
     assert large.peak_bytes < 2 * small.peak_bytes < 2**17 * 2**17 // 8 and not large.fallbacks
 
 
+def test_a_mask_that_the_model_makes_has_only_a_ranks_own_rows():
+    def window(x):
+        positions = torch.arange(x.shape[2], device=x.device)
+        behind = positions[:, None] - positions
+        return F.scaled_dot_product_attention(x, x, x, (behind >= 0) & (behind < 3))
+
+    agrees(window, sl.Mesh.simulated({"cp": 2}), (randn(1, 2, 12, 4), "cp: S(2, blocks=2)"))
+    x = sl.shard(torch.empty(1, 1, 2**17, 8, device="meta"), "cp: S(2)", sl.Mesh.abstract({"cp": 64}))
+    assert sl.plan(sl.shard_fn(window), x).peak_bytes < 2**17 * 2**17 // 4
+
+
 def test_blocks_balance_the_causal_work():
     even = attention_plan(1, 2**17).flops / 8
     assert attention_plan(8, 2**17).flops > 1.8 * even

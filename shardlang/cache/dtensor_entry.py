@@ -63,6 +63,7 @@ class _Exporting(Body):
             layout, trace.source = exportable(value.layout, value.shape, axes), trace.origins[value]
             return Tracer.of(trace, convert(trace, value, layout, "to a DTensor"))
 
+        trace.updated_arguments = None
         return trees.map_leaves(export, Body.enter(self, trace, args, kwargs))
 
 

@@ -21,6 +21,7 @@ from shardlang.cache.reading_call import Reader, ReadingCall
 from shardlang.cache.snapshot import Snapshot
 from shardlang.cache.trace_call import RankTrace, Slot, local_shapes, name_arguments, shards_of, trace_rank
 from shardlang.cache.unsynced import Unsynced, leaves_among, unsynced
+from shardlang.cache.updates import Updates
 from shardlang.errors import ShardTypeError, Source, refuse
 from shardlang.graph.flow import draws
 from shardlang.language.layout import Shape
@@ -72,9 +73,9 @@ class CacheEntry:
                     snapshot.rewind()
                 raise
 
-        def learns_of_repeats() -> bool:
-            """Whether the function has turned out to use `is`, and one tensor was passed twice."""
-            if snapshot is None or self._repeats is not None or not snapshot.observation.compares_identity:
+        def learns_of_repeats(writes: bool = False) -> bool:
+            """Whether one tensor was passed twice, and the function has turned out to use `is` or write arguments."""
+            if snapshot is None or self._repeats is not None or not (writes or snapshot.observation.compares_identity):
                 return False
             self._repeats = _repeats(values)
             return len(set(self._repeats)) < len(values)
@@ -89,7 +90,7 @@ class CacheEntry:
                     if not learns_of_repeats():
                         raise
                 else:
-                    if not learns_of_repeats():
+                    if not learns_of_repeats(any(update.index < len(arguments) for update in traced.updates)):
                         return traced
 
         def without_reads(compiling: bool = False) -> list[RankTrace] | None:
@@ -157,7 +158,7 @@ class CacheEntry:
                 raise call.explained(error) from None
         self.specs: list[Spec] = []
         alike: dict[Any, tuple[list[Shape], list[int]]] = {}
-        for index, value in enumerate(first.graph.outputs):
+        for index, value in enumerate(first.graph.outputs[: len(first.graph.outputs) - len(first.updates)]):
             shapes = [traced.graph.outputs[index].shape for traced in self.traces]
             if any(map(is_symbolic, shapes)):
                 form = structure(shapes), value.layout, value.dtype, value.device
@@ -169,8 +170,7 @@ class CacheEntry:
         self.build = _builder(first.results)
         plain = {leaf.index for leaf in trees.leaves(first.results) if isinstance(leaf, Slot) and leaf.plain}
         self._plain = [index in plain for index in range(len(self.specs))]
-        self.written = first.written
-        self._written_places = [places[id(buffer)] for buffer in self.written]
+        self._updates = Updates(self.traces, picks[0], self.paths) if first.updates else None
         self._moved = {
             i: value.device
             for i, (argument, value) in enumerate(zip(arguments, first.graph.inputs))
@@ -269,6 +269,7 @@ class CacheEntry:
     def run(self, mesh: Mesh, tensors: list[Any], call: ReadingCall | None = None) -> Any:
         if compat.functorch_is_active():
             raise refuse(f"{self.name}() cannot run under a torch.func transform.", "Use sl.value_and_grad.")
+        updated = self._updates and [*tensors, *self.closed_over]
         if self._moved:
             tensors = _moved(tensors, self._moved)
         # Before Python 3.12 a comprehension is a call, which is a noticeable part of a small function's time.
@@ -279,9 +280,8 @@ class CacheEntry:
         if self.closed_over:
             for tensor in self.closed_over:
                 columns.append(tensor.shards if type(tensor) is Sharded else shards_of(tensor, mesh))
-            # Backward may need what a buffer held before this call overwrites it.
-            for place in self._written_places:
-                columns[place] = [shard.clone() for shard in columns[place]]
+        if updated:
+            self._updates.prepare(updated, columns)
         inputs: Sequence[Any] = [*zip(*columns)] or [()] * len(self.traces)
         if self._picks:
             inputs = [[own[place] for place in picks] for own, picks in zip(inputs, self._picks)]
@@ -294,10 +294,8 @@ class CacheEntry:
         outputs = program.run(inputs, call.random if call else mesh.random, mesh.check_ranks is None or mesh.checks)
         for spec, plain, shards in zip(self.specs, self._plain, zip(*outputs)):
             values.append(self.backend.fan_in(shards) if plain else wrap(mesh, spec, shards))
-        if self.written:
-            for buffer in reversed(self.written):
-                for shard, new in zip(buffer.shards if type(buffer) is Sharded else [buffer], values.pop().shards):
-                    shard.copy_(new)
+        if updated:
+            self._updates.finish(updated, outputs)
         return self.build(values)
 
 

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from shardlang import trees
 from shardlang.cache.call_sizes import Symbols
 from shardlang.cache.stages import Place, Stage
+from shardlang.cache.updates import Update, in_place, new_contents
 from shardlang.cache.weight_groups import weight_groups
 from shardlang.dtensor import importing
 from shardlang.errors import Source, is_users, refuse
@@ -69,8 +70,8 @@ class RankTrace:
     """The tensors that follow the arguments among the graph's inputs."""
     size_guards: Mapping[Extent, int]
     named_axes: Mapping[str, set[str]]
-    written: tuple[Any, ...] = ()
-    """The module buffers among `closed_over` that the function updates. Their new values are the last outputs."""
+    updates: tuple[Update, ...] = ()
+    """The inputs that the function writes into. Their new contents are the last outputs."""
     owners: tuple[str, ...] = ()
     """What messages call each of `closed_over`, such as "the parameter bias"."""
     stages: tuple[Stage, ...] = ()
@@ -206,24 +207,24 @@ def trace_rank(
     args, kwargs = trees.map_leaves(lambda leaf: tracers[leaf.index] if isinstance(leaf, Slot) else leaf, slots)
     with reader.attached(trace, checked, tracers) if reader else contextlib.nullcontext(), running(trace):
         results = trees.map_with_prefix(leave, body.enter(trace, args, kwargs), body.signature.result, "result")
-        written = [(buffer, tracer) for buffer, tracer in trace.closed_over.values() if tracer.memory.writes]
-        outputs += [_as_stored(trace, buffer, tracer) for buffer, tracer in written]
+        updated = new_contents(trace)
+        outputs += updated.values()
     if reader and (stages := tuple(reader.cutter.stages)):
         (rest, taken), graph = reader.cutter.rest(outputs), checked(reader.cutter.whole(outputs))
     else:
         rest = graph = checked(eliminate_dead_code(trace.graph(outputs)))
         stages, taken = (), {}
     closed_over = tuple(tensor for tensor, _ in trace.closed_over.values())
-    buffers = tuple(buffer for buffer, _ in written)
+    optimised, updates = in_place(optimise(rest), list(updated), [stage.checked for stage in stages])
     owners = tuple(tracer.memory.owner for _, tracer in trace.closed_over.values())
     return RankTrace(
         graph,
-        optimise(rest),
+        optimised,
         results,
         closed_over,
         trace.size_guards,
         trace.named_axes,
-        buffers,
+        updates,
         owners,
         stages,
         taken,
@@ -238,20 +239,6 @@ def _without_call_site(graph: Graph, call_site: Source, signature: Source) -> Gr
         return graph
     nodes = (attrs.evolve(node, source=signature) if node.source == call_site else node for node in graph.nodes)
     return attrs.evolve(graph, nodes=tuple(nodes))
-
-
-def _as_stored(trace: Trace, buffer: Any, tracer: Tracer) -> Value:
-    """The last contents of a buffer, in the layout that it is kept in."""
-    trace.source = trace.origins[tracer.value]
-    if varying := tracer.sharding.axes("V"):
-        raise trace.error(
-            f"This updates a buffer, which all ranks share, with a value that is {tracer.sharding.type_on(varying)}.",
-            f'Type the input as "<{varying[0]}: S(0)>", so that the update is that of the whole batch.',
-        )
-    if tracer.requires_grad:
-        advice = "A gradient cannot flow from one call into another. Use detach() or torch.no_grad() for the update."
-        raise trace.error("This updates a buffer with a value that has a gradient.", advice)
-    return convert(trace, tracer.value, trace.describe(buffer)[2], "the update of a buffer")
 
 
 def _check_static(leaf: Any, subject: str) -> None:

@@ -7,14 +7,14 @@ caller's objects. So a call is keyed by what an object holds, and a new cache ne
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch
 
 from shardlang import trees
 from shardlang.runtime.sharded import Sharded
-from shardlang.tracing.tracer import Tracer
+from shardlang.tracing.tracer import Memory, Tracer
 
 _LEAVES = frozenset({Sharded, torch.Tensor, torch.dtype, torch.device, type(None), bool, int, float, str})
 """Decoding packs and unpacks a cache for each token, so what a cache is made of takes short ways."""
@@ -90,20 +90,20 @@ class Objects:
             for number, thing in self.by_number.items()
         }
 
-    def changes(self, before: dict[int, dict[str, list[Any]]]) -> list[Packed]:
-        """The attributes that have been set, or written in place, since a snapshot."""
+    def changes(self, before: dict[int, dict[str, list[Any]]], updated: Collection[Memory]) -> list[Packed]:
+        """The attributes that have been set since a snapshot, or written in place in other memory than `updated`."""
         found = []
         for number, old in before.items():
             thing = self.by_number[number]
-            changed = {name: v for name, v in vars(thing).items() if name not in old or differs(v, old[name])}
+            changed = {name: v for name, v in vars(thing).items() if name not in old or differs(v, old[name], updated)}
             deleted = tuple(name for name in old if name not in vars(thing))
             if changed or deleted:
                 found.append(Packed(type(thing), number, self.pack(changed), deleted))
         return found
 
 
-def differs(value: Any, before: list[Any]) -> bool:
-    """Whether a tree's leaves are no longer those of `before`, or have been written in place."""
+def differs(value: Any, before: list[Any], updated: Collection[Memory]) -> bool:
+    """Whether a tree's leaves are no longer those of `before`, or were written in other memory than `updated`."""
     now = list(trees.leaves(value))
-    written = any(isinstance(leaf, Tracer) and leaf.memory.writes for leaf in now)
+    written = any(isinstance(leaf, Tracer) and leaf.memory.writes and leaf.memory not in updated for leaf in now)
     return written or len(now) != len(before) or any(a is not b for a, b in zip(now, before))

@@ -25,6 +25,7 @@ from shardlang.modules.objects import Objects, Packed, differs
 from shardlang.modules.patterns import positional_names
 from shardlang.modules.retrace import Retrace
 from shardlang.modules.settings import Settings
+from shardlang.modules.writable import WritableArguments
 from shardlang.tracing.builder import Trace, active
 from shardlang.tracing.call_hook import unobserved
 from shardlang.tracing.tracer import Tracer
@@ -112,7 +113,7 @@ class TracedCall:
                     inputs[name] = inputs[name].clone()
             try:
                 with self.settings.mesh:
-                    return function(inputs, names, tuple(kwargs), self.module, self.call, outermost)
+                    return function(inputs, names, tuple(kwargs), self.module, self.call, active.trace is None)
             except Retrace as signal:
                 if not outermost or signal.cause in causes:
                     raise signal.refusal from None
@@ -126,10 +127,6 @@ class TracedCall:
         """Marks each plain tensor as `V`. This process's pieces leave the module as plain tensors, and come back so."""
         mesh, axes = self.settings.mesh, self.settings.piece_axes
         return trees.map_leaves(lambda x: as_piece(x, mesh, axes) if type(x) is torch.Tensor else x, tree)
-
-
-def _writable(leaf: Any) -> Any:
-    return Tracer.of(leaf.builder, leaf.value) if isinstance(leaf, Tracer) else leaf
 
 
 def _only_tensor(inputs: Mapping[str, Any]) -> str | None:
@@ -159,11 +156,14 @@ def _as_shard_fn(
     settings = traced.settings
 
     @unobserved
-    def run(inputs: dict[str, Any], by_position: Any, by_name: Any, module: nn.Module, call: Any, keep: bool) -> Any:
+    def run(
+        inputs: dict[str, Any], by_position: Any, by_name: Any, module: nn.Module, call: Any, outermost: bool
+    ) -> Any:
         # `module` and `call` are arguments so that the guards watch them.
         trace, objects = active.trace, Objects()
         assert trace is not None
-        inputs = objects.unpack(inputs, _writable)
+        keep, given = outermost and traced.in_place, WritableArguments(trace, outermost)
+        inputs = objects.unpack(inputs, given.attribute)
         if not traced.strict:
             others = settings.inputs.get("*")
             inputs = {n: _typed_where_it_fits(trace, x, settings.inputs.get(n, others), n) for n, x in inputs.items()}
@@ -174,12 +174,13 @@ def _as_shard_fn(
         target = _only_tensor(inputs) if keep else None
         if target is not None:
             inputs[target].memory.owner = ""
+        given.allow({name: value for name, value in inputs.items() if keep and name != target})
         with Snapshot(trace, [module, call] if keep else [], traced.kept) as state:
             described = describe()
             result = described.run(trace, call, args, kwargs, state.weights)
         trace.weight_groups += grouped_weights(trace, described.weights, settings.options.get("bucket_mb"))
         result = last_step(result) if last_step and keep else result
-        written = None
+        written, updated = None, given.updated()
         if target is not None and inputs[target].memory.writes:
             if target not in traced.overwritten:
                 refusal = refuse(f"forward writes into its argument {target}.")
@@ -187,10 +188,10 @@ def _as_shard_fn(
             written = (new := inputs.pop(target)), new is result
             result = None if new is result else result
         for name, value in inputs.items():
-            if value is not result and differs(value, contents[name]):
+            if value is not result and differs(value, contents[name], updated):
                 advice = "It works on a copy. Return the new value, or keep it in an attribute of an object."
                 raise refuse(f"forward changes the {type(value).__name__} that it is given as {name}.", advice)
-        changes, result, stores = objects.changes(before), objects.pack(result), objects.pack(state.stores)
+        changes, result, stores = objects.changes(before, updated), objects.pack(result), objects.pack(state.stores)
         return changes, result, stores, written, bool(objects.by_number)
 
     run.__name__ = run.__qualname__ = type(traced.module).__name__

@@ -97,12 +97,13 @@ def writable(graph: Graph) -> set[Value]:
 
 def _with_aliased(graph: Graph, found: set[Value]) -> set[Value]:
     for node in reversed(graph.nodes):
-        if not found.isdisjoint(node.outputs) and _may_alias(node):
+        if not found.isdisjoint(node.outputs) and may_alias(node):
             found.update(node.inputs)
     return found
 
 
-def _may_alias(node: Node) -> bool:
+def may_alias(node: Node) -> bool:
+    """Whether an output of the node may share the memory of an input."""
     if isinstance(node, Op):
         return is_opaque(node) or is_view(node) or any(index is not None for index in alias_info(node).views)
     return not isinstance(node, Reshard) or node.transfer.action in ("none", "keep_one")

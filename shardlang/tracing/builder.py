@@ -72,6 +72,8 @@ class Trace:
         """The tensors that the function uses but was not passed, as `id(tensor): (tensor, tracer)`."""
         self.weight_groups: list[list[Value]] = []
         """The weights of the modules that have run, by bucket."""
+        self.updated_arguments: dict[Value, Value] | None = {}
+        """The arguments that a module has written into, and their last contents. None if they are only copies."""
         self.arrays: list[tuple[torch.Tensor, torch.Tensor, Source]] = []
         """Each tensor that shares a NumPy array's memory, a copy of it, and where it was made."""
         self.size_guards: dict[Extent, int] = {}

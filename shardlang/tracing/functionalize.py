@@ -115,7 +115,7 @@ def raw_data(x: Tracer) -> Any:
 def write(trace: Trace, target: Tracer, new: Any, name: str) -> None:
     """Makes `new` the contents of `target`, and so changes every tensor that shares its memory."""
     memory = target.memory
-    if memory.owner:
+    if memory.owner and not memory.is_updatable:
         advice = "A shard_fn is pure: clone() the tensor first, and return the new value."
         raise trace.error(f"{name} writes into {memory.owner}.", advice)
     if _overlaps(target):

@@ -30,6 +30,8 @@ class Memory:
     owner: str = ""
     """If the memory is the caller's, and so read-only, a description of its owner for error messages."""
     writes: int = 0
+    is_updatable: bool = False
+    """Whether it may be written although it has an owner, because the call ends by updating the caller's tensor."""
 
 
 @attrs.frozen

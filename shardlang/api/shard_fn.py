@@ -16,12 +16,14 @@ import torch.distributed as dist
 from shardlang.api.interception import interception
 from shardlang.api.plan import Plan
 from shardlang.api.rank_checks import check_call, share_failure
+from shardlang.cache.call_sizes import Symbols
 from shardlang.cache.dtensor_entry import DTensorEntry
 from shardlang.cache.entry import CacheEntry
 from shardlang.cache.keys import ambient, flatten
-from shardlang.cache.reading_call import ReadingCall
-from shardlang.cache.stages import joined
-from shardlang.cache.symbolic_cache import SymbolicCache
+from shardlang.cache.reads.call import ReadingCall
+from shardlang.cache.reads.stages import joined
+from shardlang.cache.reads.tracing import ReadHistory, ReadTracing, with_symbolic_reads
+from shardlang.cache.symbolic_cache import Lookup, SymbolicCache
 from shardlang.cache.unsynced import Unsynced
 from shardlang.errors import Source, refuse, shorten_traceback
 from shardlang.graph.tuning import Tuning
@@ -58,7 +60,7 @@ class ShardFn:
         functools.update_wrapper(self, body.function, updated=())
         self._body, self._warns = body, warns
         self._cache: dict[Any, list[CacheEntry]] = {}
-        self._symbolic = SymbolicCache()
+        self._symbolic, self._reads = SymbolicCache(), ReadHistory()
         self._latest: CacheEntry | None = None
         self._traces = 0
         self._warned_of: set[str] = set()
@@ -130,30 +132,53 @@ class ShardFn:
     def _entry(
         self, mesh: Any, key: Any, tensors: list[Any], args: Any, kwargs: Any, has_dtensors: bool, runs: bool = True
     ) -> Any:
-        changed = call = None
+        changed = None
         for entry in self._cache.get(key, ()):
-            if (call is None or call.may_use(entry.path)) and (changed := entry.stale(tensors)) is None:
-                if not entry.path:
-                    return entry
-                call = call or ReadingCall(self._body, mesh, tensors, runs)
-                if call.follow(entry):
-                    return call.finish(entry)
-        body, lookup = self._body, None
-        if not (call or has_dtensors or body.builtin):
-            for entry in self._symbolic.sized.get(key, ()):
-                if entry.stale(tensors) is None:
-                    return entry
-            lookup = self._symbolic.look_up(key, len(mesh.backend.ranks))
-            if found := lookup.find(tensors):
-                return found
-            changed = changed or lookup.changed
-        call = call or ReadingCall(body, mesh, tensors, runs)
-        changed = changed or call.last_read
+            if not entry.rounds and (changed := entry.stale(tensors)) is None:
+                return entry
+        for entry in self._symbolic.sized.get(key, ()):
+            if entry.stale(tensors) is None:
+                return entry
+        call = ReadingCall(self._body, mesh, tensors, runs)
+        with call.sharing_failure():
+            for entry in self._cache.get(key, ()):
+                if entry.rounds:
+                    if isinstance(found := call.follow(entry, tensors, [()] * len(entry.traces)), list):
+                        return self._symbolic.resume(call, entry, found)
+                    changed = found or call.last_read
+            lookup = None
+            if not (has_dtensors or self._body.builtin):
+                lookup = self._symbolic.look_up(key, len(mesh.backend.ranks))
+                if sized := lookup.find(tensors, call):
+                    return sized
+                changed = changed or lookup.changed
+            entry = self._new_entry(mesh, key, args, kwargs, has_dtensors, call, lookup, changed)
+            if entry.rounds:
+                return self._symbolic.resume(call, entry, [traced.sizes.hints for traced in entry.traces])
+            return entry
+
+    def _new_entry(
+        self,
+        mesh: Any,
+        key: Any,
+        args: Any,
+        kwargs: Any,
+        has_dtensors: bool,
+        call: ReadingCall,
+        lookup: Lookup | None,
+        changed: str | None,
+    ) -> CacheEntry:
+        body, runs = self._body, call.runs
+
+        def make(symbols: Symbols | None) -> CacheEntry:
+            return with_symbolic_reads(
+                call, self._reads, lambda reads: CacheEntry(body, mesh, args, kwargs, reads, symbols)
+            )
+
         if has_dtensors:
-            entry = DTensorEntry(body, args, kwargs, call)
+            entry: CacheEntry = DTensorEntry(body, args, kwargs, ReadTracing(call))
         else:
-            make = functools.partial(CacheEntry, body, mesh, args, kwargs, call)
-            entry = lookup.trace(make) if lookup and runs else make()
+            entry = lookup.trace(make) if lookup and runs else CacheEntry(body, mesh, args, kwargs, ReadTracing(call))
         if unguarded := [state for state in entry.unguarded if state not in self._warned_of]:
             self._warned_of.update(unguarded)
             _warn_of_unguarded(entry.name, unguarded)
@@ -161,7 +186,7 @@ class ShardFn:
             entry.rewind()
         with self._lock:
             if not entry.symbols:
-                self._cache[key] = [entry, *self._cache.pop(key, ())][: _PATHS if entry.path else _VARIANTS]
+                self._cache[key] = [entry, *self._cache.pop(key, ())][: _PATHS if entry.rounds else _VARIANTS]
             if len(self._cache) > limits.CACHED_TRACES:
                 del self._cache[next(iter(self._cache))]
             if runs:
@@ -169,7 +194,7 @@ class ShardFn:
                 if self._warns and self._latest and self._traces == _TRACES_BEFORE_WARNING:
                     _warn_of_retracing(self._latest, entry, changed, lookup.cause() if lookup and not changed else "")
                 self._latest = entry
-        return call.finish(entry) if entry.path else entry
+        return entry
 
 
 def _inspect(args: Any, kwargs: Any) -> tuple[Any, Any, list[Any], bool]:

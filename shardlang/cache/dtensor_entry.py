@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from shardlang import compat, trees
 from shardlang.cache.entry import CacheEntry
-from shardlang.cache.reading_call import ReadingCall
+from shardlang.cache.reads.tracing import ReadTracing
 from shardlang.cache.trace_call import Argument, name_arguments
 from shardlang.dtensor.conversion import axes_in
 from shardlang.dtensor.exporting import exporter_on, without_varying
@@ -74,7 +74,7 @@ class DTensorEntry(CacheEntry):
     them here too would count them twice.
     """
 
-    def __init__(self, body: Body, args: Any, kwargs: Any, call: ReadingCall) -> None:
+    def __init__(self, body: Body, args: Any, kwargs: Any, reads: ReadTracing) -> None:
         _, arguments, _ = name_arguments(body, args, kwargs)
         subjects = [f"The argument {argument.path} of {body.signature.name}()" for argument in arguments]
         parts = _device_meshes(arguments, subjects)
@@ -87,7 +87,7 @@ class DTensorEntry(CacheEntry):
             _beyond.axes = frozenset(name for name in reachable - reached if not self._mesh.backend.shape.find(name))
             try:
                 self._entries = [_entry(a, self._mesh, subject) for a, subject in zip(arguments, subjects)]
-                self._trace(body, args, kwargs, arguments, [*parts, self._mesh.device_mesh], call)
+                self._trace(body, args, kwargs, arguments, [*parts, self._mesh.device_mesh], reads)
                 break
             except _Reached as axes:
                 reached.update(axes.args)
@@ -103,7 +103,7 @@ class DTensorEntry(CacheEntry):
         """The all-reduces that import arguments whose `Partial` placement is neither a sum nor an average."""
 
     def _trace(
-        self, body: Body, args: Any, kwargs: Any, arguments: list[Argument], parts: list[DeviceMesh], call: ReadingCall
+        self, body: Body, args: Any, kwargs: Any, arguments: list[Argument], parts: list[DeviceMesh], reads: ReadTracing
     ) -> None:
         made = {
             (id(a.value), a.wanted): e.stand_in(a.value, self._mesh) if e else a.value
@@ -112,7 +112,7 @@ class DTensorEntry(CacheEntry):
         stand_ins = iter(made[id(a.value), a.wanted] for a in arguments)
         args, kwargs = trees.map_leaves(lambda leaf: next(stand_ins) if is_tensor(leaf) else leaf, (args, kwargs))
         exporting = _Exporting(**attrs.asdict(body, recurse=False), device_meshes=parts)
-        super().__init__(exporting, self._mesh, args, kwargs, call)
+        super().__init__(exporting, self._mesh, args, kwargs, reads)
         exporters: list[Any] = [exporter_on(spec, without_varying(spec.layout, parts)) for spec in self.specs]
         exporters = [(lambda x: x) if plain else export for export, plain in zip(exporters, self._plain)]
         build = self.build

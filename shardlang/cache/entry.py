@@ -17,15 +17,16 @@ from shardlang.cache.call_sizes import Symbols
 from shardlang.cache.compare_traces import check_traces
 from shardlang.cache.input_labels import input_labels
 from shardlang.cache.keys import leaf_key, leaf_keys
-from shardlang.cache.reading_call import Reader, ReadingCall
+from shardlang.cache.reads.call import ReadingCall
+from shardlang.cache.reads.tracing import Reader, ReadTracing
 from shardlang.cache.snapshot import Snapshot
 from shardlang.cache.trace_call import RankTrace, Slot, local_shapes, name_arguments, shards_of, trace_rank
 from shardlang.cache.unsynced import Unsynced, leaves_among, unsynced
 from shardlang.cache.updates import Updates
-from shardlang.errors import ShardTypeError, Source, refuse
+from shardlang.errors import Source, refuse
 from shardlang.graph.flow import draws
 from shardlang.language.layout import Shape
-from shardlang.language.sizes import NeedsNumbers, SizeEnv, SizeGuard, Template, Values, hinted, is_symbolic, structure
+from shardlang.language.sizes import SizeEnv, SizeGuard, Template, Values, hinted, is_symbolic, structure
 from shardlang.runtime.mesh import Mesh
 from shardlang.runtime.pending_gradients import Reducer, in_use, reducer_for
 from shardlang.runtime.program import Program
@@ -41,9 +42,9 @@ class CacheEntry:
     """Each local rank's values for the symbols. An entry that has `symbols` runs only as a `SizedEntry`, with these."""
 
     def __init__(
-        self, body: Body, mesh: Mesh, args: Any, kwargs: Any, call: ReadingCall, symbols: Symbols | None = None
+        self, body: Body, mesh: Mesh, args: Any, kwargs: Any, reads: ReadTracing, symbols: Symbols | None = None
     ) -> None:
-        self.symbols = symbols
+        self.symbols, call = symbols, reads.call
         self.name, self.backend, self._body = body.signature.name, mesh.backend, body
         slots, arguments, statics = name_arguments(body, args, kwargs)
         self.paths = [argument.path for argument in arguments]
@@ -64,11 +65,11 @@ class CacheEntry:
                     traced = trace_rank(observed, mesh, index, slots, arguments, self._repeats, reader, symbols)
                 finally:
                     snapshot.compare()
-                if symbols:
+                if traced.sizes.symbols:
                     snapshot.check_sizes()
                 return traced
             except BaseException:
-                if symbols:
+                if symbols or reads.symbols:
                     # The function will be traced with plain numbers.
                     snapshot.rewind()
                 raise
@@ -80,11 +81,11 @@ class CacheEntry:
             self._repeats = _repeats(values)
             return len(set(self._repeats)) < len(values)
 
-        def trace(index: int, reader: Reader | None = None, compiling: bool = False) -> RankTrace:
+        def trace(index: int, reader: Reader | None = None) -> RankTrace:
             # If this called itself, the reference cycle would keep the arguments alive after the call.
             while True:
                 try:
-                    run = as_compiling if reader or compiling else retry_as_compiling
+                    run = as_compiling if reader else retry_as_compiling
                     traced = run(functools.partial(attempt, index, reader))
                 except Exception:
                     if not learns_of_repeats():
@@ -93,7 +94,7 @@ class CacheEntry:
                     if not learns_of_repeats(any(update.index < len(arguments) for update in traced.updates)):
                         return traced
 
-        def without_reads(compiling: bool = False) -> list[RankTrace] | None:
+        def without_reads() -> list[RankTrace] | None:
             traces, by_shapes = list[RankTrace](), dict[Any, list[RankTrace]]()
             for index, coords in enumerate(self.backend.coords):
                 known = by_shapes.setdefault(local_shapes(values, index), [])
@@ -106,32 +107,28 @@ class CacheEntry:
                 )
                 if (traced := next(fitting, None)) is None:
                     try:
-                        known.append(traced := trace(index, None, compiling))
+                        known.append(traced := trace(index))
                     except NeedsReader:
                         return None
                     if index == 0 and snapshot:
-                        snapshot.check_pure(self.name, functools.partial(trace, 0, None, compiling))
+                        snapshot.check_pure(self.name, functools.partial(trace, 0))
                 traces.append(traced)
             return traces
 
         def with_reads() -> list[RankTrace]:
-            if symbols:
-                # Libraries skip most of their reads if they are told that they are being compiled.
-                if traces := without_reads(compiling=True):
-                    return traces
-                raise NeedsNumbers
             call.begin(self)
-            traces = call.trace_ranks(trace)
+            traces = reads.trace_ranks(trace)
             if snapshot:
-                snapshot.check_pure(self.name, functools.partial(trace, 0, Reader(call, [0])))
+                snapshot.check_pure(self.name, functools.partial(trace, 0, Reader(reads, [0])))
             return traces
 
         grad_enabled = torch.is_grad_enabled()
         with torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
-            self.traces = (not call.path and without_reads()) or with_reads()
+            self.traces = (not call.rounds and without_reads()) or with_reads()
             """For each local rank. Ranks whose pieces have the same shapes, and that read equal values, share one."""
-        self.path = list(call.path)
-        """The reads that lead to this entry, and their answers."""
+        self.rounds = call.rounds_of(self.traces)
+        """The reads that lead to this entry. Their stages have the answers for which it is right."""
+        self._taken = [list(traced.taken) for traced in self.traces]
         self.draws = any(draws(traced.graph) for traced in set(self.traces))
         if draws(self.traces[0].checked) and ((snapshot and snapshot.seeds()) or mesh.random is not random):
             what = f"{self.name}() seeds a generator, which would happen only once, when it is traced."
@@ -151,11 +148,9 @@ class CacheEntry:
         self._single_use = snapshot.single_use() if snapshot else None
         """Only tracing runs the function's Python, so a trace that advanced what it reads serves one call."""
         first = self.traces[0]
-        if len(set(self.traces)) > 1 and not symbols:
-            try:
+        if len(set(self.traces)) > 1 and not (symbols or reads.symbols):
+            with call.explaining_differences():
                 check_traces(self.name, self.backend.shape, self.traces)
-            except ShardTypeError as error:
-                raise call.explained(error) from None
         self.specs: list[Spec] = []
         alike: dict[Any, tuple[list[Shape], list[int]]] = {}
         for index, value in enumerate(first.graph.outputs[: len(first.graph.outputs) - len(first.updates)]):
@@ -229,7 +224,8 @@ class CacheEntry:
 
     def close(self) -> None:
         """Generates the code of a symbolic entry, which is the last step that may add guards on its sizes."""
-        self.program  # noqa: B018
+        for part in (self, *self.rounds):
+            part.program  # noqa: B018
         for traced in self.traces:
             traced.sizes.closed = True
 
@@ -286,7 +282,7 @@ class CacheEntry:
         if self._picks:
             inputs = [[own[place] for place in picks] for own, picks in zip(inputs, self._picks)]
         if call:
-            inputs = [[*own, *call.hand_over(rank, self.traces[rank])] for rank, own in enumerate(inputs)]
+            inputs = [[*own, *call.hand_over(rank, self._taken[rank])] for rank, own in enumerate(inputs)]
         if in_use and (reducer := reducer_for(self.backend, [*tensors, *self.closed_over])):
             program, inputs = self._with_sinks(reducer, tensors, inputs)
         else:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from shardlang import trees
-from shardlang.cache.stages import Stage
+from shardlang.cache.reads.stages import Stage
 from shardlang.cache.trace_call import RankTrace
 from shardlang.runtime.sharded import Sharded
 

@@ -45,8 +45,8 @@ class SizedEntry(CacheEntry):
 
     @functools.cached_property
     def keys(self) -> dict[str, Any]:  # type: ignore[override]
-        assert self.symbols
-        return self._entry.keys | {path: (int, self.values[0][i]) for path, i in self.symbols.integers.items()}
+        integers = self.symbols.integers if self.symbols else {}
+        return self._entry.keys | {path: (int, self.values[0][i]) for path, i in integers.items()}
 
     def symbolic_sizes(self, rank: int) -> dict[str, int]:
         traced, values = self._entry.traces[rank], self.values[rank]

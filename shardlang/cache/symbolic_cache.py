@@ -9,10 +9,11 @@ from typing import Any
 
 from shardlang.cache.call_sizes import Numbers, SizeHistory, Symbols, split_key
 from shardlang.cache.entry import CacheEntry
+from shardlang.cache.reads.call import ReadingCall, Resumed
 from shardlang.cache.sized_entry import SizedEntry
 from shardlang.errors import Source, is_users
 from shardlang.language import limits
-from shardlang.language.sizes import NeedsNumbers, SizeGuard
+from shardlang.language.sizes import NeedsNumbers, SizeGuard, Values
 
 _VARIANTS = 4
 """Entries kept for one key, which differ in the Python state that they read."""
@@ -37,13 +38,17 @@ class Lookup:
         """The name of some state that kept an entry from being used."""
         self._broken: tuple[Any, SizeGuard] | None = None
 
-    def find(self, tensors: Sequence[Any]) -> SizedEntry | None:
+    def find(self, tensors: Sequence[Any], call: ReadingCall) -> SizedEntry | Resumed | None:
         for entry in self._family.entries:
             assert entry.symbols
             if (values := entry.symbols.values(self._numbers)) is None:
                 continue
             if broken := entry.broken_size_guard(values):
                 self._broken = self._broken or broken
+            elif entry.rounds or call.rounds:
+                if isinstance(found := call.follow(entry, tensors, values), list):
+                    return self._cache.resume(call, entry, found)
+                self.changed = found or call.last_read
             elif changed := entry.stale(tensors):
                 self.changed = changed
             else:
@@ -51,7 +56,7 @@ class Lookup:
         return None
 
     def trace(self, make: Callable[[Symbols | None], CacheEntry]) -> CacheEntry:
-        """A new entry, which is a `SizedEntry` if some of the call's numbers are worth making symbolic."""
+        """A new entry, which is a `SizedEntry` if some of the call's numbers are symbolic, unless it reads values."""
         family = self._family
         if (symbols := family.history.symbols_for(self._numbers)) is None:
             return make(None)
@@ -71,6 +76,8 @@ class Lookup:
             fixed = {symbol for sizes, guard in pins for symbol in guard.symbols if not sizes.free()[symbol]}
             family.history.note_pins(symbols, fixed)
             family.entries = [entry, *family.entries][: limits.CACHED_TRACES]
+            if entry.rounds:
+                return entry
             return self._cache.keep(self._key, SizedEntry(entry, symbols.values(self._numbers) or ()))
         entry = make(None)
         family.history.note_pins(symbols, set(range(len(symbols.groups))))
@@ -116,6 +123,15 @@ class SymbolicCache:
                 family = self._families[rest] = _Family(numbers)
                 _trim(self._families)
         return Lookup(self, key, family, numbers)
+
+    def resume(self, call: ReadingCall, entry: CacheEntry, values: Sequence[Values]) -> Resumed:
+        """The rest of a call whose reads have led to `entry`, and have given its last symbols their values."""
+        sized = entry
+        if any(values):
+            with call.explaining_differences():
+                key = entry, *values
+                sized = next(iter(self.sized.get(key, ())), None) or self.keep(key, SizedEntry(entry, values))
+        return call.finish(entry, sized, values)
 
     def keep(self, key: Hashable, entry: SizedEntry) -> SizedEntry:
         with self._lock:

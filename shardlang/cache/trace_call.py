@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from shardlang import trees
 from shardlang.cache.call_sizes import Symbols
-from shardlang.cache.stages import Place, Stage
+from shardlang.cache.reads.stages import Place, Stage
 from shardlang.cache.updates import Update, in_place, new_contents
 from shardlang.cache.weight_groups import weight_groups
 from shardlang.dtensor import importing

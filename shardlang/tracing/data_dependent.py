@@ -18,7 +18,7 @@ from shardlang.rules.table import aten, look_up
 from shardlang.tracing.builder import Trace
 from shardlang.tracing.constants import tensors_in, with_leaves
 from shardlang.tracing.lifting import lift
-from shardlang.tracing.reads import reading_allowed, sizes_of, values_of
+from shardlang.tracing.reads import reading_allowed, sizes_of
 from shardlang.tracing.selections import Selections
 from shardlang.tracing.tracer import Tracer
 
@@ -174,7 +174,10 @@ class _Kernel:
 
 @attrs.frozen
 class _Describe(_Kernel):
-    """Runs an op to describe its results: for each its dtype, whether it has a gradient, and its shape."""
+    """Runs an op to describe its results: for each its dtype, whether it has a gradient, and its shape.
+
+    Only sizes are above 1, and so only they can become symbols.
+    """
 
     def __call__(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         def leaf(arg: Any) -> Any:
@@ -184,11 +187,11 @@ class _Describe(_Kernel):
         with probing.isolated():
             args, kwargs = with_leaves(leaf, args, kwargs)
             results, operands = tensors_in(self.op(*args, **kwargs)), tensors_in(args, kwargs)
-        numbers = [n for x in results for n in (_DTYPES.index(x.dtype), x.requires_grad, x.ndim, *x.shape)]
+        numbers = [n for x in results for n in (-1 - _DTYPES.index(x.dtype), x.requires_grad, -x.ndim, *x.shape)]
         aliases = any(probing.aliased_input(x, operands) is not None for x in results if x.numel())
         if aliases or len(numbers) > _DESCRIPTION or any(x.layout != torch.strided for x in results):
             numbers = []
-        return torch.tensor([*numbers, *[-1] * (_DESCRIPTION - len(numbers))], device="cpu")
+        return torch.tensor([*numbers, *[0] * (_DESCRIPTION - len(numbers))], device="cpu")
 
 
 def _with_shapes_read(trace: Trace, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -216,13 +219,11 @@ def _with_shapes_read(trace: Trace, op: Any, args: Sequence[Any], kwargs: Mappin
 
     refs, keywords = map_args(operand, tuple(args)), {key: map_args(operand, arg) for key, arg in kwargs.items()}
     add(_Describe(op), [description := Value((_DESCRIPTION,), torch.int64, torch.device("cpu"), layout(1), False)])
-    described = values_of(trace, description, name)
-    with compat.plain_eager():
-        numbers = iter(described.tolist())
+    numbers = iter(sizes_of(trace, description, name))
     flows, outputs = torch.is_grad_enabled() and any(value.requires_grad for value in inputs), []
-    while (dtype := next(numbers, -1)) >= 0:
-        has_gradient, shape = bool(next(numbers)), tuple(next(numbers) for _ in range(next(numbers)))
-        outputs.append(Value(shape, _DTYPES[dtype], given[0].device, layout(len(shape)), flows and has_gradient))
+    while dtype := -next(numbers, 0):
+        has_gradient, shape = bool(next(numbers)), tuple(next(numbers) for _ in range(-next(numbers)))
+        outputs.append(Value(shape, _DTYPES[dtype - 1], given[0].device, layout(len(shape)), flows and has_gradient))
     if len(outputs) != len(returns):
         return NotImplemented
     is_split = any(x.sharding.axes("S") for x in given)

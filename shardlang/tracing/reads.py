@@ -10,9 +10,9 @@ from typing import Any
 import attrs
 import torch
 
-from shardlang import compat
 from shardlang.errors import Source
 from shardlang.graph.nodes import Value
+from shardlang.language.sizes import as_dimension
 from shardlang.tracing.builder import Trace
 
 
@@ -36,6 +36,11 @@ class Read:
     private: bool = False
     """Whether the user's code never sees the part of the answer that differs between ranks."""
 
+    @property
+    def site(self) -> str:
+        """Tells it from the function's other reads, in any trace."""
+        return f"{self.what} at {self.source.file}:{self.source.line}"
+
     def __str__(self) -> str:
         return f"{self.what} at {self.source}"
 
@@ -46,6 +51,8 @@ class Reads:
 
     answer: Callable[[Read], torch.Tensor] | None = None
     """Gives the values on the CPU. A first trace has none, so that a function with no read pays nothing for them."""
+    integers: Callable[[int | None], list[Any]] | None = None
+    """Gives the latest answer as a flat list, in which the numbers from some bound on may be symbols."""
     depth: int = 0
     """The `Trace.depth` of the code that may read. Deeper code is a decomposition, which has a way without reads."""
     tracers: list[weakref.ref[Any]] | None = None
@@ -96,6 +103,14 @@ def values_of(trace: Trace, value: Value, what: str, assumed: Any = None, privat
 
 def sizes_of(trace: Trace, value: Value, what: str, assumed: Any = None, private: bool = False) -> list[int]:
     """Reads a few integers that are the sizes of an op's results."""
-    tensor = values_of(trace, value, what, assumed, private)
-    with compat.plain_eager():
-        return tensor.reshape(-1).tolist()
+    values_of(trace, value, what, assumed, private)
+    return [as_dimension(n) for n in trace.reads.integers(2)]
+
+
+def integers_of(trace: Trace, value: Value, what: str) -> Any:
+    """`tolist()` of a few integers. They are symbols if they change between calls, like those among the arguments."""
+    values_of(trace, value, what)
+    nested = trace.reads.integers(None)
+    for n in map(int, reversed(value.shape)):
+        nested = [nested[start : start + n] for start in range(0, len(nested), n)]
+    return nested[0]

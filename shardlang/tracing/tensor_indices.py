@@ -50,6 +50,9 @@ def _is_position(trace: Trace, item: Any) -> bool:
 def subscript(trace: Trace, function: Any, x: Any, index: Any, *value: Any) -> Any:
     """`x[index]`, or an assignment to it, where the index may hold integer scalars such as `sl.axis_index`."""
     items = list(index) if isinstance(index, tuple) else [index]
+    if any(type(item) is slice and tensors_in(item.start, item.stop) for item in items):
+        # PyTorch would ask for a plain number, where a symbol may do.
+        index = tuple(items := [_with_numbers(item) if type(item) is slice else item for item in items])
     positions = [i for i, item in enumerate(items) if _is_position(trace, item)]
     plain = all(item is None or item is ... or type(item) in (int, Size, slice) for item in _without(items, positions))
     if not positions or not plain:
@@ -60,6 +63,14 @@ def subscript(trace: Trace, function: Any, x: Any, index: Any, *value: Any) -> A
     else:
         dim = sum(item is not None for item in items[:at])
     return subscript(trace, function, _selected(lift(trace, x), dim, items[at]), tuple(_without(items, [at])), *value)
+
+
+def _with_numbers(span: slice) -> slice:
+    def number(bound: Any) -> Any:
+        is_integer = isinstance(bound, Tracer) and bound.dtype in (torch.int64, torch.int32) and not bound.ndim
+        return bound.item() if is_integer else bound
+
+    return slice(number(span.start), number(span.stop), span.step)
 
 
 def _without(items: Sequence[Any], positions: Sequence[int]) -> list[Any]:

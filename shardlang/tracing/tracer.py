@@ -18,7 +18,10 @@ from shardlang.language.layout import Layout
 from shardlang.language.sizes import as_dimension, hinted, is_symbolic, pinned, resolved
 from shardlang.tracing.builder import Trace, active
 from shardlang.tracing.call_hook import unobserved
-from shardlang.tracing.reads import may_read, values_of
+from shardlang.tracing.reads import integers_of, may_read, values_of
+
+_MOST_SYMBOLS = 512
+"""A longer list of integers is never symbolic."""
 
 
 @attrs.define(eq=False)
@@ -224,6 +227,11 @@ class Tracer(torch.Tensor):
             return trace.constants.call(how, (self,), {})
         if not may_read(trace):
             raise needs_data(what)
+        if how in (torch.Tensor.item, torch.Tensor.tolist) and self.dtype in (torch.int64, torch.int32):
+            if how is torch.Tensor.item and self.numel() == 1:
+                return integers_of(trace, (self.reshape(()) if self.ndim else self).value, what)  # type: ignore[attr-defined]
+            if how is torch.Tensor.tolist and 0 < self.numel() <= _MOST_SYMBOLS:
+                return integers_of(trace, self.value, what)
         # All true numbers take one branch, and so share a trace.
         wanted: Any = self != 0 if how is bool and self.dtype != torch.bool else self
         tensor = values_of(trace, wanted.value, what)

@@ -6,6 +6,7 @@ Weights are the exception: one that a stage has gathered is freed, and gathered 
 
 from __future__ import annotations
 
+import collections
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 import attrs
 
 from shardlang.graph.nodes import Graph, Node, Op, Reshard, Value
+from shardlang.language.sizes import Values, sizes_in
 from shardlang.passes.eliminate_dead_code import eliminate_dead_code
 from shardlang.passes.pipeline import optimise
 from shardlang.passes.rewriting import op_on, reading
@@ -21,15 +23,19 @@ from shardlang.planning.ordering import relabels, stored_values
 from shardlang.tracing.builder import Trace
 from shardlang.tracing.reads import Read
 
-Place = tuple[int, int]
-"""Names a value that a stage hands on, alike in every trace: the stage's number, and the value's within it."""
+Place = tuple[Any, ...]
+"""Names a value that a stage hands on, alike in every trace of one call, whether its sizes are symbolic or not.
+
+It has the stage's number, the value's line, op, dtype and layout, and its place among the stage's values like it.
+"""
 
 
 @attrs.frozen(eq=False, slots=False)
 class Stage:
-    """The part of one rank's graph that runs for one read. It holds no tracer, so later traces can share it."""
+    """The part of one rank's graph that runs for one read."""
 
     read: Read
+    number: int
     checked: Graph
     """Its inputs are the arguments, `closed_over` and then `taken`. Its outputs are the answer, and then `kept`."""
     closed_over: tuple[Any, ...]
@@ -39,43 +45,49 @@ class Stage:
     kept: tuple[Place, ...]
     alive: frozenset[Place]
     """The values of all stages so far that may be needed later."""
+    hints: Values
+    """The values that the trace's symbols so far had in the traced call."""
+    expected: list[Any] = attrs.Factory(list)
+    """The answer for which the rest of the trace is right, with None for each number that is a symbol."""
+
+    def repeats(self, ran: Stage) -> bool:
+        """Whether a call that has run `ran` has all that this stage would give."""
+        return self.read.site == ran.read.site and self.alive <= ran.alive
 
     @functools.cached_property
     def graph(self) -> Graph:
         return optimise(self.checked)
 
     @functools.cached_property
-    def outline(self) -> list[Any]:
-        """What another trace of the same call must repeat, for its values to have the same places."""
-        nodes = [
-            (getattr(node, "name", ""), [(v.dtype, v.layout) for v in node.outputs]) for node in self.checked.nodes
-        ]
-        return [nodes, list(self.taken), list(map(id, self.closed_over))]
+    def places_taken(self) -> list[Place]:
+        return list(self.taken)
+
+    @functools.cached_property
+    def is_symbolic(self) -> bool:
+        return bool(self.hints and sizes_in([self.graph.nodes, self.graph.constants]))
 
     @functools.cached_property
     def varying(self) -> tuple[str, ...]:
-        """The axes along which ranks may get different answers, and so take different branches."""
-        layout = self.read.value.layout
-        return () if self.read.private else layout.mesh.real(layout.axes("V"))
+        """If ranks may get different answers, and so take different branches, the axes along which they may differ."""
+        mesh, own = self.checked.mesh, self.read.value.layout.axes("V")
+        if self.read.private or not mesh.real(own):
+            return ()
+        # Ranks whose first reads are of different pieces must still meet in one group.
+        given = self.checked.inputs[: len(self.checked.inputs) - len(self.taken)]
+        return mesh.real([*own, *(axis for value in given for axis in value.layout.axes("V"))])
 
     @functools.cached_property
-    def joint_steps(self) -> dict[str, list[tuple[str, Node]]]:
+    def joint_steps(self) -> dict[str, list[Node]]:
         """For each axis that has any, the steps that its ranks take together: reshards, and shared random draws."""
-        steps: dict[str, list[tuple[str, Node]]] = {}
-        mesh = self.checked.mesh
+        steps: dict[str, list[Node]] = {}
         for node in self.checked.nodes:
-            result = node.outputs[0]
+            result, axes = node.outputs[0], tuple[str, ...]()
             if isinstance(node, Op) and node.random:
-                what, axes = f"a draw by {node.name}", mesh.real(result.layout.axes("IRPS"))
+                axes = self.checked.mesh.real(result.layout.axes("IRPS"))
             elif isinstance(node, Reshard) and (node.transfer.communicates or result.requires_grad):
-                step = node.transfer
-                axes = () if relabels(node) else step.group
-                action = step.action if step.communicates else f"backward {step.dual.action}"
-                what = f"the {action} of {str(step.dtype).removeprefix('torch.')}{list(step.shape)}"
-            else:
-                continue
+                axes = () if relabels(node) else node.transfer.group
             for axis in axes:
-                steps.setdefault(axis, []).append((what, node))
+                steps.setdefault(axis, []).append(node)
         return steps
 
 
@@ -102,13 +114,13 @@ class Cutter:
             detach = attrs.evolve(op_on(graph.outputs[0], read.source, aten.detach.default), reaches=((),))
             detach = attrs.evolve(detach, outputs=(attrs.evolve(graph.outputs[0], requires_grad=False),))
             graph = attrs.evolve(graph, nodes=(*graph.nodes, detach), outputs=detach.outputs)
-        places = self._places | {value: (number, index) for index, value in enumerate(made)}
+        places = self._places | self._new_places(made)
         if ran is None:
             weights = self._weights(graph) - {self._latest(read.value)}
             needed = (value for value in self._still_needed(places) if self._latest(value) not in weights)
             alive = frozenset(places[value] for value in needed)
         else:
-            alive = ran.alive
+            alive = ran.alive.intersection(places.values())
         self._places = {value: place for value, place in places.items() if place in alive}
         kept = [value for value in made if value in self._places]
         heavy = any(isinstance(n, Op) and (n.target in CONTRACTIONS or "conv" in n.name) for n in graph.nodes)
@@ -123,7 +135,8 @@ class Cutter:
         owners = tuple(tracer.memory.owner for _, tracer in trace.closed_over.values())
         labels = self._labels(taken, places)
         self._read.append(read.value)
-        self.stages.append(Stage(read, graph, closed_over, owners, labels, tuple(places[v] for v in kept), alive))
+        handed_on = tuple(places[value] for value in kept)
+        self.stages.append(Stage(read, number, graph, closed_over, owners, labels, handed_on, alive, trace.sizes.hints))
         return self.stages[-1]
 
     def rest(self, outputs: Sequence[Value]) -> tuple[Graph, dict[Place, str]]:
@@ -137,6 +150,13 @@ class Cutter:
         """The trace as one graph, with the nodes that only reads need."""
         graph = eliminate_dead_code(self.trace.graph([*outputs, *self._read]))
         return attrs.evolve(graph, outputs=tuple(outputs))
+
+    def _new_places(self, values: Sequence[Value]) -> dict[Value, Place]:
+        alike = collections.defaultdict[Place, list[Value]](list)
+        for value in values:
+            node = self.trace.nodes[self._producers[value]]
+            alike[len(self.stages), node.source, getattr(node, "name", ""), value.dtype, value.layout].append(value)
+        return {value: (*key, index, len(group)) for key, group in alike.items() for index, value in enumerate(group)}
 
     def _latest(self, value: Value) -> Value:
         return self._copies.get(value, value)
@@ -176,7 +196,7 @@ class Cutter:
             region = node.region and node.region + (len(self.stages) << 32)
             sliced.append(node if region == node.region else attrs.evolve(node, region=region))
         graph = Graph(self.trace.mesh, tuple(self.trace.inputs), tuple(sliced), tuple(map(self._latest, outputs)))
-        return made, graph, sorted(taken, key=self._places.__getitem__)
+        return made, graph, [value for value in self._places if value in taken]
 
     def _again(self, node: Node) -> Node:
         """A second run of a node whose result was freed."""

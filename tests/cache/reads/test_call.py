@@ -74,7 +74,7 @@ def test_python_state_is_still_guarded():
 
 def test_the_retracing_warning_names_the_read():
     mesh, fn = sl.Mesh.simulated({"dp": 2}), sl.shard_fn(lambda x: x * x.sum().item())
-    with pytest.warns(UserWarning, match=r"the answer of item\(\) at test_reading_call.py"):
+    with pytest.warns(UserWarning, match=r"the answer of item\(\) at test_call.py"):
         for n in range(8):
             fn(sl.shard(torch.full((2,), n / 3), "<dp: S(0)>", mesh))
 
@@ -227,3 +227,44 @@ def test_without_data_a_plan_takes_assertions_to_hold_and_masks_to_select_all():
     assert kinds(plan, "forward") == ["all_reduce"] * 3
     assert plan.flops == 2 * 200 * 8 * 5
     assert [read.split(" at ")[0] for read in plan.reads] == ["item()", "Indexing by a mask"]
+
+
+def selected_loss(x, w):
+    rows = x[x[..., 0] > 0]
+    return (rows @ w).tanh().sum(0).square().sum()
+
+
+def by_counts(x, w):
+    parts = x.flatten(0, 1).split((counts := torch.bincount((x[..., 0] > 0).flatten().long())).tolist())
+    return (parts[0] @ w).sum() + (parts[1] @ w).square().sum() + x.flatten(0, 1)[: counts[0]].sum()
+
+
+def by_distinct_values(x, w):
+    return (x.detach() * 9).long().unique().sum() * (x @ w)[torch.where(x[..., 0] > 0)].sum()
+
+
+def check_new_counts(mesh, function, type):
+    varying, counts = "V" in type, []
+    fn = sl.shard_fn(lambda x, w: sl.all_reduce(function(x, w), "dp") if varying else function(x, w))
+    with traces() as made:
+        for step in range(9):
+            x, whole = randn(4, 24 + 4 * (step % 3), 3, seed=step).detach(), randn(3, 2)
+            (expected := sum(function(piece, whole) for piece in x.chunk(4 if varying else 1))).backward()
+            w = sl.shard(whole, "<dp: I>", mesh)
+            (loss := fn(own(mesh, list(x.chunk(4))) if varying else sl.shard(x, type, mesh), w)).backward()
+            torch.testing.assert_close((loss.full(), w.grad.full()), (expected, whole.grad))
+            counts.append(sum(not call.args[0].builtin for call in made))
+    assert counts[-1] == counts[2], counts
+
+
+@pytest.mark.parametrize(
+    ("function", "type"),
+    [
+        (selected_loss, "<dp: S(0)>"),
+        (selected_loss, "<dp: V>"),
+        (by_counts, "<dp: I>"),
+        (by_distinct_values, "<dp: I>"),
+    ],
+)
+def test_new_counts_and_lengths_are_no_new_traces(on_four, function, type):
+    on_four(check_new_counts, function, type)

@@ -1,0 +1,1 @@
+"""Calls of functions that read values: each read runs once, and its answer picks the trace."""

@@ -79,6 +79,13 @@ def test_chunking_lowers_the_peak_at_any_number_of_ranks(loss, tp):
     assert (many.flops, many.redundancy) == (few.flops, 1) and many.flops * 3 <= unchunked.flops * 4
 
 
+def test_a_weight_that_every_chunk_uses_has_its_gradient_reduced_once():
+    chunked, unchunked = (
+        sum(c.bytes for c in llama_head(loss, 64, 1).collectives) for loss in (chunked_loss, whole_loss)
+    )
+    assert chunked < 1.15 * unchunked
+
+
 def check_fused(mesh, types, reduction, classes):
     x, w, b, scale = (
         randn(7, 4),

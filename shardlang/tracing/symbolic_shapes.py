@@ -19,9 +19,12 @@ from shardlang.graph.nodes import map_args
 from shardlang.language.sizes import as_dimension, hinted, resolved
 from shardlang.rules.factoring import Local, Operand, Result, named
 from shardlang.rules.result_shapes import RESULT_SHAPES
-from shardlang.rules.table import NEEDS_VALUES, look_up
+from shardlang.rules.table import NEEDS_VALUES, look_up, ops_named
 from shardlang.tracing.shape_inference import Inferred, infer, run_on
 from shardlang.tracing.strides import DimOrder
+
+_DROPOUTS = ops_named("dropout feature_dropout alpha_dropout feature_alpha_dropout")
+"""When they drop nothing they return their operand, but their symbolic kernels return a copy."""
 
 
 def infer_symbolic(op: Any, given: Local, operands: Sequence[Operand]) -> Inferred | None:
@@ -29,6 +32,9 @@ def infer_symbolic(op: Any, given: Local, operands: Sequence[Operand]) -> Inferr
     if look_up(NEEDS_VALUES, given.target):
         return None
     plain = infer(op, *hinted((given, tuple(operands))))
+    if getattr(op, "overloadpacket", None) in _DROPOUTS and plain.results[0].unchanged:
+        result = attrs.evolve(plain.results[0], shape=operands[0].shape, stride=operands[0].stride)
+        return Inferred((result,), result)
     if isinstance(plain.returned, Result) and (result := _by_formula(given, plain.returned)):
         return Inferred((result,), result)
     expected = plain.returned if isinstance(plain.returned, tuple | list) else [plain.returned]

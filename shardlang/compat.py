@@ -600,6 +600,15 @@ def called_through_compile() -> bool:
     return ("torch._dynamo.eval_frame", "compile_wrapper") in callers
 
 
+def compiler_errors() -> tuple[type[Exception], ...]:
+    """What a compiled function raises, before it runs anything, if it cannot be compiled."""
+    return torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit
+
+
+assume = torch._check
+"""Tells the compiler that a condition on its symbolic integers holds."""
+
+
 def forget_compiled(function: Any) -> None:
     """Drops what Dynamo has compiled for a function. The garbage collector cannot see into that cache."""
     _C._dynamo.eval_frame.reset_code(function.__code__)

@@ -6,10 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 import attrs
+import torch
 
 from shardlang.communication.backend import Backend
 from shardlang.communication.bucket_buffer import BucketBuffer
 from shardlang.graph.transfers import Transfer
+from shardlang.language.layout import Shape
 from shardlang.language.mesh_shape import Coords
 from shardlang.language.sizes import Template, Values
 from shardlang.planning.schedule import Scheduled
@@ -36,7 +38,12 @@ class SizedBucket:
 
     def __init__(self, transfers: tuple[Transfer, ...], coords: Coords, spare: bool) -> None:
         self._transfers, self._coords, self._spare = Template(transfers), coords, spare
+        self._results = Template([(t.target.local_shape(t.shape, coords), t.cast or t.dtype) for t in transfers])
         self._static = None if self._transfers.sizes else BucketBuffer(transfers, coords, spare)
+
+    def results(self, values: Values) -> list[tuple[Shape, torch.dtype]]:
+        """The shape and dtype of each tensor that comes out. `values` may be the compiler's symbolic integers."""
+        return self._results.at(values)
 
     def at(self, binding: CallBinding) -> BucketBuffer:
         bucket = self._static or binding.buckets.get(self)
@@ -50,11 +57,11 @@ class Phase:
     """The forward or the backward of a step, at one place in a program."""
 
     def __init__(self, call: Scheduled, bucket: SizedBucket) -> None:
-        self.call, self._bucket = call, bucket
+        self.call, self.bucket = call, bucket
         self._label = call.label if call.transfer.communicates else None
 
     def at(self, binding: CallBinding) -> BucketBuffer:
-        shared = self._bucket.at(binding)
+        shared = self.bucket.at(binding)
         return shared.with_hook(binding.hook(self.call), self._label) if binding.hook and self._label else shared
 
 

@@ -11,16 +11,18 @@ import itertools
 import json
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from shardlang import compat
+from shardlang.codegen.call_binding import Phase
 from shardlang.communication.autograd_functions import Runner, Wait
 from shardlang.communication.bucket_buffer import Tensors
 from shardlang.communication.shared_memory import shares_memory
 from shardlang.language.layout import Shape
+from shardlang.language.sizes import Values
 
 Form = tuple[Shape, torch.dtype, torch.device]
 
@@ -29,14 +31,17 @@ _numbers = itertools.count()
 _programs: weakref.WeakValueDictionary[int, OpaqueCalls] = weakref.WeakValueDictionary()
 _streams: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 """The random streams of a call, by the number in its handle."""
+_sizes: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+"""The same for its `CallSizes`."""
 _handles: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 """Keeps those streams for as long as the handle's storage lives."""
 
 
-def _call(index: int, forms: str, token: torch.Tensor, tensors: Tensors) -> list[torch.Tensor]:
+def _call(index: int, forms: str, sizes: Sequence[int], token: torch.Tensor, tensors: Tensors) -> list[torch.Tensor]:
     """The compiler takes each result to be contiguous, and to have memory of its own. The last is the next token."""
     seen, results = {id(tensor.untyped_storage()) for tensor in tensors}, []
-    for result in _programs[token.tolist()[0]].functions[index](tensors):
+    program, _, at = token.tolist()
+    for result in _programs[program].functions[index](_sizes[at], tensors):
         storage = result.untyped_storage()
         own = id(storage) not in seen and result.is_contiguous() and storage.nbytes() == result.nbytes
         seen.add(id(storage))
@@ -44,16 +49,21 @@ def _call(index: int, forms: str, token: torch.Tensor, tensors: Tensors) -> list
     return [*results, token.clone()]
 
 
-def _call_on_fakes(index: int, forms: str, token: torch.Tensor, tensors: Tensors) -> list[torch.Tensor]:
+def _call_on_fakes(
+    index: int, forms: str, sizes: Sequence[int], token: torch.Tensor, tensors: Tensors
+) -> list[torch.Tensor]:
+    rest = iter(sizes)
     results = [
-        torch.empty(shape, dtype=getattr(torch, dtype.removeprefix("torch.")), device=device)
-        for shape, dtype, device in json.loads(forms)
+        torch.empty(
+            [next(rest) for _ in range(ndim)], dtype=getattr(torch, dtype.removeprefix("torch.")), device=device
+        )
+        for ndim, dtype, device in json.loads(forms)
     ]
     return [*results, torch.empty_like(token)]
 
 
 _library = torch.library.Library("shardlang", "FRAGMENT")
-_library.define("call(int index, str forms, Tensor token, Tensor[] tensors) -> Tensor[]")
+_library.define("call(int index, str forms, SymInt[] sizes, Tensor token, Tensor[] tensors) -> Tensor[]")
 _library.impl("call", _call, "CompositeExplicitAutograd")
 _library.impl("call", torch.library.fallthrough_kernel, "Autograd")
 torch.library.register_fake("shardlang::call", _call_on_fakes, lib=_library)
@@ -70,26 +80,34 @@ class OpaqueCalls:
     def __init__(self) -> None:
         self.number = next(_numbers)
         _programs[self.number] = self
-        self.functions: list[Callable[[Tensors], Tensors]] = []
+        self.functions: list[Callable[[Any, Tensors], Tensors]] = []
+        """Each takes the `CallSizes` of a call, and real tensors."""
+        self.values: Sequence[Values] = ()
+        """While the compiler traces, its integers for each local rank's symbols."""
+        self.origins: Mapping[int, tuple[int, Phase]] = {}
+        """By `id`, the local rank and the phase behind each buffer of the steps that it traces."""
         self.token: torch.Tensor | None = None
         """The handle, which each call takes from the one before. Only data keeps Inductor from reordering them."""
 
-    def handle(self, streams: Any) -> torch.Tensor:
-        """A tensor of two numbers, which name this program and one call's random streams. A copy serves as well.
+    def handle(self, streams: Any, sizes: Any) -> torch.Tensor:
+        """A tensor of numbers that name this program, and one call's random streams and sizes. A copy serves as well.
 
         The program's number is data, so equal programs have equal text, and share what the compiler caches.
         """
         number = next(_numbers)
-        tensor = torch.tensor([self.number, number], device="cpu")
+        _sizes[id(sizes)] = sizes
+        tensor = torch.tensor([self.number, number, id(sizes)], device="cpu")
         if streams is not None:
             _streams[number] = streams
             _handles[tensor.untyped_storage()] = streams
         return tensor
 
-    def call(self, run: Callable[[Tensors], Tensors], tensors: Tensors, results: Sequence[Form]) -> Tensors:
-        """Puts `run(tensors)` into the graph. `results` has the shape, dtype and device of each result."""
+    def call(self, run: Callable[[Any, Tensors], Tensors], tensors: Tensors, results: Sequence[Form]) -> Tensors:
+        """Puts `run(sizes, tensors)` into the graph. `results` has the shape, dtype and device of each result."""
         self.functions.append(run)
-        arguments = len(self.functions) - 1, json.dumps(results, default=str), self.token, [t.detach() for t in tensors]
+        forms = json.dumps([(len(shape), dtype, device) for shape, dtype, device in results], default=str)
+        sizes = [n for shape, _, _ in results for n in shape]
+        arguments = len(self.functions) - 1, forms, sizes, self.token, [t.detach() for t in tensors]
         *returned, self.token = torch.ops.shardlang.call.default(*arguments)
         return returned
 
@@ -106,7 +124,10 @@ class OpaqueCalls:
         return on_hidden
 
     def op(self, function: Callable[..., Any], results: Sequence[Form], differentiable: Sequence[bool]) -> Any:
-        """A generated function of one op. Its backward runs it again, since the compiler holds what is saved."""
+        """Hides one op, whose backward runs it again, since the compiler holds what is saved.
+
+        `function` gives the op's generated function for the `CallSizes` of a call.
+        """
         return lambda *args: _OpaqueOp.apply(self, function, results, differentiable, *args)
 
     def fresh(self, *tensors: torch.Tensor) -> Tensors:
@@ -119,31 +140,35 @@ class OpaqueCalls:
 class _OpaqueRunner(Runner):
     def __init__(self, opaque_calls: OpaqueCalls, runner: Runner) -> None:
         super().__init__(runner.buckets)
-        self.opaque_calls, self.runner = opaque_calls, runner
+        self.opaque_calls, self.phases = opaque_calls, tuple(opaque_calls.origins[id(b)] for b in runner.buckets)
 
     def _results(self, tensors: Tensors) -> list[Form]:
-        return [(shape, dtype, tensors[0].device) for bucket in self.buckets for shape, dtype in bucket.results]
+        found = [phase.bucket.results(self.opaque_calls.values[rank]) for rank, phase in self.phases]
+        return [(shape, dtype, tensors[0].device) for own in found for shape, dtype in own]
 
     def __call__(self, tensors: Tensors) -> Tensors:
-        return self.opaque_calls.call(self.runner, tensors, self._results(tensors))
+        return self.opaque_calls.call(
+            lambda sizes, real: sizes.runner(self.phases)(real), tensors, self._results(tensors)
+        )
 
     def start(self, tensors: Tensors) -> Wait:
         results, waits = self._results(tensors), dict[int, Wait]()
 
-        def start(real: Tensors) -> Tensors:
+        def start(sizes: Any, real: Tensors) -> Tensors:
             # The compiler uses an input's memory again as soon as this returns. A bucket is a copy already.
             copied = len(real) > 1 and self.buckets[0].first.communicates
-            waits[threading.get_ident()] = self.runner.start(real if copied else [tensor.clone() for tensor in real])
+            sent = real if copied else [tensor.clone() for tensor in real]
+            waits[threading.get_ident()] = sizes.runner(self.phases).start(sent)
             return []
 
         self.opaque_calls.call(start, tensors, [])
-        return lambda: self.opaque_calls.call(lambda _: waits.pop(threading.get_ident())(), [], results)
+        return lambda: self.opaque_calls.call(lambda *_: waits.pop(threading.get_ident())(), [], results)
 
 
 class _Fresh(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, opaque_calls: OpaqueCalls, *tensors: torch.Tensor) -> Any:
-        copies = opaque_calls.call(lambda real: real, tensors, [_form(tensor) for tensor in tensors])
+        copies = opaque_calls.call(lambda _, real: real, tensors, [_form(tensor) for tensor in tensors])
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(copy for copy, tensor in zip(copies, tensors) if not tensor.requires_grad))
         return tuple(copies)
@@ -161,7 +186,9 @@ class _OpaqueOp(torch.autograd.Function):
         ctx.opaque_calls, ctx.function, ctx.differentiable = opaque_calls, function, differentiable
         ctx.save_for_backward(*args)
         flags = [arg.requires_grad for arg in args]
-        outputs = opaque_calls.call(lambda real: _own(lambda: _eagerly(function, real, flags)[1]), args, results)
+        outputs = opaque_calls.call(
+            lambda sizes, real: _own(lambda: _eagerly(function(sizes), real, flags)[1]), args, results
+        )
         ctx.mark_non_differentiable(*(out for out, flag in zip(outputs, differentiable) if not flag))
         return tuple(outputs)
 
@@ -169,14 +196,16 @@ class _OpaqueOp(torch.autograd.Function):
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
         args, flags, function = ctx.saved_tensors, ctx.needs_input_grad[4:], ctx.function
 
-        def run(real: Tensors) -> Tensors:
-            leaves, outputs = _eagerly(function, real[: len(flags)], flags, backward=True)
+        def run(sizes: Any, real: Tensors) -> Tensors:
+            leaves, outputs = _eagerly(function(sizes), real[: len(flags)], flags, backward=True)
             roots, seeds = zip(*[(out, g) for out, g in zip(outputs, real[len(flags) :]) if out.requires_grad])
             with compat.plain_eager():
                 return torch.autograd.grad(roots, leaves, seeds, materialize_grads=True)
 
         forms = [_form(arg) for arg, flag in zip(args, flags) if flag]
-        found = iter(ctx.opaque_calls.call(lambda real: _own(lambda: run(real)), [*args, *gradients], forms))
+        found = iter(
+            ctx.opaque_calls.call(lambda sizes, real: _own(lambda: run(sizes, real)), [*args, *gradients], forms)
+        )
         return None, None, None, None, *(next(found) if flag else None for flag in flags)
 
 

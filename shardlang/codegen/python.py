@@ -32,7 +32,7 @@ from shardlang.graph import source_map
 from shardlang.graph.flow import gradient_sources
 from shardlang.graph.linears import DeferredLinear, WeightGradient
 from shardlang.graph.nodes import Finish, Graph, Node, Op, Ref, Regather, Release, Reshard, ReshardGroup, Start, Value
-from shardlang.graph.per_rank import Extent, PerRank
+from shardlang.graph.per_rank import Extent, HeldRanges, PerRank, Position
 from shardlang.graph.profiler_ranges import ranges_of
 from shardlang.graph.regions import Entry, Region, is_kept, with_regions
 from shardlang.language.mesh_shape import Coords
@@ -61,8 +61,8 @@ class Code:
     """How to make the others: symbols, steps, and what else depends on sizes."""
     regions: Mapping[str, tuple[str, tuple[bool, ...], bool]]
     """By name, each checkpoint's function, which of its outputs have a gradient, and whether it is selective."""
-    opaque: Mapping[str, Callable[[Any], Any]]
-    """Maps each function that `torch.compile` must not trace to a wrapper that hides it from the compiler."""
+    opaque: Mapping[str, tuple[Value, ...]]
+    """Maps each function that `torch.compile` must not trace to its results."""
     hoisted: tuple[str, ...]
     """The names of the values that the function `constants` returns."""
     hoisted_by_size: tuple[str, ...]
@@ -73,28 +73,25 @@ class Code:
     def constants(self) -> dict[str, torch.Tensor]:
         """The tensors that the source refers to, some of which are computed now."""
         given = {name: value for name, value in self.names.items() if isinstance(value, torch.Tensor)}
-        return given | dict(zip(self.hoisted, self._executed({})["constants"]() if self.hoisted else ()))
+        return given | dict(zip(self.hoisted, self.executed({})["constants"]() if self.hoisted else ()))
 
     def bound(self, binding: CallBinding, constants: Mapping[str, Any]) -> dict[str, Any]:
         """`constants`, with the global variables that the source needs to run at one set of sizes."""
         made = {**constants, **{name: make(binding) for name, make in self.makers.items()}}
         if self.hoisted_by_size:
             with compat.plain_eager():
-                made.update(zip(self.hoisted_by_size, self._executed(made)["constants_by_size"]()))
+                made.update(zip(self.hoisted_by_size, self.executed(made)["constants_by_size"]()))
         return made
 
     def function(
-        self, backend: Backend, constants: Mapping[str, Any], traced: Mapping[str, Any] | None = None
+        self, backend: Backend, constants: Mapping[str, Any], hidden: Mapping[str, Any] | None = None
     ) -> Callable[..., Any]:
         """Builds the rank's function, which maps `(rng, *local_inputs)` to the local outputs.
 
-        `constants` are the `bound` ones. Under `torch.compile`, `traced` has the tensors that the compiler traces
-        in their place.
+        `constants` are the `bound` ones. Under `torch.compile`, `hidden` replaces the `opaque` functions.
         """
-        scope = self._executed(constants)
-        if traced is not None:
-            scope, real = self._executed(traced), scope
-            scope |= {name: hide(real[name]) for name, hide in self.opaque.items()}
+        scope = self.executed(constants)
+        scope |= hidden or {}
         scope |= {name: Checkpoint(backend, scope[region], *rest) for name, (region, *rest) in self.regions.items()}
         return scope[self.entry]
 
@@ -102,7 +99,8 @@ class Code:
     def _compiled(self) -> source_map.SourceMap:
         return source_map.compiled(self.source, self.lines)
 
-    def _executed(self, constants: Mapping[str, Any]) -> dict[str, Any]:
+    def executed(self, constants: Mapping[str, Any]) -> dict[str, Any]:
+        """The global variables of the source, with its functions among them."""
         scope = {**self.names, **constants, "__source_map__": self._compiled}
         exec(self._compiled.code, scope)
         return scope
@@ -165,13 +163,13 @@ def _by_dependence_on_sizes(nodes: Sequence[Node]) -> tuple[list[Node], list[Nod
 
 
 def _at_sizes(make: Callable[..., Any], args: Template[Any], binding: CallBinding) -> Any:
-    with compat.plain_eager():
-        return make(*args.at(binding.values))
+    return make(*args.at(binding.values))
 
 
 def _on_rank(coords: Coords, device: torch.device, arg: PerRank) -> Any:
-    found = arg.at(coords)
-    return found.to(device) if isinstance(found, torch.Tensor) else found
+    with compat.plain_eager():
+        found = arg.at(coords)
+        return found.to(device) if isinstance(found, torch.Tensor) else found
 
 
 def _tuple(names: Sequence[str]) -> str:
@@ -190,7 +188,7 @@ class _Writer:
         """Within a selective checkpoint, the values that its recomputation reads."""
         self.slots = 0
         self.opaque_calls: OpaqueCalls | None = None
-        self.opaque: dict[str, Callable[[Any], Any]] = {}
+        self.opaque: dict[str, tuple[Value, ...]] = {}
         self.names: dict[Value, str] = {}
         self.known: dict[Any, str] = {}
         self.arguments: list[Any] = []
@@ -332,7 +330,7 @@ class _Writer:
         user_defined = is_opaque(entry) and not isinstance(entry.target, compat.OpOverload)
         hidden = entry.random or user_defined or getattr(entry.target, "runs_eagerly", False)
         if self.opaque_calls and hidden:
-            return self.opaque_op(entry, self.opaque_calls)
+            return self.opaque_op(entry)
         if self.needed is None or not is_kept(entry):
             return self.op(entry)
         # `kept_op` cuts an op off from the nodes around it, and this one hands its factors to one of those.
@@ -420,10 +418,9 @@ class _Writer:
         self.names = outer
         return name, ", ".join(["rng", *arguments])
 
-    def opaque_op(self, node: Op, opaque_calls: OpaqueCalls) -> str:
+    def opaque_op(self, node: Op) -> str:
         name, arguments = self.op_function(node, "opaque")
-        forms = [(v.layout.local_shape(v.shape, self.coords), v.dtype, v.device) for v in node.outputs]
-        self.opaque[name] = lambda function: opaque_calls.op(function, forms, [v.requires_grad for v in node.outputs])
+        self.opaque[name] = node.outputs
         return f"{_tuple(self.bind(node.outputs))} = {name}({arguments})"
 
     def op(self, node: Op, *extra: str) -> str:
@@ -479,7 +476,8 @@ class _Writer:
         if kind is Size:
             return self.size(arg)
         if isinstance(arg, PerRank):
-            if (kind is Extent or not sizes_in(arg)) and not isinstance(found := arg.at(self.coords), torch.Tensor):
+            has_formula = kind in (Extent, HeldRanges, Position) or not sizes_in(arg)
+            if has_formula and not isinstance(found := arg.at(self.coords), torch.Tensor):
                 return self.argument(found, inputs, device)
             return self.constant("indices", (arg, device), functools.partial(_on_rank, self.coords, device), arg)
         return self.held(str(arg).removeprefix("torch.") if kind is torch.dtype else kind.__name__.lower(), arg)

@@ -32,6 +32,9 @@ class Backend:
     def step(self, function: Callable[..., Any], forward: BucketBuffer, backward: BucketBuffer | None) -> Any:
         """What a rank's code calls, or yields, to run one of the functions in `steps` with a route for each phase."""
 
+    def runner(self, buckets: list[BucketBuffer]) -> Any:
+        """The `Runner` of one phase of a step. It gets a buffer for each local rank that takes part."""
+
     def run(self, functions: Sequence[Callable[..., Any]], inputs: Sequence[Sequence[Any]]) -> list[Any]:
         """Calls each local rank's function on its inputs."""
         raise refuse("An abstract mesh only plans.", "Call fn.plan(...), or run on sl.Mesh.simulated(...).")

@@ -180,6 +180,9 @@ class Distributed(Backend):
         kind = _PLAIN.get(bucket.first.action, _CollectiveRunner) if plain else _CollectiveRunner
         return labelled(kind(bucket, group))
 
+    def runner(self, buckets: list[BucketBuffer]) -> Runner:
+        return self._runner(buckets[0])
+
     def step(self, function: Callable[..., Any], forward: BucketBuffer, backward: BucketBuffer | None) -> Any:
         return functools.partial(function, self._runner(forward), backward and self._runner(backward))
 

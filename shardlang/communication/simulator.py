@@ -112,6 +112,9 @@ class Simulator(Backend):
         plain = inspect.unwrap(function)
         return _Step(function, forward, backward, members, plain is start, plain is finish)
 
+    def runner(self, buckets: list[BucketBuffer]) -> Runner | None:
+        return _runner(buckets)
+
     def _group(self, axes: tuple[str, ...], rank: int) -> tuple[int, ...]:
         if axes not in self._groups:
             self._groups[axes] = {rank: group for group in map(tuple, self.shape.groups(axes)) for rank in group}

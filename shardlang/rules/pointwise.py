@@ -38,7 +38,7 @@ def _is_linear(call: Call) -> bool:
         return all(number == 0 for number in numbers)
     if name == "mul":
         # A term of zero times infinity is NaN, where the sum times infinity need not be.
-        return bool(numbers) and cmath.isfinite(numbers[0])
+        return bool(numbers) and (isinstance(numbers[0], int) or cmath.isfinite(numbers[0]))
     if name == "div":
         return not isinstance(other, Operand) and other != 0 and call.get("rounding_mode") is None
     return name in _KEEP_SUMS

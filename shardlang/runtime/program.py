@@ -19,7 +19,7 @@ from shardlang.communication.remat import anchored
 from shardlang.graph.flow import draws
 from shardlang.graph.nodes import Graph
 from shardlang.graph.source_map import point_anomalies_at_user, point_error_at_user
-from shardlang.language.sizes import Values, at_sizes
+from shardlang.language.sizes import Values
 from shardlang.runtime.monitor import Monitor
 from shardlang.runtime.random import RandomState
 from shardlang.runtime.replicas import ReplicaCheck
@@ -122,10 +122,4 @@ def _compiled(backend: Backend, graphs: Sequence[Graph], name: str) -> _Bind:
     # Importing the compiler takes seconds.
     from shardlang.codegen.torch_compile import CompiledRanks
 
-    def bind(values: Sequence[Values], hook: Any) -> _Run:
-        with compat.plain_eager():
-            return CompiledRanks(
-                backend, [at_sizes(*pair) if pair[1] else pair[0] for pair in zip(graphs, values)], name, hook
-            )
-
-    return bind
+    return CompiledRanks(backend, graphs, name).at

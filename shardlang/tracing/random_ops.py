@@ -14,6 +14,7 @@ import torch
 from shardlang import compat
 from shardlang.graph.nodes import Op, Value
 from shardlang.language.layout import Layout, Shape
+from shardlang.language.sizes import structure
 from shardlang.rules.factoring import named
 from shardlang.rules.table import aten, ops_named
 from shardlang.tracing.apply import apply
@@ -36,8 +37,8 @@ class _OnOnes:
     """
 
     op: Any
-    shape: Shape
-    strides: tuple[int, ...]
+    shape: Shape = attrs.field(eq=structure)
+    strides: tuple[int, ...] = attrs.field(eq=structure)
     dtype: torch.dtype
     device: torch.device
 

@@ -96,7 +96,7 @@ def sweep_sizes(name, count=2, seed=0):
             mesh, old = mesh_of(rng.choice([2, 3])), shape[dim]
             types = [f"<a: {split if tensor.shape == shape else 'I'}>" for tensor in sample.tensors]
             function = sl.shard_fn(sample.function, rng="whole")
-            # The first two make a symbolic trace. Then come its class of sizes, other classes, and other dimensions' sizes.
+            # The first two make a symbolic trace. Then come its class, other classes, and other dimensions' sizes.
             sizes = [old, old + 6, old + 12, old + 7, old + 1, old - 1, 2, 1, 0, *shape]
             for step, new in enumerate([*dict.fromkeys(sizes), None]):
                 torch.manual_seed(step)

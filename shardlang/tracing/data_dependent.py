@@ -10,13 +10,14 @@ import torch
 
 from shardlang import compat
 from shardlang.graph import probing
-from shardlang.graph.nodes import Op, Ref, Value, map_args
+from shardlang.graph.nodes import Effect, Op, Ref, Value, map_args
 from shardlang.language.layout import Layout
 from shardlang.rules.factoring import Args, named
 from shardlang.rules.indexing import MASKS
 from shardlang.rules.table import aten, look_up
 from shardlang.tracing.builder import Trace
 from shardlang.tracing.constants import tensors_in, with_leaves
+from shardlang.tracing.effects import add_effect
 from shardlang.tracing.lifting import lift
 from shardlang.tracing.reads import reading_allowed, sizes_of
 from shardlang.tracing.selections import Selections
@@ -232,17 +233,22 @@ def _with_shapes_read(trace: Trace, op: Any, args: Sequence[Any], kwargs: Mappin
     return results if len(results) > 1 else results[0]
 
 
+class _AssertAsync(Effect):
+    def run(self, holds: torch.Tensor, *message: str) -> None:  # type: ignore[override]
+        aten._assert_async(holds, *message)
+
+
 def trace_assertion(trace: Trace, op: Any, args: Sequence[Any]) -> Any:
     """Traces one of `ASSERTIONS`."""
     x: Any = lift(trace, args[0])
-    if op.overloadpacket is aten._assert_async and x.numel() != 1:
-        raise RuntimeError("Boolean value of Tensor with no values or more than one value is ambiguous")
-    holds = x.all()
-    if trace.reads is not None:
-        trace.reads.holding.add(holds.value)
     if op.overloadpacket is aten._is_all_true:
+        holds = x.all()
+        if trace.reads is not None:
+            trace.reads.holding.add(holds.value)
         return holds
-    with reading_allowed(trace):
-        if not holds.read(bool, "An assertion"):
-            raise RuntimeError(args[1] if args[1:] else "Expected Tensor with single nonzero value, but got zero")
-    return None
+    if x.numel() != 1:
+        raise RuntimeError("Boolean value of Tensor with no values or more than one value is ambiguous")
+    # Its purpose is to keep the host from waiting, so it is no read.
+    holds = x.all()
+    whole = holds.with_sharding(holds.sharding.with_kind(holds.sharding.axes("SP"), "I"))
+    return add_effect(trace, "assert_async", _AssertAsync(), [whole.value], [Ref(0), *args[1:]])

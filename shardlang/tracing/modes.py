@@ -25,6 +25,7 @@ from shardlang.tracing.functionalize import mutate, raw_data, written
 from shardlang.tracing.higher_order import TRACERS
 from shardlang.tracing.lifting import check_arrays, lift, literal
 from shardlang.tracing.patches.install import patched
+from shardlang.tracing.patches.is_compiling import note_attention
 from shardlang.tracing.random_ops import draw_whole
 from shardlang.tracing.reads import may_read
 from shardlang.tracing.tensor_indices import from_tensors, subscript, with_constant_masks
@@ -172,6 +173,8 @@ def _trace_op(trace: Trace, op: Any, args: Sequence[Any], kwargs: Mapping[str, A
         if op in RULES or not compat.is_composite(op):
             return apply_custom(trace, op, args, kwargs)
         return compat.decompose(op, *args, **kwargs)
+    if op is aten.scaled_dot_product_attention.default:
+        note_attention(trace, *args)
     if op in ASSERTIONS:
         return trace_assertion(trace, op, args)
     if trace.selections and (returned := trace.selections.put_back(op, args)) is not NotImplemented:

@@ -59,6 +59,7 @@ class Reads:
     """Those that still exist tell which values the function may go on to use."""
     interrupt: type[Interrupt] | None = None
     """PyTorch's argument parser swallows exceptions, so this is raised again when the function ends."""
+    has_read: bool = False
     holding: set[Value] = attrs.Factory(set)
     """The conditions of assertions. Where tensors have no data, they are taken to be true."""
     counts: dict[Value, int] = attrs.Factory(dict)
@@ -90,6 +91,7 @@ def values_of(trace: Trace, value: Value, what: str, assumed: Any = None, privat
             raise (reads.interrupt or NeedsReader)()
         if not trace.depth:
             trace.source = Source.here()
+        reads.has_read = True
         assumed = True if value in reads.holding else assumed
         apart = value.layout.axes("SP")
         whole = value.layout.with_kind(apart, "I")

@@ -1,7 +1,8 @@
 """Answers `torch.compiler.is_compiling()` for code that is being traced.
 
 Libraries ask it before a shortcut that reads a tensor's values, such as dropping a mask that hides nothing. The
-first answer is no, which keeps the shortcuts that cost nothing. If the function then reads or is refused, it is yes.
+first answer is no, which keeps the shortcuts that cost nothing. If the function then reads or is refused, it is yes,
+unless that turns out to cost a large attention mask.
 """
 
 from __future__ import annotations
@@ -10,22 +11,31 @@ import contextlib
 import threading
 import types
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from shardlang.errors import ShardTypeError
+from shardlang.tracing.builder import Trace
+from shardlang.tracing.reads import Interrupt
 
 _T = TypeVar("_T")
 _function = torch.compiler.is_compiling
 _real = types.FunctionType(_function.__code__, _function.__globals__)
 _lock = threading.Lock()
 _tracing_threads = 0
+LARGE_MASK = 2**22
+"""From this many entries, a mask for split queries costs more than the read that may show it to be needless."""
+
+
+class _BetterToRead(Interrupt):
+    """The function is to be traced again, with the answer no."""
 
 
 class _Thread(threading.local):
     answer = False
     asked = False
+    may_take_back = False
 
 
 _thread = _Thread()
@@ -70,8 +80,33 @@ def answered_truly() -> Iterator[None]:
 
 
 def as_compiling(trace: Callable[[], _T]) -> _T:
-    with _answering(True):
+    """The result of `trace`, which reads values if it is not told that it is being compiled."""
+    _thread.may_take_back = True
+    try:
+        with _answering(True):
+            return trace()
+    except _BetterToRead:
+        pass
+    finally:
+        _thread.may_take_back = False
+    with _answering(False):
         return trace()
+
+
+def note_attention(trace: Trace, query: Any, key: Any, value: Any, mask: Any = None, *_: Any) -> None:
+    """Ends the trace if the answer yes may be why context parallelism gets a large mask.
+
+    transformers drops its mask if it can read that a batch is not padded.
+    """
+    if not (_thread.may_take_back and _thread.asked and trace.has_memory) or mask is None or mask in trace.constants:
+        return
+    # Answers to earlier reads belong to this trace. Ranks with pieces of their own could read different ones.
+    if trace.reads is None or trace.reads.has_read or any(value.layout.axes("V") for value in trace.inputs):
+        return
+    splits = query.sharding.splits[-2] if hasattr(query, "sharding") else ()
+    if any(split.ways > 1 for split in splits) and query.shape[-2] * key.shape[-2] >= LARGE_MASK:
+        trace.reads.interrupt = _BetterToRead
+        raise _BetterToRead
 
 
 def retry_as_compiling(trace: Callable[[], _T]) -> _T:
@@ -82,4 +117,5 @@ def retry_as_compiling(trace: Callable[[], _T]) -> _T:
     except ShardTypeError:
         if not _thread.asked:
             raise
-    return as_compiling(trace)
+    with _answering(True):
+        return trace()

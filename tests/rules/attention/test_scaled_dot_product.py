@@ -1,5 +1,6 @@
 """`scaled_dot_product_attention` with the sequence split, and with heads that the ranks do not divide."""
 
+import copy
 import functools
 
 import pytest
@@ -8,7 +9,10 @@ import torch.nn.functional as F
 import transformers
 
 import shardlang as sl
+from shardlang.graph.nodes import ATTENTION
 from shardlang.rules.attention import heads
+from shardlang.tracing.patches import is_compiling
+from tests.modules.models import llama
 from tests.reference import agrees, kinds, randn
 
 causal = functools.partial(F.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
@@ -106,6 +110,18 @@ def test_llama_needs_under_twice_the_memory_for_eight_times_the_ranks_and_tokens
     settings = {"num_key_value_heads": 8, "intermediate_size": 14336, "vocab_size": 256}
     small, large = (llama_plan({"cp": cp}, 2**13 * cp, "<cp: S(1, blocks=8)>", **settings) for cp in (2, 16))
     assert large.peak_bytes < 1.2 * small.peak_bytes and large.redundancy < 1.01
+
+
+def test_transformers_builds_a_mask_only_for_a_padded_batch(monkeypatch):
+    monkeypatch.setattr(is_compiling, "LARGE_MASK", 0)
+    single, ids = llama(num_hidden_layers=1), torch.arange(16).view(2, 8)
+    inputs = dict.fromkeys(["input_ids", "attention_mask"], "<cp: S(1, blocks=2)>")
+    model = sl.parallelize(copy.deepcopy(single), {}, inputs, mesh=sl.Mesh.simulated({"cp": 2}))
+    for padded in (False, True, False):
+        batch = {"input_ids": ids, "attention_mask": (ids != 15) | (not padded), "use_cache": False}
+        torch.testing.assert_close(model(**batch).logits.full(), single(**batch).logits)
+        calls = [n for n in sl.plan(model, **batch).graph.nodes if getattr(n, "name", "") in ATTENTION]
+        assert [len(call.inputs) for call in calls] == [4 if padded else 3]
 
 
 def test_attention_stays_split_with_28_heads_on_8_ranks():

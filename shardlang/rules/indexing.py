@@ -80,31 +80,42 @@ class Indexed:
         return [Positions(n, solution.splits[d]) if d in split else None for d, n in enumerate(x.shape)]
 
 
-def _with_local_arange(x: torch.Tensor, indices: Sequence[Any], dim: int | None) -> list[Any]:
+def with_local_arange(x: torch.Tensor, indices: Sequence[Any], dim: int | None) -> list[Any]:
     """`indices`, with the index for `dim` replaced by an `arange` over the local rows of `x`."""
     return [torch.arange(x.shape[d], device=i.device).view(i.shape) if d == dim else i for d, i in enumerate(indices)]
 
 
 @local_op("(Tensor self, Tensor?[] indices, int counted) -> Tensor")
 def index_row_by_row(x: torch.Tensor, indices: list[Any], counted: int) -> torch.Tensor:
-    return aten.index.Tensor(x, _with_local_arange(x, indices, counted))
+    return aten.index.Tensor(x, with_local_arange(x, indices, counted))
+
+
+def counted_dim(x: Any, indices: Sequence[Any]) -> int | None:
+    """The first indexed dimension of `x`, if its index is known to be an `arange` over all of it."""
+    given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
+    if not given or any(index.dtype in MASKS for _, index in given):
+        return None
+    dim, rows = given[0]
+    split = x.sharding.splits[dim] or any(any(index.sharding.splits) for _, index in given[1:])
+    if not split or not 1 < x.shape[dim] == rows.numel() == max(rows.shape, default=1):
+        return None
+    try:
+        return dim if rows.flatten().tolist() == list(range(rows.numel())) else None
+    except ShardTypeError:
+        # Only a constant can be read while tracing.
+        return None
+
+
+def counted_factor(x: Operand, indices: Sequence[Any], dim: int) -> Factor:
+    """The factor that the `arange` for `dim` has among the indices."""
+    return trailing(indices[dim].ndim)[indices[dim].shape.index(x.shape[dim])]
 
 
 @expansion_for(aten.index.Tensor)
 def keep_rows(a: Args) -> Any:
     """Recognises `x[arange(n), y]`, in which each rank reads only its own rows, so a split batch is not gathered."""
-    given = [(dim, index) for dim, index in enumerate(a.indices) if index is not None]
-    if not given or any(index.dtype in MASKS for _, index in given):
-        return NotImplemented
-    dim, rows = given[0]
-    if not a.self.sharding.splits[dim] or not 1 < a.self.shape[dim] == rows.numel() == max(rows.shape, default=1):
-        return NotImplemented
-    try:
-        in_order = rows.flatten().tolist() == list(range(rows.numel()))
-    except ShardTypeError:
-        # Only a constant can be read while tracing.
-        return NotImplemented
-    return index_row_by_row(a.self, a.indices, dim) if in_order else NotImplemented
+    dim = counted_dim(a.self, a.indices)
+    return NotImplemented if dim is None else index_row_by_row(a.self, a.indices, dim)
 
 
 def index_own_rows(
@@ -115,7 +126,7 @@ def index_own_rows(
     `positions` maps global to local indices for each split dimension. `after` is the number of result dimensions that
     follow the indexed ones.
     """
-    local, elsewhere = _with_local_arange(x, indices, counted), x.new_zeros((), dtype=torch.bool)
+    local, elsewhere = with_local_arange(x, indices, counted), x.new_zeros((), dtype=torch.bool)
     for dim, held in enumerate(positions):
         if held is not None:
             found = held[indices[dim]]
@@ -128,8 +139,7 @@ def index(call: Call) -> Factoring:
     x, indices, counted = call.x, call.args.indices, call.get("counted")
     dims, own = Indexed.of(x, indices), list[Factor](range(x.ndim))
     if counted is not None:
-        rows = indices[counted]
-        own[counted] = trailing(rows.ndim)[rows.shape.index(x.shape[counted])]
+        own[counted] = counted_factor(x, indices, counted)
 
     def local(solution: Solution) -> Local:
         positions = dims.positions(x, solution)

@@ -9,13 +9,34 @@ import torch
 
 from shardlang.graph.per_rank import Positions
 from shardlang.rules.embeddings import localise, sum_into_rows
-from shardlang.rules.factoring import Args, Call, Factor, Factoring, Local, Operand, Solution
-from shardlang.rules.indexing import MASKS, Indexed, sums_exactly
-from shardlang.rules.table import aten, expansion_for, rule_for
+from shardlang.rules.factoring import Args, Call, Factor, Factoring, Local, Operand, Solution, trailing
+from shardlang.rules.indexing import MASKS, Indexed, counted_dim, counted_factor, sums_exactly, with_local_arange
+from shardlang.rules.table import aten, expansion_for, local_op, rule_for
+
+
+@local_op("(Tensor self, Tensor?[] indices, Tensor values, bool accumulate, int counted) -> Tensor")
+def put_row_by_row(x: torch.Tensor, indices: list[Any], values: torch.Tensor, accumulate: bool, counted: int) -> Any:
+    return aten.index_put.default(x, with_local_arange(x, indices, counted), values, accumulate)
+
+
+@rule_for(put_row_by_row)
+def put_rows(call: Call) -> Factoring:
+    """In `x[arange(n), y] = values`, each rank writes only its own rows, and needs only its own indices and values."""
+    x, indices, values, counted = call.x, call.args.indices, call.args.values, call.args.counted
+    dims, rows = Indexed.of(x, indices), counted_factor(x, indices, counted)
+    own = [rows if d == counted else d for d in range(x.ndim)]
+    factors: dict[Operand, Sequence[Factor]] = {index: trailing(index.ndim) for index in call.operands[1:-1]}
+    factors |= {x: own, values: [*[None] * values.ndim, *dims.result][len(dims.result) :]}
+    return Factoring(factors, [own], whole=[*dims.taken, *(f for f in dims.picks if f != rows)])
 
 
 @expansion_for(aten.index_put.default)
-def fill_where(a: Args) -> Any:
+def simpler_put(a: Args) -> Any:
+    dim = counted_dim(a.self, a.indices)
+    return _fill_where(a) if dim is None else put_row_by_row(a.self, a.indices, a.values, a.accumulate, dim)
+
+
+def _fill_where(a: Args) -> Any:
     """Traces `x[mask] = number` as a `where`, which has no data-dependent shape."""
     *skipped, mask = a.indices or [None]
     if mask is None or mask.dtype != torch.bool or any(i is not None for i in skipped) or a.values.ndim or a.accumulate:

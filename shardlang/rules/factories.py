@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import torch
+
 from shardlang.rules.factoring import Call, Factoring
 from shardlang.rules.table import aten, rule_for
 
@@ -16,3 +18,8 @@ def like(call: Call) -> Factoring:
 @rule_for(aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full, aten.new_empty_strided)
 def new(call: Call) -> Factoring:
     return Factoring({}, [[None] * call.out.ndim], unread=[call.x])
+
+
+def part_of_arange(held: torch.Tensor, start: int, step: int, dtype: torch.dtype) -> torch.Tensor:
+    """The elements of an `arange` of integers at the indices that a rank holds."""
+    return (held * step + start).to(dtype)

@@ -17,10 +17,11 @@ import torch
 from shardlang import compat
 from shardlang.graph.flow import ragged_axes, readers
 from shardlang.graph.nodes import Graph, Node, Op, Ref, Reshard, Value, map_args
-from shardlang.graph.per_rank import Extent, PerRank
+from shardlang.graph.per_rank import Extent, Held, PerRank
 from shardlang.graph.transfers import Transfer
 from shardlang.language.layout import Layout
 from shardlang.planning.reshard_paths import path
+from shardlang.rules.factories import part_of_arange
 from shardlang.rules.factoring import Local, Operand
 from shardlang.rules.reshapes import splits_after_reshape
 from shardlang.rules.table import aten, ops_named
@@ -118,12 +119,7 @@ def _moves(graph: Graph, movable: Sequence[Node]) -> dict[Node, _Move]:
                     options[node][index, layout] = cuts
                     for at, cut in cuts.items():
                         asked[node.inputs[at]][cut] = None
-    created: set[tuple[Value, Layout]] = set()
-    for node in movable:
-        for (index, layout), cuts in options.get(node, {}).items():
-            if all((node.inputs[at], cut) in created for at, cut in cuts.items()):
-                created.add((node.outputs[index], layout))
-    if not created:
+    if not (created := _created(movable, options)):
         return {}
     moves: dict[Node, _Move] = {}
     read_by, outputs = readers(graph.nodes), set(graph.outputs)
@@ -148,6 +144,19 @@ def _moves(graph: Graph, movable: Sequence[Node]) -> dict[Node, _Move]:
                 if move and all(move.outputs[i] == layout for i, layout in wants):
                     moves[node] = move
     return moves
+
+
+def _created(nodes: Sequence[Node], options: dict[Node, dict[tuple[int, Layout], Cuts]]) -> set[tuple[Value, Layout]]:
+    """The values that can be made in a split layout, because all of that dimension comes from sources."""
+    counts: dict[tuple[Value, Layout], bool] = {}
+    for node in nodes:
+        for (index, layout), cuts in options.get(node, {}).items():
+            found = [counts.get((node.inputs[at], cut)) for at, cut in cuts.items()]
+            from_arange = any(found) or _packet(node) is aten.arange
+            # An arange mostly counts positions, and their embeddings are fewer than the rows of the table behind them.
+            if None not in found and not (from_arange and node.outputs[index].requires_grad):
+                counts[node.outputs[index], layout] = from_arange
+    return set(counts)
 
 
 def _cuts(node: Node, index: int, layout: Layout) -> Cuts | None:
@@ -224,18 +233,20 @@ def _move(node: Node, index: int, layout: Layout, cuts: Cuts) -> _Move | None:
     if not isinstance(node, Op):
         return _Move([cuts[0]], [layout], cuts)
     if _packet(node) is aten.arange:
-        # It is small, so it stays whole and is sliced at once. A mask that is made of it is not small.
-        return None
+        if not all(isinstance(arg, int) for arg in node.args) or out.dtype not in (torch.int32, torch.int64):
+            return None
+        start, step = (node.args[0], *node.args[2:], 1)[:2] if len(node.args) > 1 else (0, 1)
+        args = (Held(out.shape[0], layout.splits[0]), start, step, out.dtype)
+        return _Move([], [layout], cuts, {"target": part_of_arange, "args": args, "kwargs": ()})
     if node.target is aten.reshape.default or _packet(node) in _SOURCES:
         reads = _packet(node) not in _LIKE_ANOTHER
         inputs = [cuts.get(0) or (v.layout.with_kind(axes, "R") if reads else v.layout) for v in node.inputs]
         names = [argument.name for argument in compat.schema(node.target).arguments]
         at = next(at for at, name in enumerate(names) if name in ("size", "shape", "repeats"))
-        args, sizes = list(node.args), list(node.args[at])
+        sizes = list(node.args[at])
         if _packet(node) is not aten.repeat or not cuts:
             sizes[dim] = _local_size(node, dim, layout)
-        args[at] = sizes
-        return _Move(inputs, [layout], cuts, {"args": tuple(args)})
+        return _Move(inputs, [layout], cuts, {"args": (*node.args[:at], sizes, *node.args[at + 1 :])})
     decision = _decision(node, [cuts.get(at, value.layout) for at, value in enumerate(node.inputs)])
     if decision is None or (choice := decision.by_rule) is None:
         return None

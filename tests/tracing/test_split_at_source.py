@@ -16,6 +16,20 @@ def written(x, w):
     return out
 
 
+def lengths_to_mask(x, w):
+    """As in wav2vec2."""
+    mask = torch.zeros(len(x), 3, dtype=x.dtype)
+    mask[torch.arange(len(x)), x.argmax(1)[:, 0]] = 1
+    return x * mask.flip(1).cumsum(1)[..., None] @ w
+
+
+def chosen_rows_written(x, w):
+    """As in Informer."""
+    out, chosen = x.clone(), x[..., 0].topk(2).indices
+    out[torch.arange(len(x))[:, None], chosen] = x[:, :2] @ w
+    return out.index_put((torch.arange(len(x)), chosen[:, 0]), w[0], accumulate=True)
+
+
 def queries(x, w):
     """As in DETR, whose learnt queries attend to each other before they meet the image."""
     q = w[None, :3].repeat(len(x), 1, 1)
@@ -37,6 +51,9 @@ MADE = {
     "chunks": lambda x, w: sum(part * x[..., :2] for part in w[:3].expand(len(x), -1, -1).chunk(2, -1)),
     "written in place": written,
     "queries": queries,
+    "arange": lambda x, w: x @ w * torch.arange(5, 5 - 2 * len(x), -2)[:, None, None].expand(-1, 3, 4),
+    "lengths to mask": lengths_to_mask,
+    "chosen rows written": chosen_rows_written,
 }
 DRAWN = {
     "noise": lambda x, w: x + torch.randn(x.shape, dtype=x.dtype) @ w,
@@ -87,6 +104,20 @@ def test_the_slice_passes_the_collectives_of_another_axis():
     f = sharded(lambda x, w: x + F.linear(F.linear(w[0].expand(x.shape), w).relu(), w.T).tanh(), w_type="<tp: S(0)>")
     assert largest_tensor(f, {"dp": 64, "tp": 2}, 128) == largest_tensor(f, {"dp": 2, "tp": 2}, 4)
     check(f, *arguments(4), mesh=sl.Mesh.simulated({"dp": 2, "tp": 2}))
+
+
+def on_ranks_with_an_empty_shard(mesh):
+    for name in ("queries", "arange", "lengths to mask"):
+        x, w = arguments(6)
+        with mesh:
+            out = sharded(MADE[name])(x, w).full()
+        expected = MADE[name](x, w)
+        torch.testing.assert_close(out, expected)
+        torch.testing.assert_close(*(torch.autograd.grad(y.sin().sum(), [x, w]) for y in (out, expected)))
+
+
+def test_on_both_backends(on_four):
+    on_four(on_ranks_with_an_empty_shard)
 
 
 def test_a_draw_that_is_also_used_whole_is_one_draw():

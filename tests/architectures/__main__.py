@@ -70,6 +70,7 @@ def _prepare(checks, warm_up):
         list(sweep(name, *checks))
     # A collection in a forked process would touch, and so copy, every object of this one.
     gc.freeze()
+    gc.set_threshold(50_000)
 
 
 if __name__ == "__main__":

@@ -50,11 +50,11 @@ ARCHITECTURES = _classes()
 """The name of each architecture's model class, and its task."""
 
 
-def build(name, **changes):
+def build(name, layers=2, **changes):
     """A model in training mode, or in eval mode if training is random. `changes` are fields of its config."""
     class_name, task = ARCHITECTURES[name]
     errors = []
-    for make_config in tiny_configs(name, changes):
+    for make_config in tiny_configs(name, layers, changes):
         with _noting(errors):
             model = _initialised(getattr(transformers, class_name), make_config())
             failed = []

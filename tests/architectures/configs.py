@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import re
 
 import transformers
@@ -15,6 +16,8 @@ HEAD = WIDTH // HEADS
 
 _DEPTH = r"(.*_)?(layers?|depths?|blocks|layers_per_stack|block_repeats|block_sizes|self_attends_per_block)"
 _NOT_DEPTH = r".*(shared|dense|nextn|mtp|feature|extract|window|frozen|boundary|hash|topk|local|select|accept).*"
+_UNLIKE_LAYERS = r"dense|sparse|interval|period|every|_step|cross_attention_layers|no_rope|_indexes|_indices"
+"""Fields that make some layers differ from others, so that one layer is too few."""
 _INDICES = r".*(_layers|layer_ids|_idxs?|_indexes|_indices|hook_ids|_blocks|feature_layer)"
 _WIDTH = (
     r"(.*_)?((hidden|embed|embedding|emb|projection|proj|output|model|input_embedding)_(size|dim)s?(_global)?"
@@ -49,14 +52,20 @@ _NARROW = {
 }
 
 
-def tiny_configs(name, changes):
+def tiny_configs(name, layers, changes):
     """Yields configs to try, smallest first: one width throughout, all widths divided alike, and the widths kept."""
     default = transformers.AutoConfig.for_model(name)
-    for divisor in (None, 4, 1):
-        yield lambda divisor=divisor: _shrunk(default, divisor, {}, changes)
+    layers = LAYERS if re.search(_UNLIKE_LAYERS, " ".join(_field_names(default))) or name in FIELDS else layers
+    for size in dict.fromkeys([(layers, None), (LAYERS, None), (LAYERS, 4), (LAYERS, 1)]):
+        yield functools.partial(_shrunk, default, *size, {}, changes)
 
 
-def _shrunk(config, divisor, tokens, special):
+def _field_names(config):
+    parts = [part for part in vars(config).values() if isinstance(part, transformers.PreTrainedConfig)]
+    return [*vars(config), *(name for part in parts for name in _field_names(part))]
+
+
+def _shrunk(config, layers, divisor, tokens, special):
     if config.model_type == "timm_backbone":
         config = transformers.ResNetConfig(out_indices=[i % 5 for i in config.out_indices])
     stored = {field.name: config.attribute_map.get(field.name, field.name) for field in dataclasses.fields(config)}
@@ -64,13 +73,13 @@ def _shrunk(config, divisor, tokens, special):
     old |= {"out_indices": list(config.out_indices)} if vars(config).get("_out_indices") else {}
     old = {name: value for name, value in old.items() if name not in ("_out_indices", "_out_features")}
     new = {name: _smaller(name, value, divisor, tokens) for name, value in old.items()}
-    _drop_layers(old, new)
+    _drop_layers(old, new, layers)
     _keep_relations(config, old, new)
     special = FIELDS.get(config.model_type, {}) | special
     for name, value in old.items():
         if isinstance(value, transformers.PreTrainedConfig):
             inner = special.pop(name, {})
-            new[name] = _shrunk(value, divisor, tokens, inner if isinstance(inner, dict) else {})
+            new[name] = _shrunk(value, layers, divisor, tokens, inner if isinstance(inner, dict) else {})
     return type(config)(**new | special)
 
 
@@ -97,16 +106,16 @@ def _smaller(name, value, divisor, tokens):
     return 2 if (value, most) == (3, HEADS) else min(value, most)
 
 
-def _drop_layers(old, new):
+def _drop_layers(old, new, layers):
     """Keeps a layer of each kind, and shortens the lists that have an entry for each layer or name some layers."""
     counts = [name for name in old if re.fullmatch(_DEPTH, name) and not re.fullmatch(_NOT_DEPTH, name)]
     for name in counts:
         if type(old[name]) is int:
-            new[name] = min(old[name], LAYERS)
+            new[name] = min(old[name], layers)
         elif re.search("depths|num_blocks|repeats|block_sizes|of_layers", name) and _is_list(old[name], int):
             new[name] = [min(n, 1) for n in old[name]]
     main = next((name for name in ("num_hidden_layers", "num_layers", "depth", "n_layer") if name in counts), None)
-    if main is None or type(depth := old[main]) is not int or depth <= LAYERS:
+    if main is None or type(depth := old[main]) is not int or depth <= layers:
         return
     if 1 < len(old.get("out_indices") or ()) < depth:
         new |= {main: len(old["out_indices"]), "out_indices": [i + 1 for i in range(len(old["out_indices"]))]}
@@ -115,7 +124,7 @@ def _drop_layers(old, new):
     each = [name for name, value in lists.items() if len(value) == depth and (depth > 7 or "type" in name)]
     kinds = [[str(old[name][i]) for name in each if "type" in name] for i in range(depth)]
     kept = sorted({kinds.index(kind) for kind in kinds})
-    kept = kept if len(kept) >= LAYERS else range(LAYERS)
+    kept = kept if len(kept) >= layers else range(layers)
     new |= {main: len(kept)} | {name: [new[name][i] for i in kept] for name in each}
     for name in lists.keys() - each:
         if re.fullmatch(_INDICES, name) and _is_list(old[name], int) and max(old[name]) >= len(kept):

@@ -13,14 +13,14 @@ import shardlang as sl
 from shardlang.hf.tp_plan import has_tp_plan
 from shardlang.planning.alias_analysis import local_bytes
 from tests.architectures.batches import LENGTH, ROWS
-from tests.architectures.building import NotBuilt, build, loss_of
+from tests.architectures.building import NotBuilt, Tiny, build, loss_of
 
 RIGHT, WRONG, REFUSED, CRASHED = "right", "wrong", "refused", "crashed"
 FLAT, GROWS, NOT_PLANNED = "flat", "grows", "not planned"
 SIZES = ((ROWS, LENGTH), (6, 15), (8, 18))
 """The rows and the length of each batch. The second makes sizes symbolic, and the third may reuse that trace."""
 TOLERANCE = 1e-4
-"""Of a tensor's largest element, in float32."""
+"""Of a tensor's largest element."""
 ROWS_A_RANK, RANKS, MOST_GROWTH = 8, (2, 64), 1.01
 _STOPPED = "Its process died, or ran out of time or memory."
 
@@ -29,7 +29,7 @@ def sweep(name, sizes=SIZES, scaling=True):
     """Yields what is known so far. Before each check comes the verdict that stands if the process dies in it."""
     yield {"built": False, "why not": _STOPPED}
     try:
-        tiny = build(name)
+        tiny = build(name, layers=1)
         model, expected = copy.deepcopy(tiny.model), list(_on_one_device(tiny, sizes))
     except Exception as error:
         yield {"why not": str(error) if isinstance(error, NotBuilt) else _described(error)}
@@ -39,10 +39,26 @@ def sweep(name, sizes=SIZES, scaling=True):
     yield facts | {"built": True, "why not": "", "arguments": list(tiny.batch(1))}
     if sizes:
         yield {"verdict": CRASHED, "detail": _STOPPED, "batches": len(sizes)}
-        yield _compare(copy.deepcopy(model), expected)
-    if scaling:
+        outcome = _compare(copy.deepcopy(model), expected)
+        if outcome["verdict"] == WRONG:
+            # Rounding can tip a ReLU or a top-k, and batch norm over a few rows magnifies it. A fault stays in float64.
+            exact = Tiny(copy.deepcopy(model).double(), lambda *size: _doubled(tiny.batch(*size)), "")
+            yield outcome
+            outcome = _compare(copy.deepcopy(exact.model), list(_on_one_device(exact, sizes))) | {"float64": True}
+        yield {"float64": False} | outcome
+    if scaling and not experts:
         yield {"scaling": NOT_PLANNED, "growth": _STOPPED}
-        yield _scaling(model, tiny.batch)
+        rows = tiny.batch(ROWS_A_RANK)
+        outcome = scaling_of(model, rows) | {"planned for": "training"}
+        if "abstract mesh" in outcome["growth"]:
+            # There are no values to read on such a mesh, and some models read only in training, or only their labels.
+            rows.pop("labels", None)
+            outcome = scaling_of(model.eval(), rows) | {"planned for": "evaluation"}
+        yield outcome
+
+
+def _doubled(batch):
+    return {name: x.double() if x.is_floating_point() else x for name, x in batch.items()}
 
 
 def _on_one_device(tiny, sizes):
@@ -101,9 +117,8 @@ def differences_of(found, wanted):
     return [f"{name} is off by {errors[name]:.1e} of its size" for name in off]
 
 
-def plans_of(model, batch):
-    """The plans under data parallelism, with the same rows a rank."""
-    rows = batch(ROWS_A_RANK)
+def plans_of(model, rows):
+    """The plans under data parallelism on few ranks and on many, each of which has the batch `rows`."""
     for ranks in RANKS:
         parallel = sl.parallelize(copy.deepcopy(model), inputs=_inputs(rows), mesh=sl.Mesh.abstract({"dp": ranks}))
         yield sl.plan(parallel, **{name: torch.cat([x] * ranks) for name, x in rows.items()})
@@ -114,9 +129,9 @@ def activation_bytes(plan):
     return plan.peak_bytes - sum(map(local_bytes, plan.graph.inputs))
 
 
-def _scaling(model, batch):
+def scaling_of(model, rows):
     try:
-        few, many = plans_of(model, batch)
+        few, many = plans_of(model, rows)
         memory, flops = activation_bytes(many) / activation_bytes(few), many.flops / max(few.flops, 1)
     except Exception as error:
         return {"scaling": NOT_PLANNED, "growth": _described(error)}

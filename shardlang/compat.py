@@ -263,6 +263,12 @@ def below_autograd() -> Any:
     return _C._ExcludeDispatchKeyGuard(_AUTOGRAD)
 
 
+def skipping_autograd() -> Any:
+    """A context in which ops go straight to their kernels, unless a mode or forward-mode autograd would miss that."""
+    watched = torch.autograd.forward_ad._current_level >= 0 or _C._len_torch_dispatch_stack()
+    return contextlib.nullcontext() if watched else _C._AutoDispatchBelowADInplaceOrView()
+
+
 @contextlib.contextmanager
 def plain_eager() -> Iterator[None]:
     """Ordinary eager PyTorch with gradients on, whatever modes, guards and transforms are in force outside."""

@@ -15,6 +15,7 @@ import torch
 from shardlang import compat, trees
 from shardlang.cache.call_sizes import Symbols
 from shardlang.cache.compare_traces import check_traces
+from shardlang.cache.inference import can_skip_autograd
 from shardlang.cache.input_labels import input_labels
 from shardlang.cache.keys import leaf_key, leaf_keys
 from shardlang.cache.reads.call import ReadingCall
@@ -166,6 +167,7 @@ class CacheEntry:
         plain = {leaf.index for leaf in trees.leaves(first.results) if isinstance(leaf, Slot) and leaf.plain}
         self._plain = [index in plain for index in range(len(self.specs))]
         self._updates = Updates(self.traces, picks[0], self.paths) if first.updates else None
+        self._skips_autograd = all(can_skip_autograd(t.graph, len(t.updates)) for t in set(self.traces))
         self._moved = {
             i: value.device
             for i, (argument, value) in enumerate(zip(arguments, first.graph.inputs))
@@ -287,7 +289,12 @@ class CacheEntry:
             program, inputs = self._with_sinks(reducer, tensors, inputs)
         else:
             program = self.program
-        outputs = program.run(inputs, call.random if call else mesh.random, mesh.check_ranks is None or mesh.checks)
+        random, checks = call.random if call else mesh.random, mesh.check_ranks is None or mesh.checks
+        if self._skips_autograd:
+            with compat.skipping_autograd():
+                outputs = program.run(inputs, random, checks)
+        else:
+            outputs = program.run(inputs, random, checks)
         for spec, plain, shards in zip(self.specs, self._plain, zip(*outputs)):
             values.append(self.backend.fan_in(shards) if plain else wrap(mesh, spec, shards))
         if updated:

@@ -82,6 +82,8 @@ def flatten(node: Any, key: list[Any], tensors: list[Any]) -> bool:
         if type(child) is Sharded:
             key += child.spec, child.shards[0].requires_grad
             tensors.append(child)
+        elif type(child) in _BY_VALUE:
+            key.append((type(child), child))
         elif flatten(child, key, tensors):
             has_dtensors = True
     return has_dtensors

@@ -118,12 +118,13 @@ class Updates:
 
 
 def _store(target: torch.Tensor, new: torch.Tensor) -> None:
-    if new is target:
-        return
-    if not compat.same_storage(new, target):
+    if new is not target and not compat.same_storage(new, target):
         target.copy_(new)
-    elif new.data_ptr() != target.data_ptr() or _steps(new) != _steps(target):
+    elif new is not target and (new.data_ptr() != target.data_ptr() or _steps(new) != _steps(target)):
         target.copy_(new.clone())
+    else:
+        # The graph has made the write, but perhaps below autograd.
+        compat.count_write((target,))
 
 
 def _steps(x: torch.Tensor) -> list[tuple[int, int]]:

@@ -268,7 +268,10 @@ class Tracer(torch.Tensor):
         return f"traced({self._value.dtype}, {hinted(list(self._shape))}, {self._value.layout})"
 
     def __format__(self, spec: str) -> str:
-        return self.read(lambda t: format(t, spec), "format()") if self in self.builder.constants else repr(self)
+        # An integer may become part of a name, as in f"expert_{index}". Other values are only ever shown.
+        is_number = active.trace is self.builder and not (self.ndim or self.is_floating_point() or self.is_complex())
+        reads = is_number or self in self.builder.constants
+        return self.read(lambda t: format(t, spec), "format()") if reads else repr(self)
 
     def __getattr__(self, name: str) -> NoReturn:
         # It stays an AttributeError, so that code which asks `hasattr` takes its path for plain tensors.

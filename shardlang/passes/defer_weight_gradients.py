@@ -24,7 +24,7 @@ from shardlang.passes.rewriting import op_on, reading
 from shardlang.planning.alias_analysis import aten, escaping, is_opaque
 from shardlang.planning.ordering import axes_used, stored_values
 
-SMALLEST_WEIGHT = 2**16
+SMALLEST_WEIGHT = 2**17
 """The elements of a rank's shard below which the extra autograd nodes cost more than they can hide.
 
 The number of tokens plays no part, so a layer runs alike at every batch size.
@@ -109,7 +109,7 @@ def _deferred(entries: Sequence[Entry], info: _GraphInfo) -> list[Entry]:
     for layer, step in hosts.items():
         hosted[step].append(entries[layer])
     made = {value: index for index, entry in enumerate(entries) for value in entry.outputs}
-    shared = {info.weights[entries[layer]] for layer in hosts}
+    uses = collections.Counter(info.weights[entry] for entry in entries if entry in info.weights)
     latest: dict[tuple[Value, int], Value] = {}
     replaced: dict[Entry, Entry] = {}
 
@@ -132,7 +132,7 @@ def _deferred(entries: Sequence[Entry], info: _GraphInfo) -> list[Entry]:
             early = _weight_entries(entries[index + 1 : needed + 1], entry, info)
             result |= dict.fromkeys([first, *early, *map(weight_gradient, hosted[index]), *last])
             continue
-        if entry not in replaced and info.weights.get(entry) in shared:
+        if entry not in replaced and entry in info.weights and uses[info.weights[entry]] > 1:
             result[weight_gradient(entry)] = None
         result.setdefault(replaced.get(entry, entry))
     return list(result)

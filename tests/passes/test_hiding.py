@@ -171,7 +171,8 @@ def in_every_size(kind, residual):
     mesh = getattr(sl.Mesh, kind)({"tp": 4})
     for sizes in SIZES.values():
         step(blocks, *block_inputs(mesh, residual, **sizes), overlap_chunks=3)
-    step(blocks, *block_inputs(mesh, residual, width=256, hidden=1024), tolerance=1e-8)
+    plan = step(blocks, *block_inputs(mesh, residual, (1, 4), width=512, hidden=1024), tolerance=1e-8)
+    assert len(events(plan, "deferred")) == 4
     step(blocks, *block_inputs(mesh, residual), overlap_chunks=3, regather_activations=True)
     plan = step(checkpointed, *block_inputs(mesh, residual), overlap_chunks=3)
     assert sum(c.reason.startswith("checkpoint repeats") for c in plan.collectives) >= 6
@@ -319,7 +320,7 @@ def test_no_product_is_postponed_past_a_kernel_that_writes_into_its_gradient():
         doubled = Doubles.apply(F.linear(x, first))
         return (doubled + F.linear(x, second)).sin()
 
-    weights = [(randn(512, 256, seed=seed), "<tp: S(0)>") for seed in range(2)]
+    weights = [(randn(1024, 256, seed=seed), "<tp: S(0)>") for seed in range(2)]
     _, plan = agrees(branches, TP, (randn(2, 256), "<tp: I>"), *weights)
     assert events(plan, "deferred|linear") == ["deferred", "linear"]
 

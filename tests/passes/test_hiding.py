@@ -336,3 +336,21 @@ def test_a_compiled_step_in_chunks_equals_one_device_and_its_plan():
     with torch.compiler.set_stance(force_backend="aot_eager"):
         plan = step(blocks, *block_inputs(TP, "<tp: S(1)>"), overlap_chunks=2, compile=True)
     assert len(events(plan, "deferred")) == 8
+
+
+@EITHER_STYLE
+def test_a_trace_with_symbolic_sizes_sends_what_a_static_one_would(residual):
+    def loss(x, layers):
+        for _, up, _, down, _ in layers:
+            x = x + F.linear(F.linear(sl.reshard(x, "<tp: R>"), up).tanh(), down)
+        return x.square().sum()
+
+    fn = sl.shard_fn(loss, overlap_chunks=3)
+    for length in (12, 14, 22, 4, 13):
+        whole, args = block_inputs(TP, residual, (2, length), frozen=(0, 2, 4))
+        with sl.record() as log:
+            fn(*args).backward()
+        loss(*whole).backward()
+        assert_same([x.grad for x in leaves(args)], [x.grad for x in leaves(whole)])
+        static = sl.shard_fn(loss, overlap_chunks=3).plan(*args)
+        assert [(c.kind, c.bytes) for c in log.collectives] == [(c.kind, c.bytes) for c in static.collectives]

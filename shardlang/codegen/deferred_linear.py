@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
 
 from shardlang import compat
+from shardlang.communication.bucket_buffer import Tensors
 from shardlang.communication.selective import Slot
+
+if TYPE_CHECKING:
+    from shardlang.codegen.opaque_calls import OpaqueCalls
 
 aten = torch.ops.aten
 
@@ -18,23 +22,34 @@ def _rows(x: torch.Tensor) -> torch.Tensor:
     return x if x.ndim == 2 else x.flatten(0, -2)
 
 
+def _product(sizes: Any, factors: Tensors) -> Tensors:
+    with compat.without_autocast():
+        return [factors[0].t().mm(factors[1])]
+
+
 class _WeightGradient(torch.autograd.Function):
+    """Under `torch.compile` the product is an opaque call, which the compiler cannot move away from its collective."""
+
     @staticmethod
-    def forward(ctx: Any, weight: torch.Tensor) -> torch.Tensor:
-        ctx.factors, ctx.transposed = None, not weight.is_contiguous()
+    def forward(ctx: Any, weight: torch.Tensor, opaque_calls: OpaqueCalls | None = None) -> torch.Tensor:
+        ctx.factors, ctx.transposed, ctx.opaque_calls = None, not weight.is_contiguous(), opaque_calls
         ctx.set_materialize_grads(False)
         return weight.detach()
 
     @staticmethod
-    def backward(ctx: Any, total: torch.Tensor | None) -> torch.Tensor | None:
+    def backward(ctx: Any, total: torch.Tensor | None) -> Any:
         """`total` is the gradient from the weight's later uses, such as later chunks. Nothing else holds it."""
         if ctx.factors is None:
-            return total
+            return total, None
         (left, right), ctx.factors = map(_rows, ctx.factors), None
-        if total is None:
-            # A gradient that lies in memory as its weight does is stored without a copy.
-            return right.t().mm(left).t() if ctx.transposed else left.t().mm(right)
-        return total.addmm(left.t(), right) if torch.is_grad_enabled() else total.addmm_(left.t(), right)
+        if total is not None and not ctx.opaque_calls and not torch.is_grad_enabled():
+            return total.addmm_(left.t(), right), None
+        # A gradient that lies in memory as its weight does is stored without a copy.
+        left, right = (right, left) if ctx.transposed else (left, right)
+        form = (left.shape[1], right.shape[1]), left.dtype, left.device
+        own = ctx.opaque_calls.call(_product, [left, right], [form])[0] if ctx.opaque_calls else left.t().mm(right)
+        own = own.t() if ctx.transposed else own
+        return own if total is None else total + own, None
 
 
 class _Linear(torch.autograd.Function):

@@ -331,6 +331,8 @@ class _Writer:
         hidden = entry.random or user_defined or getattr(entry.target, "runs_eagerly", False)
         if self.opaque_calls and hidden:
             return self.opaque_op(entry)
+        if self.opaque_calls and type(entry) is WeightGradient:
+            return self.op(entry, self.held("opaque_calls", self.opaque_calls))
         if self.needed is None or not is_kept(entry):
             return self.op(entry)
         # `kept_op` cuts an op off from the nodes around it, and this one hands its factors to one of those.

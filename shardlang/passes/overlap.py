@@ -152,7 +152,8 @@ class _Scheduler:
         made: dict[Value, int] = {}
         gaps, fence = {}, 0
         for index, entry in enumerate(self.entries):
-            pinned = self.is_pinned(entry)
+            # Chunks are sent in the order in which they are needed.
+            pinned = self.is_pinned(entry) or (self.info.in_chunks and index in steps)
             if index in steps:
                 gap = made.get(self.origin.get(entry.inputs[0], entry.inputs[0]), 0)
                 gap = max(gap, fence) if pinned else gap

@@ -244,11 +244,11 @@ def test_replicas_with_ragged_batches_may_cut_them_differently(on_either, residu
 @EITHER_STYLE
 def test_under_autocast_the_chunks_travel_as_bfloat16(residual):
     def mixed(x, layers):
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(x.device.type, torch.bfloat16):
             return blocks(x.float(), [[w.float() for w in weights] for weights in layers]).double()
 
     def errors(**options):
-        whole, args = block_inputs(TP, residual)
+        whole, args = block_inputs(sl.Mesh.simulated({"tp": 2}), residual)
         fn = sl.shard_fn(lambda *inputs: mixed(*inputs).square().sum(), **options)
         fn(*args).backward()
         blocks(*whole).square().sum().backward()
@@ -292,7 +292,7 @@ def test_a_second_derivative_is_right_where_no_collective_lies_on_its_way():
         return F.linear(F.linear(x, up).tanh(), down)
 
     whole = randn(4, 3), randn(4, 3, seed=1), randn(3, 4)
-    args = sl.shard(whole, ("<tp: I>", "<tp: S(0)>", "<tp: S(1)>"), TP)
+    args = sl.shard(whole, ("<tp: I>", "<tp: S(0)>", "<tp: S(1)>"), sl.Mesh.simulated({"tp": 2}))
     fn, cotangent = sl.shard_fn(local, overlap_chunks=2), randn(4, 3, seed=5).detach()
     assert "weight_gradient" in fn.plan(*args).code
 

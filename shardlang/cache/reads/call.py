@@ -10,7 +10,7 @@ import attrs
 import torch
 
 from shardlang.cache.reads.branch_checks import check_branches, diverged, steps_of_rest, steps_of_stage
-from shardlang.cache.reads.rounds import Answer, Draws, Round
+from shardlang.cache.reads.rounds import Answer, Draws, Round, StandIn
 from shardlang.cache.reads.stages import Place
 from shardlang.cache.trace_call import RankTrace
 from shardlang.communication.agreement import Step
@@ -19,6 +19,10 @@ from shardlang.language.sizes import Values, at_sizes
 from shardlang.runtime.mesh import Mesh
 from shardlang.signatures.body import Body
 from shardlang.tracing.reads import Read
+
+_GIVE_VALUES = (
+    "Pass the batch as plain tensors with data. If the read follows from weights, plan on sl.Mesh.simulated(...)."
+)
 
 
 class ReadingCall:
@@ -33,6 +37,8 @@ class ReadingCall:
         self.error: Exception | None = None
         """What a stage raised. No later trace may run that stage again."""
         self._compared = False
+        self._assumed: Read | None = None
+        """The latest read that had no data, and was given its assumed answer."""
 
     def begin(self, entry: Any) -> None:
         """Takes the mesh and the arguments as `entry` sees them. With DTensors, a later one may need a larger mesh."""
@@ -41,6 +47,7 @@ class ReadingCall:
         mesh, self.tensors = entry.enter(*self._given)
         self.mesh, self.paths, self.rounds, self.splits = mesh, entry.paths, [], {}
         self.random = Draws(mesh.random, self.runs)
+        self._stand_in = StandIn.of(mesh) if mesh.backend.kind == "abstract" else None
         self.kept: list[dict[Place, torch.Tensor]] = [{} for _ in mesh.backend.ranks]
         self.answers: list[list[Answer]] = [[] for _ in mesh.backend.ranks]
         self._drew = [(0, 0)] * len(self.kept)
@@ -104,8 +111,11 @@ class ReadingCall:
                 together, alone = self._drew[first]
                 self.random.stage = (together, alone + 1) if steps == [] else (together + 1, 0)
                 self._drew = [self.random.stage if r in round.stages else old for r, old in enumerate(self._drew)]
-            inputs = None if mesh.backend.kind == "abstract" else round.inputs(mesh, self.tensors, self.kept)
-            outputs = inputs and round.program_at(values).run(inputs, self.random, mesh.checks)
+            if mesh.backend.kind == "abstract":
+                outputs = self._stand_in and self._stand_in.run(round, self.tensors, values[0], self.random)
+            else:
+                inputs = round.inputs(mesh, self.tensors, self.kept)
+                outputs = inputs and round.program_at(values).run(inputs, self.random, mesh.checks)
         except Exception as error:
             self.error = error
             raise
@@ -117,6 +127,7 @@ class ReadingCall:
             if stage.varying and rank not in self.splits:
                 self.splits[rank] = stage.read, stage.varying
         self.rounds.append(round)
+        self._assumed = self._assumed if outputs or round.first.read.assumed is True else round.first.read
 
     def _compare(self, steps: Sequence[Step]) -> None:
         if 0 in self.splits and self.mesh.checks:
@@ -134,6 +145,9 @@ class ReadingCall:
                 with contextlib.suppress(ShardTypeError):
                     self._compare([Step(f"failed with {type(error).__name__}", origin=f": {error}".split("\n")[0])])
             self.error = None
+            if self._assumed and not isinstance(error, ShardTypeError):
+                what = f"{_lacks_values(self._assumed)} With the answer that a plan assumes, {self.name}() fails."
+                raise refuse(what, f"{type(error).__name__}: {error}\n{_GIVE_VALUES}", self._assumed.source) from error
             raise
 
     def finish(self, entry: Any, sized: Any, values: Sequence[Values]) -> Resumed:
@@ -180,11 +194,11 @@ class Resumed:
         return self.entry.run(mesh, tensors, self.call)
 
 
+def _lacks_values(read: Read) -> str:
+    return f"{read.what} needs a tensor's values, and a meta tensor or a value on an abstract mesh has none."
+
+
 def _assumed(read: Read, values: Values) -> torch.Tensor:
     if read.assumed is None:
-        raise refuse(
-            f"{read.what} needs a tensor's values, and an abstract mesh or a meta tensor has none.",
-            "Plan a small model with real tensors on sl.Mesh.simulated(...), or pass the number in as an argument.",
-            read.source,
-        )
+        raise refuse(_lacks_values(read), _GIVE_VALUES, read.source)
     return torch.tensor(at_sizes(read.assumed, values), device="cpu")

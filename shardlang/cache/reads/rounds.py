@@ -42,7 +42,7 @@ class Round:
     """The stages that local ranks run together, by rank. On real ranks that is one; simulated ranks may sit one out."""
 
     def __init__(self, stages: dict[int, Stage], body: Body, paths: Sequence[str], mesh: Mesh) -> None:
-        self.stages, self._body, self._paths, self._backend = stages, body, paths, mesh.backend
+        self.stages, self.body, self.paths, self._backend = stages, body, paths, mesh.backend
         self.first = next(iter(stages.values()))
         self._sized: dict[tuple[Values, ...], Program] = {}
 
@@ -65,13 +65,13 @@ class Round:
 
     @functools.cached_property
     def program(self) -> Program:
-        backend, name = self._backend, self._body.signature.name
+        backend, name = self._backend, self.body.signature.name
         pruned = {s: attrs.evolve(s.graph, inputs=tuple(s.graph.inputs[i] for i in u)) for s, u in self._used.items()}
         idle = Graph(backend.shape, (), (), ())
         graphs = [pruned[self.stages[rank]] if rank in self.stages else idle for rank in range(len(backend.ranks))]
         labels: list[str] = []
         if len(set(graphs)) == 1:
-            labels = input_labels(self._body.function, name, self._paths, [self.first])
+            labels = input_labels(self.body.function, name, self.paths, [self.first])
             labels = [labels[index] for index in self._used[self.first]]
         return Program(backend, graphs, name, labels, False)
 
@@ -105,6 +105,29 @@ class Round:
                         shard = shard.clone()
                 inputs[rank].append(shard)
         return inputs
+
+
+class StandIn:
+    """Runs an abstract mesh's stages on simulated ranks, if all that they read are plain tensors with data."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh = Mesh.simulated(mesh.shape, device="cpu")
+        self._kept: list[dict[Place, torch.Tensor]] = [{} for _ in range(mesh.size)]
+
+    @staticmethod
+    def of(mesh: Mesh) -> StandIn | None:
+        return StandIn(mesh) if mesh.size <= limits.SIMULATED_RANKS and mesh.device.type == "cpu" else None
+
+    def run(self, round: Round, tensors: Sequence[Any], values: Values, random: RandomState) -> Any:
+        """The outputs of the one rank that an abstract mesh has, in a list, or None."""
+        stage, ranks = round.first, range(len(self._kept))
+        everyones = Round(dict.fromkeys(ranks, stage), round.body, round.paths, self._mesh)
+        if (inputs := everyones.inputs(self._mesh, tensors, self._kept)) is None:
+            return None
+        outputs = everyones.program_at([values] * len(ranks)).run(inputs, random, False)
+        for kept, own in zip(self._kept, outputs):
+            kept.update(zip(stage.kept, own[1:]))
+        return outputs[:1]
 
 
 class Draws(RandomState):

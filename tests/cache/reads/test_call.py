@@ -222,7 +222,7 @@ def test_without_data_a_plan_takes_assertions_to_hold_and_masks_to_select_all():
             [torch.empty(128, 100, 8, device="meta"), torch.empty(128, 100, device="meta") > 0], "<dp: S(0)>"
         )
         plan = sl.shard_fn(loss).plan(x, torch.empty(8, 5, device="meta"), mask)
-        with pytest.raises(sl.ShardTypeError, match="an abstract mesh or a meta tensor has none"):
+        with pytest.raises(sl.ShardTypeError, match="a value on an abstract mesh has none"):
             sl.shard_fn(lambda x: x if x.sum() > 0 else -x).plan(x)
     assert kinds(plan, "forward") == ["all_reduce"] * 3
     assert plan.flops == 2 * 200 * 8 * 5
@@ -268,3 +268,16 @@ def check_new_counts(mesh, function, type):
 )
 def test_new_counts_and_lengths_are_no_new_traces(on_four, function, type):
     on_four(check_new_counts, function, type)
+
+
+def test_an_abstract_mesh_reads_a_batch_of_plain_tensors():
+    @sl.shard_fn
+    def loss(x: "<dp: S(0)>", mask: "<dp: S(0)>", w):
+        return (x[mask] @ w).sum() if mask.any() else x.sum()
+
+    x, w = torch.empty(16, 10, 8, device="meta"), torch.empty(8, 5, device="meta")
+    with sl.Mesh.abstract({"dp": 8}):
+        flops = [loss.plan(x, (torch.arange(10) < n).expand(16, 10), w).flops for n in (3, 0)]
+        with pytest.raises(sl.ShardTypeError, match="With the answer that a plan assumes"):
+            sl.shard_fn(lambda x: x[x > 0].view(7)).plan(x)
+    assert flops == [2 * 6 * 8 * 5, 0]

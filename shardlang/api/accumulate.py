@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import attrs
 import torch
 
 from shardlang.api.no_sync import entered
@@ -14,7 +15,8 @@ from shardlang.api.step_plan import Rehearsal
 from shardlang.api.values import outside_a_trace
 from shardlang.errors import public, refuse
 from shardlang.runtime.pending_gradients import Block, in_no_sync
-from shardlang.runtime.sharded import Sharded
+from shardlang.runtime.sharded import Sharded, wrap
+from shardlang.runtime.spec import Spec
 
 SCHEDULES = ("1f1b", "gpipe", "interleaved", "zero-bubble")
 _END = object()
@@ -33,11 +35,11 @@ class Step:
             with contextlib.nullcontext() if is_last else entered(block):
                 loss = self._loss(batch)
                 loss.backward()
-            results.append(_whole(loss))
+            results.append(loss.detach())
         # The last microbatch may have used none of the weights that the others did.
         for reducer in block.reducers.values():
             reducer.current().reduce()
-        return results
+        return _whole(results)
 
     @public
     def plan(self, batches: Iterable[Any]) -> Plan:
@@ -45,12 +47,13 @@ class Step:
 
         It calls `fn` on each microbatch. Every `shard_fn` and parallel module there is planned, and returns zeros.
         """
-        rehearsal, count, syncs = Rehearsal(), 0, not in_no_sync.get()
+        rehearsal, results, count, syncs = Rehearsal(), [], 0, not in_no_sync.get()
         for count, (batch, is_last) in enumerate(_marking_the_last(batches), 1):
             with rehearsal, contextlib.nullcontext() if is_last and count == 1 else entered(Block()):
-                loss = self._loss(batch)
+                results.append(self._loss(batch).detach())
                 rehearsal.backward(syncs and is_last)
-                _whole(loss)
+        with rehearsal:
+            _whole(results)
         if not rehearsal.plans:
             what = "There is nothing to plan: " + ("fn runs nothing on a mesh." if count else "batches is empty.")
             raise refuse(what, "fn should call a parallel module or a shard_fn on its microbatch.")
@@ -80,10 +83,17 @@ def _marking_the_last(batches: Iterable[Any]) -> Iterator[tuple[Any, bool]]:
         yield batch, following is _END
 
 
-def _whole(loss: torch.Tensor) -> torch.Tensor:
-    """A value that is `V` has no whole, so it stays as its pieces."""
-    loss = loss.detach()
-    return loss.full() if isinstance(loss, Sharded) and not loss.spec.layout.axes("V") else loss
+def _whole(losses: list[Any]) -> list[torch.Tensor]:
+    """Pending sums of one type share one all-reduce. A value that is `V` has no whole, so it stays as its pieces."""
+    first = losses[0] if losses else None
+    if isinstance(first, Sharded) and first.spec.is_pending and not first.ndim and "V" not in first.spec.layout.kinds:
+        spec = first.spec
+        if all(isinstance(loss, Sharded) and loss.spec is spec for loss in losses):
+            terms = [torch.stack(own) for own in zip(*(loss.shards for loss in losses))]
+            layout, shapes = attrs.evolve(spec.layout, splits=((),)), [(len(losses),)] * len(terms)
+            stacked = wrap(first.mesh, Spec.of(spec.backend, layout, shapes, spec.dtype, spec.device), terms)
+            return list(stacked.full().unbind())
+    return [x.full() if isinstance(x, Sharded) and not x.spec.layout.axes("V") else x for x in losses]
 
 
 @public

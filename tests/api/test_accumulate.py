@@ -78,7 +78,10 @@ def test_without_stages_every_schedule_is_the_plain_loop(schedule):
     weights = [sl.shard(randn(3), "<>", DP) for _ in range(2)]
     fn = sl.shard_fn(lambda x, w: (x * w).sum(), out_types="<dp: P>")
     step = sl.accumulate(lambda index: fn(sl.shard(torch.ones(2, 3), "<dp: S(0)>", DP), weights[index]), schedule)
-    torch.testing.assert_close(step([0, 0, 1]), [2 * randn(3).sum()] * 3)
+    with sl.record() as log:
+        torch.testing.assert_close(step([0, 0, 1]), [2 * randn(3).sum()] * 3)
+    # One sum for each weight, and one for all the losses.
+    assert len(log.collectives) == len(step.plan([0, 0, 1]).collectives) == 3
     assert [(str(w.grad.type), w.grad.tolist()) for w in weights] == [("<dp: I>", [4] * 3), ("<dp: I>", [2] * 3)]
     assert step([]) == []
 

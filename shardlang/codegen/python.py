@@ -92,7 +92,8 @@ class Code:
         """
         scope = self.executed(constants)
         scope |= hidden or {}
-        scope |= {name: Checkpoint(backend, scope[region], *rest) for name, (region, *rest) in self.regions.items()}
+        for name, (region, flags, selective) in self.regions.items():
+            scope[name] = Checkpoint(backend, scope[region], flags, selective)
         return scope[self.entry]
 
     @functools.cached_property

@@ -25,7 +25,7 @@ def match_remat(module: nn.Module, remat: Any) -> dict[nn.Module, Any]:
         return {}
     if not isinstance(remat, Mapping):
         raise refuse(f"remat must be a dict from patterns to policies, but is {remat!r}.", _EXAMPLE)
-    names, policies = called_submodules(module), {}
+    names, policies = called_submodules(module), dict[nn.Module, Any]()
     for pattern, policy in remat.items():
         if not isinstance(pattern, str):
             raise refuse(f"A pattern in remat is a name or a glob, but got a {type(pattern).__name__}.", _EXAMPLE)

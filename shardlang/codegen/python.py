@@ -446,7 +446,8 @@ class _Writer:
             for pick, output in zip(node.picks, outputs):
                 targets[pick] = output
             outputs = targets
-        line = f"{outputs[0]} = {call}" if node.picks is None else f"{', '.join(outputs)}, *_ = {call}"
+        # Python allows at most 255 names in front of a starred one.
+        line = f"{outputs[0]} = {call}" if node.picks is None else f"{_tuple(outputs)} = {call}[:{len(outputs)}]"
         return f"with {self.draw(node)}: {line}" if node.random else line
 
     def draw(self, node: Op) -> str:

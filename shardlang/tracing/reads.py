@@ -12,7 +12,7 @@ import torch
 
 from shardlang.errors import Source
 from shardlang.graph.nodes import Value
-from shardlang.language.sizes import as_dimension
+from shardlang.language.sizes import as_dimension, pinned
 from shardlang.tracing.builder import Trace
 
 
@@ -93,6 +93,8 @@ def values_of(trace: Trace, value: Value, what: str, assumed: Any = None, privat
             trace.source = Source.here()
         reads.has_read = True
         assumed = True if value in reads.holding else assumed
+        # Python is about to see how many elements there are, and how they nest.
+        pinned(value.shape)
         apart = value.layout.axes("SP")
         whole = value.layout.with_kind(apart, "I")
         reason = f"{what} reads it: {value.layout.type_on(apart)} to {whole.type_on(apart)}"

@@ -142,3 +142,19 @@ def test_an_assertion_is_checked_in_every_call(assertion):
         assert checked(good).full().tolist() == [2, 3, 4, 5]
         with pytest.raises((RuntimeError, AssertionError), match="too large"):
             checked(bad)
+
+
+def test_an_asynchronous_assertion_is_no_read():
+    checked = sl.shard_fn(lambda x: torch._assert_async(x.sum() > 0) or x + 1)
+    plan = checked.plan(sl.shard(torch.ones(4), "<dp: S(0)>", MESH))
+    assert not plan.reads and kinds(plan, "forward") == ["all_reduce"]
+
+
+def test_equal_numbers_that_nest_otherwise_are_another_answer():
+    fn = sl.shard_fn(lambda x: x.tolist())
+    for shape in [(2, 6), (3, 4), (4, 3), (6, 2)]:
+        assert fn(sl.shard(torch.ones(shape), "<dp: I>", MESH)) == torch.ones(shape).tolist()
+
+
+def test_an_op_may_have_hundreds_of_results():
+    agrees(lambda x: torch.stack(x.unbind()[::-1]), MESH, (randn(300, 2), "<dp: S(1)>"))

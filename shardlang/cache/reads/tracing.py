@@ -188,7 +188,9 @@ class Reader:
         if number == len(answers):
             raise _Waits()
         stage.expected.extend(answers[number].key)
-        return answers[number].tensor
+        with compat.plain_eager():
+            # The answer may be the caller's own tensor, and the trace may keep an array of it.
+            return answers[number].tensor.clone()
 
     @unobserved
     def _integers(self, least: int | None) -> list[Any]:

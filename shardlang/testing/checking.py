@@ -58,10 +58,23 @@ def check(
     if not isinstance(fn, ShardFn):
         raise refuse(f"sl.testing.check takes a shard_fn, but got {fn!r}.", "Wrap it in sl.shard_fn(...).")
     # Use a copy, which has its own cache, and does not warn about the many shapes that a property test tries.
-    body, fn = fn._body, ShardFn(fn._body, warns=False)
+    return check_with_cache(ShardFn(fn._body, warns=False), args, kwargs or {}, mesh, rtol, atol, seed)
+
+
+def check_with_cache(
+    fn: ShardFn,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    mesh: Mesh | None,
+    rtol: float | None,
+    atol: float | None,
+    seed: int,
+) -> Any:
+    """`check`, with whatever traces `fn` has from earlier calls."""
+    body = fn._body
     mesh = copy.copy(_mesh_of(mesh, list(trees.leaves((args, kwargs)))))
     inputs: list[Pair] = []
-    bound = body.signature.bind(args, dict(kwargs or {}), functools.partial(_argument, mesh, inputs))
+    bound = body.signature.bind(args, dict(kwargs), functools.partial(_argument, mesh, inputs))
 
     def call() -> Any:
         mesh.manual_seed(seed)

@@ -97,7 +97,8 @@ class Reference:
 
         with self.mesh, _handled_by(_dispatch(nested, others)), torch.set_grad_enabled(self.grad_enabled):
             ShardFn(self.body).plan(*self.args, **self.kwargs)
-        return next(iter(seen.values()))
+        # A trace that reads values may have been given up half way, and begun again.
+        return max(seen.values(), key=len)
 
     def run(self, varying: set[str], seed: int) -> Callable[[Coords], Any]:
         """Runs the function once for each piece, and returns a function from a rank's coordinates to its results.

@@ -82,11 +82,12 @@ def test_prompts_that_are_padded_on_the_left_decode_as_on_one_device():
     assert tokens.equal(on_one_device(model, mask=mask[:, : PROMPT.shape[1]]))
 
 
-def test_a_growing_cache_is_right_and_warns_that_it_retraces():
+def test_a_growing_cache_is_right_and_needs_no_trace_for_each_token(monkeypatch):
+    traces, trace_rank = [], entry.trace_rank
+    monkeypatch.setattr(entry, "trace_rank", lambda *args: traces.append(trace_rank(*args)) or traces[-1])
     model = build(llama, tie_word_embeddings=False)
     sharded = sl.shard_module(model, TENSOR_PARALLEL[llama], mesh=sl.Mesh.simulated({"tp": 2})).eval()
-    with pytest.warns(UserWarning, match="past_key_values.* keeps changing"):
-        assert decode(sharded, transformers.DynamicCache()).equal(on_one_device(model))
+    assert decode(sharded, transformers.DynamicCache()).equal(on_one_device(model)) and len(traces) <= 3
 
 
 def test_a_cache_cannot_be_updated_from_inside_another_shard_fn():

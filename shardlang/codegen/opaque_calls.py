@@ -155,7 +155,7 @@ class _OpaqueRunner(Runner):
         results, waits = self._results(tensors), dict[int, Wait]()
 
         def start(sizes: Any, real: Tensors) -> Tensors:
-            # The compiler uses an input's memory again as soon as this returns. A bucket is a copy already.
+            # The compiler uses an input's memory again as soon as this returns. A bucket is a copy, or weights.
             copied = len(real) > 1 and self.buckets[0].first.communicates
             sent = real if copied else [tensor.clone() for tensor in real]
             waits[threading.get_ident()] = sizes.runner(self.phases).start(sent)

@@ -32,7 +32,7 @@ class FlatStorage:
             flat[start:stop].view(shard.shape).copy_(shard)
             flat[stop : self._starts[index + 1]].zero_()
             storage = flat.untyped_storage()[start * flat.itemsize : stop * flat.itemsize]
-            shard.data = flat.new_empty(0).set_(storage, 0, shard.shape)
+            shard.data = flat.new_empty(0).set_(storage).view(shard.shape)
         _allocations[storage] = flat, start
 
 

@@ -35,8 +35,8 @@ class _Update:
         return self.gradient.lerp(self.momentum, self.group["momentum"]) if self.group["nesterov"] else self.momentum
 
     def apply(self, orthogonal: torch.Tensor) -> None:
-        lr = self.group["lr"]
-        lr = lr.squeeze() if isinstance(lr, torch.Tensor) else lr
+        given = self.group["lr"]
+        lr: Any = given.squeeze() if isinstance(given, torch.Tensor) else given
         self.parameter.mul_(1 - lr * self.group["weight_decay"])
         self.parameter.add_(orthogonal, alpha=-compat.muon_lr(lr, self.group["adjust_lr_fn"], self.parameter.shape))
 

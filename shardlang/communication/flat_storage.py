@@ -7,6 +7,7 @@ tensors: each has its own version counter, and `torch.save` and `deepcopy` take 
 from __future__ import annotations
 
 import itertools
+import math
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -22,18 +23,17 @@ class FlatStorage:
 
     def __init__(self, sizes: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
         self._starts = list(itertools.accumulate(sizes, initial=0))
-        with torch.inference_mode(False):
-            self._flat = torch.empty(self._starts[-1], dtype=dtype, device=device)
+        self._flat = torch.empty(self._starts[-1], dtype=dtype, device=device)
 
-    def move_in(self, index: int, shard: torch.Tensor) -> None:
-        """Moves a tensor that has no aliases into its place. What it leaves unused there is padding."""
-        flat, start, stop = self._flat, self._starts[index], self._starts[index] + shard.numel()
-        with torch.inference_mode(False), torch.no_grad():
-            flat[start:stop].view(shard.shape).copy_(shard)
-            flat[stop : self._starts[index + 1]].zero_()
-            storage = flat.untyped_storage()[start * flat.itemsize : stop * flat.itemsize]
-            shard.data = flat.new_empty(0).set_(storage).view(shard.shape)
+    def tensor(self, index: int, shape: Sequence[int], fill: float) -> torch.Tensor:
+        """A new tensor in one of the places, that counts as never written. What it leaves unused there is padding."""
+        flat, start = self._flat, self._starts[index]
+        storage = flat.untyped_storage()[start * flat.itemsize : (start + math.prod(shape)) * flat.itemsize]
+        flat[start : self._starts[index + 1]].fill_(fill)
+        tensor = flat.new_empty(0)
+        tensor.data = flat.new_empty(0).set_(storage).view(shape)
         _allocations[storage] = flat, start
+        return tensor
 
 
 def allocation_of(tensor: torch.Tensor) -> torch.UntypedStorage:

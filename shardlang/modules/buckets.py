@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -12,10 +13,11 @@ import torch
 
 from shardlang.communication.flat_storage import FlatStorage
 from shardlang.graph.nodes import Value
-from shardlang.language.layout import Layout
+from shardlang.language.layout import Layout, Shape
 from shardlang.language.types import Type
+from shardlang.modules.weights import Allocator
 from shardlang.planning.bucket_sizes import gather_limit, into_buckets, layers_of
-from shardlang.runtime.sharded import Sharded
+from shardlang.runtime.mesh import Mesh
 from shardlang.runtime.weight import Weight
 from shardlang.tracing.builder import Trace
 from shardlang.tracing.lifting import lift
@@ -80,21 +82,23 @@ def grouped_weights(trace: Trace, weights: Sequence[Weight], bucket_mb: float | 
 
 
 class BucketStorage:
-    """Moves new parameters, one at a time, into one allocation for each bucket and local rank."""
+    """One allocation for each bucket and local rank, which is made when the bucket's first parameter needs it."""
 
-    def __init__(self, buckets: Iterable[Sequence[Member]]) -> None:
-        self._places: dict[str, tuple[list[int], int, list[FlatStorage]]] = {}
+    def __init__(self, buckets: Iterable[Sequence[Member]], mesh: Mesh) -> None:
+        self._device = mesh.device
+        self._places: dict[str, tuple[Sequence[Member], int, list[FlatStorage]]] = {}
         for bucket in buckets:
-            sizes, storages = [member.numel for member in bucket], list[FlatStorage]()
-            if len(bucket) > 1:
-                self._places |= {member.name: (sizes, index, storages) for index, member in enumerate(bucket)}
+            if len(bucket) > 1 and mesh.backend.kind != "abstract":
+                storages: list[FlatStorage] = []
+                self._places |= {member.name: (bucket, index, storages) for index, member in enumerate(bucket)}
 
-    def move_in(self, name: str, value: Sharded) -> None:
-        # Meta and fake tensors have no memory.
-        if name not in self._places or value.shards[0].untyped_storage().device.type == "meta":
-            return
-        sizes, index, storages = self._places.pop(name)
+    def allocator(self, name: str) -> Allocator | None:
+        """What makes a parameter's shards, or None if it shares no bucket."""
+        return functools.partial(self._shards, *self._places[name]) if name in self._places else None
+
+    def _shards(
+        self, bucket: Sequence[Member], index: int, storages: list[FlatStorage], shapes: Sequence[Shape], fill: float
+    ) -> list[torch.Tensor]:
         if not storages:
-            storages += [FlatStorage(sizes, shard.dtype, shard.device) for shard in value.shards]
-        for storage, shard in zip(storages, value.shards):
-            storage.move_in(index, shard)
+            storages += [FlatStorage([m.numel for m in bucket], bucket[0].dtype, self._device) for _ in shapes]
+        return [storage.tensor(index, shape, fill) for storage, shape in zip(storages, shapes)]

@@ -94,7 +94,7 @@ def parallelize(
     # A parameter that stays may have aliases, such as a state dict's, so it cannot be moved.
     staying = {group[0].name for group, layout in todo if _stays(group[0].tensor, layout, settings.mesh)}
     buckets = buckets_of(members, options.get("bucket_mb"))
-    storage = BucketStorage(bucket for bucket in buckets if staying.isdisjoint(member.name for member in bucket))
+    storage = BucketStorage([b for b in buckets if staying.isdisjoint(member.name for member in b)], settings.mesh)
     while todo:
         _replace(*todo.pop(), computed, settings.mesh, storage)
     watch_additions()
@@ -119,9 +119,8 @@ def _replace(
     first, old = group[0], group[0].tensor
     if _stays(old, layout, mesh):
         return
-    new: Any = place(computed.get(first.name, old), layout, mesh, as_parameter=not first.is_buffer)
+    new: Any = place(computed.get(first.name, old), layout, mesh, not first.is_buffer, storage.allocator(first.name))
     if not first.is_buffer:
-        storage.move_in(first.name, new)
         if not isinstance(old, Sharded) and not replaced_name(old):
             # Libraries mark parameters, such as those that take no weight decay.
             vars(new).update(vars(old))

@@ -4,25 +4,29 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from shardlang import compat
 from shardlang.api.local_tensors import replacement
 from shardlang.api.values import shard
 from shardlang.checkpoint.state_dicts import copy_into
 from shardlang.errors import refuse
-from shardlang.language.layout import Layout, resolve
+from shardlang.language.layout import Layout, Shape, resolve
 from shardlang.language.placement import Placement
 from shardlang.language.types import Type
 from shardlang.runtime.blank import is_blank, mark_blank
 from shardlang.runtime.mesh import Mesh
 from shardlang.runtime.sharded import Sharded
 from shardlang.runtime.spec import Spec
+
+Allocator = Callable[[Sequence[Shape], float], list[torch.Tensor]]
+"""Makes a tensor of each shape, one for each local rank, and fills them with a number."""
 
 _TOLERATED_PADDING = 1.05
 """`fsdp` takes an earlier dimension, which is cheaper to gather, if it pads by no more than this over the best."""
@@ -141,12 +145,16 @@ def uses_of(stored: Layout, wanted: Type, fsdp: Sequence[str], batch_axes: Mappi
     return tuple(filter(None, (missing, first, last)))
 
 
-def place(source: Any, layout: Layout, mesh: Mesh, as_parameter: bool = False) -> Sharded:
+def place(
+    source: Any, layout: Layout, mesh: Mesh, as_parameter: bool = False, allocator: Allocator | None = None
+) -> Sharded:
     """A new leaf with this process's share of `source`: a whole tensor, or a `Sharded` of any layout and mesh."""
     plans_only, has_data = mesh.backend.kind == "abstract", source.device.type != "meta" and not is_blank(source)
     with torch.inference_mode(False):
-        if isinstance(source, Sharded) or not (has_data or plans_only):
-            value = _allocate(source, layout, mesh)
+        if allocator and has_data and isinstance(source, DTensor):
+            source = shard(source, layout.type, mesh)
+        if allocator or isinstance(source, Sharded) or not (has_data or plans_only):
+            value = _allocate(source, layout, mesh, allocator)
             if has_data and not plans_only:
                 copy_into(value, source)
         else:
@@ -157,14 +165,15 @@ def place(source: Any, layout: Layout, mesh: Mesh, as_parameter: bool = False) -
     return placed
 
 
-def _allocate(like: torch.Tensor, layout: Layout, mesh: Mesh) -> Sharded:
+def _allocate(like: torch.Tensor, layout: Layout, mesh: Mesh, allocator: Allocator | None) -> Sharded:
     """Memory for this process's share, which an optimiser can hold before it is filled."""
     backend, shape, dtype = mesh.backend, tuple(like.shape), like.dtype
     device = torch.device("meta") if backend.kind == "abstract" else mesh.device
     # NaN gives away an element that is never filled.
     fill = math.nan if dtype.is_floating_point else 0
-    options: dict[str, Any] = {"dtype": dtype, "device": device, "requires_grad": like.requires_grad}
-    shards = [torch.full(layout.local_shape(shape, coords), fill, **options) for coords in backend.coords]
+    shapes = [layout.local_shape(shape, coords) for coords in backend.coords]
+    shards = allocator(shapes, fill) if allocator else [torch.full(s, fill, dtype=dtype, device=device) for s in shapes]
+    shards = [local.requires_grad_(like.requires_grad) for local in shards]
     return Sharded(mesh, Spec.of(backend, layout, [shape] * len(shards), dtype, device), shards)
 
 

@@ -16,6 +16,7 @@ import shardlang as sl
 from shardlang.communication.bucket_buffer import BucketBuffer
 from shardlang.communication.flat_storage import allocation_of
 from shardlang.modules.parallel import unfilled
+from tests.memory import LiveMemory
 from tests.reference import randn
 
 WIDTH, LAYERS = 6, 9
@@ -118,6 +119,15 @@ def check_from_meta(mesh):
 
 def test_a_model_from_the_meta_device_is_filled_one_weight_at_a_time(on_four):
     on_four(check_from_meta)
+
+
+def test_a_model_from_the_meta_device_allocates_its_buckets_and_nothing_else():
+    """Shards that were made first and moved later would leave holes, which the process's heap does not give back."""
+    with torch.device("meta"):
+        model = Net()
+    with LiveMemory() as live:
+        parallel(sl.Mesh.simulated({"dp": 4}), model)
+    assert live.peak == LAYERS * LAYER_MB * 2**20
 
 
 def check_versions(mesh):

@@ -66,7 +66,7 @@ def branch(node: Any) -> Branch | None:
 def _block_mask_branch(mask: BlockMask) -> Branch:
     """Its children are its tables and what its function closes over, so the next batch's mask needs no new trace."""
     children: list[Any] = []
-    context: list[Hashable] = []
+    context: list[Any] = []
 
     def take_apart(thing: Any, within: tuple[int, ...]) -> Callable[[Iterator[Any]], Any]:
         found = None if id(thing) in within else _parts_of(thing)

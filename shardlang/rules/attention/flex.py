@@ -64,7 +64,7 @@ def _flex_attention(call: Call) -> Factoring:
     factors = _factors([a.query, a.key, a.value, *a.indices], ["bhq_", "bh__", "bh__", *"bhq"])
     factors |= _factors([*a.score_tensors, *a.mask_tensors], a.dims)
     factors |= _factors([a.blocks] if a.blocks else [], ["bhq_"])
-    results = [["b", "h", "q", None][: result.ndim] for result in call.results]
+    results: list[Sequence[Factor]] = [["b", "h", "q", None][: result.ndim] for result in call.results]
     local, sizes = Local(kernels.flex_rows, call.given.args[:-1]), dict(zip(results[0], a.query.shape))
     return heads.attention_factoring(factors, results, sizes, "h", weight=a.query, local=lambda _: local)
 

@@ -78,7 +78,7 @@ class _Read:
     def dims(self, sizes: Sequence[int]) -> str:
         found, wanted = "", dict(zip(_INDICES, sizes))
         for dim, n in enumerate(self.example.shape):
-            name, *others = {index[dim] if dim < len(index) else None for index in self.indices}
+            name, *others = {index[dim] if dim < len(index) else "_" for index in self.indices}
             found += name if not others and wanted.get(name) == n and name not in found else "_"
         return found
 

@@ -84,7 +84,8 @@ def flex_attention(
     if return_lse and return_aux is not None:
         raise ValueError("Cannot specify both return_lse and return_aux.")
     request = return_aux or flex.AuxRequest(lse=return_lse)
-    sizes, blocks, block_size, mask_mod = [int(n) for n in query.shape[:3]], None, [], flex.noop_mask
+    sizes, blocks, block_size = [int(n) for n in query.shape[:3]], None, list[int]()
+    mask_mod: Any = flex.noop_mask
     # PyTorch's unfused implementation ignores a mask's tables, and its fused one skips the blocks that they leave out.
     compiled = trace.compiled or compat.called_through_compile()
     if block_mask is not None:

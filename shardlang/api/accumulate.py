@@ -8,11 +8,12 @@ from typing import Any
 
 import attrs
 import torch
+from torch.distributed.tensor import DTensor
 
 from shardlang.api.no_sync import entered
 from shardlang.api.plan import Plan
 from shardlang.api.step_plan import Rehearsal
-from shardlang.api.values import outside_a_trace
+from shardlang.api.values import as_sharded, outside_a_trace
 from shardlang.errors import public, refuse
 from shardlang.runtime.pending_gradients import Block, in_no_sync
 from shardlang.runtime.sharded import Sharded, wrap
@@ -85,6 +86,7 @@ def _marking_the_last(batches: Iterable[Any]) -> Iterator[tuple[Any, bool]]:
 
 def _whole(losses: list[Any]) -> list[torch.Tensor]:
     """Pending sums of one type share one all-reduce. A value that is `V` has no whole, so it stays as its pieces."""
+    losses = [as_sharded(loss) if isinstance(loss, DTensor) else loss for loss in losses]
     first = losses[0] if losses else None
     if isinstance(first, Sharded) and first.spec.is_pending and not first.ndim and "V" not in first.spec.layout.kinds:
         spec = first.spec

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import shardlang as sl
 from tests.benchmarks import harness
 from tests.memory import peak_memory
-from tests.modules.models import INPUTS, MLP, TENSOR_PARALLEL, assert_same_weights, batch, grid, llama, mlp, pair, whole
+from tests.modules.models import INPUTS, MLP, TENSOR_PARALLEL, assert_same_weights, batch, llama, mlp, pair, whole
 from tests.reference import randn
 
 DP = sl.Mesh.simulated({"dp": 2})
@@ -40,8 +40,9 @@ def runs_as_planned(mesh, reference, model, loss, batches, tolerance=1e-10):
     return plan
 
 
-def llama_step(mesh):
-    reference, model = pair(llama, TENSOR_PARALLEL[llama], INPUTS, "dp", grid(mesh), bucket_mb=0.01)
+def llama_step():
+    mesh = sl.Mesh.distributed({"dp": 2, "tp": 2})
+    reference, model = pair(llama, TENSOR_PARALLEL[llama], INPUTS, "dp", mesh, bucket_mb=0.01)
     batches = [batch(model, seed=seed) for seed in range(3)]
     plan = runs_as_planned(mesh, reference, model, lambda module, each: module(**each).loss / 3, batches, 2e-6)
     single = sl.plan(model, **batches[0])
@@ -55,8 +56,8 @@ def llama_step(mesh):
     assert "accumulated gradient" in str(plan)
 
 
-def test_a_llama_sums_its_gradients_once_and_during_the_last_backward(on_four):
-    on_four(llama_step)
+def test_a_llama_sums_its_gradients_once_and_during_the_last_backward(ranks):
+    ranks.run(llama_step)
 
 
 def replicated_shards(mesh):

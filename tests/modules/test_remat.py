@@ -154,7 +154,7 @@ def test_any_op_can_be_kept_and_dropout_draws_the_same_again():
 @functools.cache
 def measured_and_estimated(policy):
     with harness.fake_ranks(2):
-        made = llama(hidden_size=64, intermediate_size=256, num_hidden_layers=4)
+        made = llama(hidden_size=64, intermediate_size=256, num_hidden_layers=3)
         mesh, remat = sl.Mesh.distributed({"tp": 2}), {"model.layers.*": policy}
         model = sl.parallelize(made, TENSOR_PARALLEL[llama], mesh=mesh, remat=remat)
         ids = batch(model, 8, 64)["labels"].clamp(0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 import attrs
 import torch
@@ -11,7 +12,12 @@ from shardlang.graph.nodes import Node, Op, Ref, Value
 
 aten = torch.ops.aten
 
-_WEIGHT_ARGUMENT = {aten.linear.default: 1, aten.matmul.default: 1, aten.mm.default: 1, aten.addmm.default: 2}
+_WEIGHT_ARGUMENT: dict[Any, int] = {
+    aten.linear.default: 1,
+    aten.matmul.default: 1,
+    aten.mm.default: 1,
+    aten.addmm.default: 2,
+}
 
 
 @attrs.frozen(eq=False, kw_only=True)

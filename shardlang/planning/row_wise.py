@@ -76,6 +76,7 @@ def _columns(value: Value) -> object:
 
 
 def _keeps_rows_apart(op: Op) -> bool:
+    assert isinstance(op.target, compat.OpOverload)
     last = (-1, len(op.inputs[0].shape) - 1)
     if op.target in _NORMS:
         return len(op.args[1]) == 1

@@ -12,7 +12,7 @@ PAGE = pathlib.Path(__file__).parents[2] / "docs" / "performance.md"
 # Each of these prints one table. The first group is wider on a GPU.
 STEPS = ["step", "step --sequence-parallel", "data_parallel", "data_parallel --fsdp", "accumulation", "hugging_face"]
 RUNS = [*STEPS, "passes", "compiled", "loading", "call", "optimizer", "boundary", "simulator", "planning"]
-RUNS += ["decoding", "buckets", "muon"]
+RUNS += ["slow_network", "decoding", "buckets", "muon"]
 
 
 def caption(run):
@@ -35,7 +35,8 @@ def main():
     if args.write and args.device != "cpu":
         options.error(f"--write is for CPU figures, which are what docs/{PAGE.name} describes")
     shared, failed = [word for word in sys.argv[1:] if word != "--write"], []
-    for run in RUNS:
+    # The slow network is a model for the CPU.
+    for run in [run for run in RUNS if args.device == "cpu" or run != "slow_network"]:
         widths = ["--widths", "1024", "4096"] if args.device == "cuda" and run in STEPS else []
         command, start = ["-m", *f"tests.benchmarks.{run}".split(), *widths, *shared], time.perf_counter()
         done = subprocess.run([sys.executable, *command], stdout=subprocess.PIPE, encoding="utf-8")

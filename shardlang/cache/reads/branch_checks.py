@@ -6,14 +6,18 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import attrs
+
+from shardlang import trees
 from shardlang.cache.reads.stages import Stage
-from shardlang.cache.trace_call import RankTrace
+from shardlang.cache.trace_call import RankTrace, Slot
 from shardlang.communication.agreement import Intent, Step, digest
 from shardlang.communication.backend import Backend
 from shardlang.communication.distributed import Distributed
 from shardlang.errors import ShardTypeError, refuse
 from shardlang.graph.fingerprint import fingerprint
-from shardlang.graph.nodes import Op, Reshard
+from shardlang.graph.flow import gradient_sources
+from shardlang.graph.nodes import Graph, Op, Reshard
 from shardlang.language import limits
 from shardlang.language.sizes import Values, at_sizes, sizes_in
 from shardlang.planning.schedule import collectives
@@ -24,6 +28,7 @@ _ADVICE = (
     "read from a piece may reach only V values.\nMake all ranks take one branch: read sl.all_reduce(flag, axis), type "
     "the batch S(0) in place of V, or give each rank the same kinds of data."
 )
+_LAST = "no further collective"
 
 
 def steps_of_stage(stage: Stage, axes: Sequence[str], values: Values) -> list[Step]:
@@ -41,11 +46,29 @@ def steps_of_stage(stage: Stage, axes: Sequence[str], values: Values) -> list[St
     ]
 
 
+def _with_shared_results(traced: RankTrace, axes: Sequence[str]) -> Graph:
+    """The trace without the results that are each process's own, of which processes may have different numbers.
+
+    Those are its pieces, and a module's plain tensors that have no gradient, which later calls take as pieces.
+    """
+    plain = {leaf.index for leaf in trees.leaves(traced.results) if isinstance(leaf, Slot) and leaf.plain}
+    shared = (
+        value
+        for index, value in enumerate(traced.checked.outputs)
+        if (value.requires_grad or index not in plain) and any(value.layout.kind(axis) != "V" for axis in axes)
+    )
+    return attrs.evolve(traced.checked, outputs=tuple(shared))
+
+
 class _Rest:
     """The steps of one trace. They seldom depend on its symbols, which are mostly sizes of pieces."""
 
     def __init__(self, traced: RankTrace, axes: tuple[str, ...]) -> None:
-        self.graphs, self.axes, self.steps = (traced.checked, traced.graph), axes, dict[Values, list[Step]]()
+        self.graphs, self.axes = (_with_shared_results(traced, axes), traced.graph), axes
+        sources = gradient_sources(traced.checked)
+        self.trained = [i for i, v in enumerate(traced.checked.inputs) if sources[v] and "R" in v.layout.kinds]
+        """A gradient that is None on only some ranks is no term of a sum."""
+        self.steps: dict[Values, list[Step]] = {}
         shared = [
             (node.outputs, node.args, node.kwargs) if isinstance(node, Op) else node
             for node in (traced.checked.nodes if traced.sizes.symbols else ())
@@ -62,10 +85,10 @@ class _Rest:
                 for c in collectives(graph)
                 if not set(self.axes).isdisjoint(c.axes)
             ]
-            shared = digest([[line for line, _ in fingerprint(checked, axis)] for axis in self.axes])
+            shared = digest([[line for line, _ in fingerprint(checked, axis)] for axis in self.axes], self.trained)
             if len(self.steps) >= limits.CACHED_TRACES:
                 self.steps.clear()
-            self.steps[key] = [*steps, Step("no further collective", shared)]
+            self.steps[key] = [*steps, Step(_LAST, shared)]
         return self.steps[key]
 
 
@@ -86,7 +109,10 @@ def check_branches(backend: Backend, name: str, read: Read, axes: tuple[str, ...
             backend.groups[axes].check(Intent(f"{name}() after {read}", steps), read.source)
         except ShardTypeError as error:
             headline, _, *details = str(error).splitlines()
-            raise diverged(name, read, [headline, *(line for line in details if line.startswith("Rank "))]) from None
+            sides = [line for line in details if line.startswith("Rank ")]
+            if sides and all(_LAST in side for side in sides):
+                headline, sides = "They compute different values where their types say that they share one.", []
+            raise diverged(name, read, [headline, *sides]) from None
 
 
 def diverged(name: str, read: Read, details: Sequence[str]) -> ShardTypeError:

@@ -281,3 +281,22 @@ def test_an_abstract_mesh_reads_a_batch_of_plain_tensors():
         with pytest.raises(sl.ShardTypeError, match="With the answer that a plan assumes"):
             sl.shard_fn(lambda x: x[x > 0].view(7)).plan(x)
     assert flops == [2 * 6 * 8 * 5, 0]
+
+
+class Captions(torch.nn.Linear):
+    def forward(self, x):
+        rows = x[x[:, 0] > 0]
+        return super().forward(rows).unbind(), torch.tensor(len(rows))
+
+
+def own_results():
+    mesh = sl.Mesh.distributed({"dp": 4})
+    torch.manual_seed(0)
+    model = sl.parallelize(Captions(2, 2), inputs={"x": "<dp: V>"}, mesh=mesh)
+    rows, count = model(torch.ones(mesh.rank + 1, 2))
+    sum(rows).sum().backward()
+    return len(rows), int(count), model.bias.grad.full().tolist()
+
+
+def test_processes_may_return_different_numbers_of_their_own_results(ranks):
+    assert ranks.run(own_results) == [(n, n, [10, 10]) for n in (1, 2, 3, 4)]

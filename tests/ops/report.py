@@ -14,11 +14,6 @@ OVERVIEW, RESULTS = "ops.md", "op-results.md"
 START, END = "<!-- `python -m tests.ops` writes from here. -->\n", "<!-- `python -m tests.ops` writes up to here. -->\n"
 
 _REFUSED = {
-    "It gives a Python value that depends on the data.": "allclose equal item",
-    "Its result's shape depends on the data.": "argwhere bincount masked_select nonzero unique unique_consecutive",
-    "Some calls take a size or a mask from a tensor's values. The others work.": """
-        __getitem__ index_put narrow nn.functional.one_hot repeat_interleave tensor_split
-    """,
     'Only `driver="gels"` always works. Residuals depend on the rank, and `gelsy` would let replicas differ.': """
         linalg.lstsq linalg.lstsq.grad_oriented
     """,

@@ -65,7 +65,7 @@ def test_the_sweep_notices_a_planted_fault(fault, monkeypatch, request):
 
 
 @pytest.mark.parametrize(
-    ("name", "verdict"), [("nonzero", REFUSED), ("eye", NOTHING_TO_SPLIT), ("to_sparse", NO_SAMPLE)]
+    ("name", "verdict"), [("as_strided", REFUSED), ("eye", NOTHING_TO_SPLIT), ("to_sparse", NO_SAMPLE)]
 )
 def test_an_entry_that_cannot_be_split_is_not_counted_as_right(name, verdict):
     assert sweep(name, count=2).verdict == verdict
@@ -73,7 +73,7 @@ def test_an_entry_that_cannot_be_split_is_not_counted_as_right(name, verdict):
 
 def test_the_report_leads_with_the_splits_that_gather_nothing_and_keeps_the_prose(tmp_path):
     (tmp_path / report.OVERVIEW).write_text(f"prose\n{report.START}stale\n{report.END}more prose")
-    verdicts = {"add": RULE, "put": FALLBACK, "nonzero": REFUSED, "sin": WRONG, "eye": NOTHING_TO_SPLIT}
+    verdicts = {"add": RULE, "put": FALLBACK, "as_strided": REFUSED, "sin": WRONG, "eye": NOTHING_TO_SPLIT}
     report.write([Outcome(name, verdict, "", 5, 4, 1) for name, verdict in verdicts.items()], tmp_path)
     overview, results = ((tmp_path / page).read_text() for page in (report.OVERVIEW, report.RESULTS))
     assert overview.startswith(

@@ -29,10 +29,10 @@ class FlatStorage:
         """A new tensor in one of the places, that counts as never written. What it leaves unused there is padding."""
         flat, start = self._flat, self._starts[index]
         storage = flat.untyped_storage()[start * flat.itemsize : (start + math.prod(shape)) * flat.itemsize]
+        _allocations[storage] = flat, start
         flat[start : self._starts[index + 1]].fill_(fill)
         tensor = flat.new_empty(0)
         tensor.data = flat.new_empty(0).set_(storage).view(shape)
-        _allocations[storage] = flat, start
         return tensor
 
 

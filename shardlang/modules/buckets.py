@@ -81,6 +81,12 @@ def grouped_weights(trace: Trace, weights: Sequence[Weight], bucket_mb: float | 
     return groups + [[value] for value in inputs.values()]
 
 
+def _has_memory(mesh: Mesh) -> bool:
+    """False for an abstract mesh, and where new tensors are meta or fake ones."""
+    is_real = mesh.backend.kind != "abstract"
+    return is_real and torch.empty(0, device=mesh.device).untyped_storage().device.type != "meta"
+
+
 class BucketStorage:
     """One allocation for each bucket and local rank, which is made when the bucket's first parameter needs it."""
 
@@ -88,7 +94,7 @@ class BucketStorage:
         self._device = mesh.device
         self._places: dict[str, tuple[Sequence[Member], int, list[FlatStorage]]] = {}
         for bucket in buckets:
-            if len(bucket) > 1 and mesh.backend.kind != "abstract":
+            if len(bucket) > 1 and _has_memory(mesh):
                 storages: list[FlatStorage] = []
                 self._places |= {member.name: (bucket, index, storages) for index, member in enumerate(bucket)}
 

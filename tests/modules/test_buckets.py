@@ -130,6 +130,10 @@ def test_a_model_from_the_meta_device_allocates_its_buckets_and_nothing_else():
     assert live.peak == LAYERS * LAYER_MB * 2**20
 
 
+def test_a_mesh_on_the_meta_device_needs_no_storage():
+    assert all(weight.is_meta for weight in parallel(sl.Mesh.simulated({"dp": 4}, "meta")).parameters())
+
+
 def check_versions(mesh):
     model = parallel(mesh)
     x, layer = randn(8, WIDTH), model.layers[4]

@@ -25,8 +25,8 @@ def hoist_constants(graph: Graph) -> Graph:
 
 
 def _can_run_once(node: Node) -> bool:
-    if any(value.requires_grad or local_bytes(value) > _LARGEST_CONSTANT for value in node.outputs):
-        return False
     if isinstance(node, Op):
-        return not (node.random or node.fallback or is_opaque(node))
-    return isinstance(node, Reshard) and not node.transfer.communicates
+        repeatable = not (node.random or node.fallback or is_opaque(node))
+    else:
+        repeatable = isinstance(node, Reshard) and not node.transfer.communicates
+    return repeatable and not any(v.requires_grad or local_bytes(v) > _LARGEST_CONSTANT for v in node.outputs)

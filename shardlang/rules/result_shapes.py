@@ -38,9 +38,6 @@ def _broadcast(*shapes: Sequence[int]) -> Shape | None:
 @_shape_for(torch.Tag.pointwise)
 def pointwise(a: Args) -> Shape | None:
     operands = [arg for arg in vars(a).values() if isinstance(arg, Operand)]
-    for operand in operands:
-        # The result's order in memory follows from those of the operands, which sorting guards.
-        sorted(stride for n, stride in zip(operand.shape, operand.stride) if n != 1)
     return _broadcast(*(operand.shape for operand in operands)) if operands else None
 
 
@@ -61,6 +58,13 @@ def attention(a: Args) -> Shape | None:
     scores = (*query[:-1], key[-2])
     mask_fits = a.attn_mask is None or _broadcast(scores, a.attn_mask.shape) == scores
     return (*query[:-1], value[-1]) if heads_fit and query[-1] == key[-1] and mask_fits else None
+
+
+@_shape_for(aten.rms_norm.default, aten.layer_norm.default)
+def norm(a: Args) -> Shape | None:
+    shapes = [operand.shape for operand in (a.weight, getattr(a, "bias", None)) if operand is not None]
+    shapes.append(a.input.shape[a.input.ndim - len(a.normalized_shape) :])
+    return a.input.shape if all(shape == tuple(a.normalized_shape) for shape in shapes) else None
 
 
 @_shape_for(aten.cross_entropy_loss.default, aten.nll_loss_nd.default, aten.nll_loss.default)

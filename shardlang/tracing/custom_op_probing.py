@@ -13,10 +13,11 @@ from shardlang import compat
 from shardlang.errors import ShardTypeError, refuse
 from shardlang.graph import probing
 from shardlang.language.layout import Shape
-from shardlang.language.sizes import NeedsNumbers, hides_size
-from shardlang.rules.factoring import named
+from shardlang.language.sizes import NeedsNumbers, as_dimension, hides_size, hinted, is_symbolic, resolved, sizes_in
+from shardlang.rules.factoring import Call, named
+from shardlang.rules.registered import Pattern
 from shardlang.rules.table import RULES, look_up
-from shardlang.tracing.apply import apply, with_plain_sizes
+from shardlang.tracing.apply import apply, operands_of, with_plain_sizes
 from shardlang.tracing.builder import Trace
 from shardlang.tracing.call_hook import unobserved
 from shardlang.tracing.constants import tensors_in, with_leaves
@@ -208,6 +209,67 @@ def _observe(trace: Trace, custom: CustomOpCall, given: Any, operands: Sequence[
     return local.made_global(trace, real)
 
 
+def _observe_symbolic(
+    trace: Trace, custom: CustomOpCall, given: Any, operands: Sequence[Tracer]
+) -> CustomOpCall | None:
+    """Describes a call with symbolic sizes. None if it has none, or if its results' shapes are not known in them."""
+    if hides_size([hinted(given), [getattr(custom.function, name, None) for name in ("forward", "backward")]]):
+        raise NeedsNumbers
+    if not sizes_in(given) and not any(is_symbolic((*o.shape, *o.strides)) for o in operands):
+        return None
+    at_hints = [Tracer.of(trace, *hinted((operand.value, operand.strides))) for operand in operands]
+    rest = iter(at_hints)
+    plain = with_leaves(lambda arg: next(rest) if isinstance(arg, torch.Tensor) else hinted(arg), *given)
+    custom = _observe(trace, custom, plain, at_hints)
+    expected = list(custom.returned) if isinstance(custom.returned, tuple | list) else [custom.returned]
+    found = _forward_on_symbolic(trace, custom, given, operands) or _shapes_by_rule(trace, custom, given, expected)
+    if custom.shapes is not None or found is None or len(found) != len(expected):
+        return None
+    outputs = []
+    for have, want in zip(found, expected):
+        if isinstance(want, Output):
+            order = DimOrder.of(want.shape, want.stride)
+            shape = tuple(map(resolved, have.shape)) if isinstance(have, torch.Tensor | Output) else None
+            if shape is None or hinted(shape) != want.shape or not order.dense:
+                return None
+            shape = tuple(map(as_dimension, shape))
+            outputs.append(attrs.evolve(want, shape=shape, stride=order.strides(shape)))
+        else:
+            outputs.append(torch.Size(map(resolved, have)) if isinstance(have, torch.Size) else resolved(have))
+            if hinted(outputs[-1]) != want:
+                return None
+    many = isinstance(custom.returned, tuple | list)
+    return attrs.evolve(custom, returned=type(custom.returned)(outputs) if many else outputs[0])
+
+
+def _forward_on_symbolic(trace: Trace, custom: CustomOpCall, given: Any, operands: Sequence[Tracer]) -> Any:
+    """The results on meta tensors of the symbolic shapes, as a list. None if the forward cannot run on those."""
+    flags = [torch.is_grad_enabled() and operand.value.requires_grad for operand in operands]
+    with _isolated(trace, custom.name, set()), compat.symbolic_meta_kernels():
+        try:
+            examples = [_example(operand, flag, None, 1) for operand, flag in zip(operands, flags)]
+            rest = iter(examples)
+            args, kwargs = with_leaves(lambda arg: next(rest) if isinstance(arg, torch.Tensor) else arg, *given)
+            with _Watch(custom.name, examples):
+                returned = custom.call(args, kwargs)
+        except Exception:
+            return None
+    return list(returned) if isinstance(returned, tuple | list) else [returned]
+
+
+def _shapes_by_rule(trace: Trace, custom: CustomOpCall, given: Any, expected: Sequence[Any]) -> list[Any] | None:
+    """The results as the user's rule gives them, if it names each of their dimensions after an operand's."""
+    rule = look_up(RULES, custom.function)
+    if not isinstance(rule, Pattern) or not all(isinstance(out, Output) for out in expected):
+        return None
+    known = {name for term in rule.operands for name in term} - {"_"}
+    if any(name not in known for term in rule.results for name in term):
+        return None
+    local, operands, _ = operands_of(trace, custom, *given)
+    shapes = rule.expected_shapes(Call(custom, named(custom, *given), tuple(operands), (), local))
+    return [attrs.evolve(out, shape=shape) for out, shape in zip(expected, shapes)]
+
+
 def _on_ones(
     trace: Trace, custom: CustomOpCall, given: Any, operands: Sequence[Tracer], local: LocalShapes
 ) -> CustomOpCall | Exception:
@@ -252,12 +314,13 @@ def apply_custom(trace: Trace, function: Any, args: Sequence[Any], kwargs: Mappi
     """The results of an `autograd.Function` or of a custom op."""
     autocast = dict(trace.autocast) if trace.depth == 1 else {}
     name = compat.op_name(function) if isinstance(function, compat.OpOverload) else function.__name__
-    if trace.sizes.symbols:
-        args, kwargs = with_plain_sizes(args, kwargs)
-        if hides_size([args, kwargs, [getattr(function, name, None) for name in ("forward", "backward")]]):
-            raise NeedsNumbers
     operands = [lift(trace, tensor) for tensor in tensors_in(args, kwargs)]
-    custom = _observe(trace, CustomOpCall(function, name, autocast), (args, kwargs), operands)
+    custom = CustomOpCall(function, name, autocast)
+    if trace.sizes.symbols and (symbolic := _observe_symbolic(trace, custom, (args, kwargs), operands)):
+        custom = symbolic
+    else:
+        args, kwargs = with_plain_sizes(args, kwargs) if trace.sizes.symbols else (args, kwargs)
+        custom = _observe(trace, custom, (args, kwargs), operands)
     varying = any(operand.sharding.axes("V") for operand in operands)
     has_rule, split = bool(look_up(RULES, function)), any(operand.sharding.axes("S") for operand in operands)
     if split and not has_rule and not kwargs and is_elementwise(custom, args):

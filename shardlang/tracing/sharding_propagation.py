@@ -19,7 +19,7 @@ from shardlang.rules.pointwise import pointwise
 from shardlang.rules.solver import solve
 from shardlang.rules.table import EXPANSIONS, KERNEL_WRAPPERS, RULES, look_up
 from shardlang.tracing.shape_inference import Inferred, infer, inner_ops, name_of
-from shardlang.tracing.symbolic_shapes import infer_symbolic
+from shardlang.tracing.symbolic_shapes import infer_symbolic, with_numbers
 
 
 @attrs.frozen
@@ -41,7 +41,7 @@ class ShardingDecision:
         symbolic = bool(sizes_in(given))
         inferred = infer_symbolic(op, given, operands) if symbolic else None
         if symbolic and inferred is None:
-            given, operands = pinned((given, operands))
+            op, given, operands = with_numbers(pinned, op, given, operands)
         self.inferred: Inferred = inferred or infer(op, given, operands)
         self.call = Call(op, named(op, given.args, given.kwargs), tuple(operands), self.inferred.results, given)
         self.expansion: Expansion | None = look_up(EXPANSIONS, op)

@@ -7,7 +7,7 @@ cannot run so, or whose two runs disagree, has its sizes pinned by the caller.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
@@ -27,15 +27,21 @@ _DROPOUTS = ops_named("dropout feature_dropout alpha_dropout feature_alpha_dropo
 """When they drop nothing they return their operand, but their symbolic kernels return a copy."""
 
 
+def with_numbers(replace: Callable[[Any], Any], op: Any, given: Local, operands: Sequence[Operand]) -> Any:
+    """The last three arguments after `replace`, which is `hinted` or `pinned`. A user's function holds shapes too."""
+    op, given, operands = replace((op, given, tuple(operands)))
+    return op, given if isinstance(op, compat.OpOverload) else attrs.evolve(given, target=op.apply), operands
+
+
 def infer_symbolic(op: Any, given: Local, operands: Sequence[Operand]) -> Inferred | None:
     """None if the results are known only for the traced call's sizes."""
     if look_up(NEEDS_VALUES, given.target):
         return None
-    plain = infer(op, *hinted((given, tuple(operands))))
+    plain = infer(*with_numbers(hinted, op, given, operands))
     if getattr(op, "overloadpacket", None) in _DROPOUTS and plain.results[0].unchanged:
         result = attrs.evolve(plain.results[0], shape=operands[0].shape, stride=operands[0].stride)
         return Inferred((result,), result)
-    if isinstance(plain.returned, Result) and (result := _by_formula(given, plain.returned)):
+    if isinstance(plain.returned, Result) and (result := _by_formula(given, operands, plain.returned)):
         return Inferred((result,), result)
     expected = plain.returned if isinstance(plain.returned, tuple | list) else [plain.returned]
     with probing.isolated(), torch.no_grad(), compat.symbolic_meta_kernels():
@@ -57,10 +63,13 @@ def infer_symbolic(op: Any, given: Local, operands: Sequence[Operand]) -> Inferr
     return Inferred(results, type(plain.returned)(found) if expected is plain.returned else found[0])
 
 
-def _by_formula(given: Local, plain: Result) -> Result | None:
+def _by_formula(given: Local, operands: Sequence[Operand], plain: Result) -> Result | None:
     formula, order = look_up(RESULT_SHAPES, given.target), DimOrder.of(plain.shape, plain.stride)
     if formula is None or plain.view_of is not None or not order.dense:
         return None
+    for operand in operands:
+        # The result's order in memory follows from those of the operands, which sorting guards.
+        sorted(stride for n, stride in zip(operand.shape, operand.stride) if n != 1)
     shape = formula(named(given.target, given.args, given.kwargs))
     return attrs.evolve(plain, shape=shape, stride=order.strides(shape)) if hinted(shape) == plain.shape else None
 

@@ -150,8 +150,8 @@ class Size(torch.SymInt):
     def __sym_min__(self, other: Any) -> Any:
         return min(self, other) if isinstance(other, int | torch.SymInt) else float(min(self, other))
 
-    def __sym_float__(self) -> float:
-        return float(self)
+    def __sym_float__(self) -> torch.SymFloat:
+        return torch.SymFloat(self.node.sym_float())
 
     def __array__(self, *args: Any, **kwargs: Any) -> Any:
         return numpy.array(int(self), *args)

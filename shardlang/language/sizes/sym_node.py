@@ -128,6 +128,10 @@ class SizeNode(SymNode):
     def has_hint(self) -> bool:
         return True
 
+    def is_symbolic(self) -> bool:
+        """Whether PyTorch should search it for SymPy symbols."""
+        return False
+
     def is_nested_int(self) -> bool:
         return False
 

@@ -27,7 +27,7 @@ from shardlang.cache.updates import Updates
 from shardlang.errors import Source, refuse
 from shardlang.graph.flow import draws
 from shardlang.language.layout import Shape
-from shardlang.language.sizes import SizeEnv, SizeGuard, Template, Values, hinted, is_symbolic, structure
+from shardlang.language.sizes import SizeEnv, SizeGuard, Template, Values, hinted, is_symbolic, pinned, structure
 from shardlang.runtime.mesh import Mesh
 from shardlang.runtime.pending_gradients import Reducer, in_use, reducer_for
 from shardlang.runtime.program import Program
@@ -156,11 +156,12 @@ class CacheEntry:
         alike: dict[Any, tuple[list[Shape], list[int]]] = {}
         for index, value in enumerate(first.graph.outputs[: len(first.graph.outputs) - len(first.updates)]):
             shapes = [traced.graph.outputs[index].shape for traced in self.traces]
+            layout = pinned(value.layout) if any(traced.sizes.symbols for traced in self.traces) else value.layout
             if any(map(is_symbolic, shapes)):
-                form = structure(shapes), value.layout, value.dtype, value.device
+                form = structure(shapes), layout, value.dtype, value.device
                 alike.setdefault(form, (shapes, []))[1].append(index)
                 shapes = hinted(shapes)
-            self.specs.append(Spec.of(self.backend, value.layout, shapes, value.dtype, value.device))
+            self.specs.append(Spec.of(self.backend, layout, shapes, value.dtype, value.device))
         self.symbolic_outputs = list(alike.values())
         """Each local rank's symbolic shape of a result, with the numbers of all the results that are like it."""
         self.build = _builder(first.results)

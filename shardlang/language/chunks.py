@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import attrs
 
+from shardlang.language.equal_blocks import EqualBlocks, as_blocks
 from shardlang.language.mesh_shape import Coords
 from shardlang.language.placement import ONE_BLOCK
 from shardlang.language.sizes import cached_by_size, distinct
@@ -26,7 +28,19 @@ class Split:
 
     axis: str
     ways: int
-    blocks: tuple[int, ...] = ONE_BLOCK
+    blocks: tuple[int, ...] = attrs.field(default=ONE_BLOCK, converter=as_blocks)
+
+    @property
+    def pattern(self) -> tuple[tuple[int, ...], int]:
+        """Some blocks, and how often they repeat. Unlike `len(blocks)`, this leaves a symbolic count as it is."""
+        blocks: Any = self.blocks
+        return (ONE_BLOCK, blocks.count) if type(blocks) is EqualBlocks else (blocks, 1)
+
+    @property
+    def units(self) -> int:
+        """The sum of the blocks, which must divide the dimension."""
+        blocks, repeats = self.pattern
+        return sum(blocks) * repeats
 
     def block_sizes(self, n: int) -> list[int]:
         unit = n // sum(self.blocks)
@@ -49,10 +63,10 @@ def largest_chunk(n: int, ways: int) -> int:
 @cached_by_size
 def chunk_size(n: int, split: Split, position: int) -> int:
     """How many of `n` indices the rank at `position` along the split's axis holds."""
-    total, unit = 0, n // sum(split.blocks)
-    for block, count in collections.Counter(split.blocks).items():
+    total, unit, (blocks, repeats) = 0, n // split.units, split.pattern
+    for block, count in collections.Counter(blocks).items():
         chunk = largest_chunk(block * unit, split.ways)
-        total += count * max(0, min(chunk, block * unit - position * chunk))
+        total += repeats * count * max(0, min(chunk, block * unit - position * chunk))
     return total
 
 
@@ -65,7 +79,7 @@ def local_size(n: int, splits: Sequence[Split], coords: Coords) -> int:
 def telling_positions(n: int, split: Split) -> set[int]:
     """A few positions along the axis that cover every chunk size, so that callers need not visit every rank."""
     positions = {0}
-    for size in filter(None, distinct(split.block_sizes(n))):
+    for size in filter(None, (n // split.units * block for block in set(split.pattern[0]))):
         full = split.ways if size % split.ways == 0 else int(size // largest_chunk(size, split.ways))
         positions |= {full, full + 1}
     return {position for position in positions if position < split.ways}
@@ -76,7 +90,7 @@ def local_sizes(n: int, splits: Splits) -> Collection[int] | None:
     """The distinct local sizes over all ranks, or None if a split's blocks do not divide the chunk that it cuts."""
     sizes = [n]
     for split in splits:
-        if any(size % sum(split.blocks) for size in sizes):
+        if any(size % split.units for size in sizes):
             return None
         sizes = distinct(chunk_size(size, split, p) for size in sizes for p in sorted(telling_positions(size, split)))
     return tuple(sizes)

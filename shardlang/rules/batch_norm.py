@@ -37,7 +37,7 @@ def _statistics_dims(a: Args) -> list[int]:
 
 def _update_running_stats(a: Args, mean: Any, variance: Any) -> None:
     count = math.prod(a.input.shape[d] for d in _statistics_dims(a))
-    unbiased = variance.detach() * (count / (count - 1) if count > 1 else math.nan)
+    unbiased = variance.detach() + (variance.detach() / (count - 1) if count > 1 else math.nan)
     for running, new in ((a.running_mean, mean.detach()), (a.running_var, unbiased)):
         if running is not None:
             # Instance norm has statistics for each sample, and keeps their mean.

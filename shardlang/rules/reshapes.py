@@ -7,6 +7,7 @@ from typing import Any
 
 from shardlang.language import limits
 from shardlang.language.chunks import Split, Splits, chunk_size, largest_chunk, telling_positions
+from shardlang.language.equal_blocks import repeated
 from shardlang.language.layout import Shape
 from shardlang.language.placement import proportions
 from shardlang.language.sizes import distinct
@@ -58,7 +59,7 @@ def splits_after_reshape(old: Shape, new: Shape, splits: Assignment) -> list[lis
             count, _, new_dim, blocks, repeats = min(options, key=lambda option: option[:3])
             if count > limits.BLOCKS:
                 return None
-            match = Split(split.axis, split.ways, blocks * repeats)
+            match = Split(split.axis, split.ways, repeated(blocks, repeats))
             carried[new_dim] += (match,)
             shapes = distinct(
                 (_cut(a, dim, split, position), _cut(b, new_dim, match, position))
@@ -79,16 +80,17 @@ def _same_elements(old: Shape, dim: int, split: Split, new: Shape, new_dim: int)
     """
     outer, inner = math.prod(old[:dim]), math.prod(old[dim + 1 :])
     new_outer, new_inner = math.prod(new[:new_dim]), math.prod(new[new_dim + 1 :])
-    sizes = split.block_sizes(old[dim])
-    if outer * len(sizes) < new_outer or outer * len(sizes) % new_outer:
+    blocks, repeats = split.pattern
+    count = outer * repeats * len(blocks)
+    if count < new_outer or count % new_outer:
         return None
-    count = outer * len(sizes) // new_outer
-    period = math.gcd(count % len(sizes), len(sizes))
-    if split.blocks != split.blocks[:period] * (len(sizes) // period):
+    count //= new_outer
+    period = math.gcd(count % len(blocks), len(blocks))
+    if blocks != blocks[:period] * (len(blocks) // period):
         return None
-    for size in distinct(sizes):
+    for size in (old[dim] // split.units * block for block in set(blocks)):
         if size * inner < new_inner or size * inner % new_inner:
             return None
         if largest_chunk(size * inner // new_inner, split.ways) * new_inner != largest_chunk(size, split.ways) * inner:
             return None
-    return proportions(split.blocks[:period]), count // period
+    return proportions(blocks[:period]), count // period

@@ -60,6 +60,6 @@ def test_a_function_that_keeps_retracing_warns_once_and_its_cache_is_bounded():
     f, x = sl.shard_fn(lambda x, step: x * step), sl.shard(torch.ones(2), "tp: S(0)", TP)
     with pytest.warns(UserWarning, match="its argument step keeps changing") as caught:
         for step in range(limits.CACHED_TRACES + 10):
-            f(x, step)
+            f(x, step / 2)
     assert len(caught) == 1
     assert len(f._cache) == limits.CACHED_TRACES

@@ -81,7 +81,7 @@ def attention(x, w):
 def written_through_views(x, w):
     y = F.linear(x, w)
     y[:, 1:] *= 2
-    y.transpose(0, 1).reshape(-1).add_(1)  # This is a copy, unless there is at most one row.
+    y.transpose(0, 1).contiguous().add_(1)  # This is a copy, unless the length is below 2.
     y.flatten(0, 1).mul_(3)
     return y
 
@@ -112,6 +112,22 @@ def test_a_trace_serves_its_class_of_sizes_and_all_other_sizes_are_right_too(nam
 
 def test_a_split_length_takes_one_trace_if_the_axis_divides_it_and_one_if_not():
     assert assert_right_at(range(13, 25), attention, sl.Mesh.simulated({"tp": 3}), "<tp: S(1)>") == 3
+
+
+def test_a_flattened_batch_of_split_sequences_stays_split_at_every_batch_size():
+    def function(x, w):
+        return F.linear(x.flatten(0, 1), w).tanh().view(x.shape) * x.flatten(0, 1).softmax(1).sum()
+
+    make = functools.partial(sl.shard_fn, function, in_types=("<tp: S(1)>", "<tp: I>"))
+    fn, w, counts = make(), randn(WIDTH, WIDTH), []
+    for shape in [(3, 8), (4, 10), (5, 12), (7, 4), (2, 6), (3, 7), (6, 9), (1, 8), (2, 1), (0, 4)]:
+        x = randn(*shape, WIDTH)
+        with TP:
+            got, expected = fn(x, w).full(), function(x, w)
+            assert sent(fn.plan(x, w)) == sent(make().plan(x, w))
+        torch.testing.assert_close(*((y, torch.autograd.grad(y.sin().sum(), (x, w))) for y in (got, expected)))
+        counts.append(fn._traces)
+    assert counts[:7] == [1, 2, 2, 2, 2, 3, 3]
 
 
 def test_a_branch_on_a_size_takes_one_trace_for_each_side():

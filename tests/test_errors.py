@@ -36,7 +36,7 @@ def step_unsynced(module):
 
 
 def retraced():
-    function = sl.shard_fn(lambda x: x + 1)
+    function = sl.shard_fn(lambda x: x + len(x))
     return [function(rows(count)) for count in range(1, 10)]
 
 

@@ -5,8 +5,8 @@ The pass that fills buckets and `parallelize`, which stores each bucket's shards
 
 from __future__ import annotations
 
-import math
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
@@ -50,9 +50,9 @@ def weight_places(graph: Graph) -> dict[Value, Place]:
     return places
 
 
-def gather_limit(gathered: int) -> float:
+def gather_limit(gathered: int) -> int:
     """The most bytes in one bucket of a function that all-gathers weights of `gathered` bytes."""
-    return max(gathered / _GATHER_SHARE, _SMALL_GATHER)
+    return max(gathered // _GATHER_SHARE, _SMALL_GATHER)
 
 
 def into_buckets(
@@ -62,18 +62,19 @@ def into_buckets(
 
     `gathered` is the size of all the weights that are all-gathered, or None if these are not among them.
     """
-    most = math.inf if bucket_mb is None else bucket_mb * 2**20
+    # Floats would pin the symbolic size of an argument that counts as a weight.
+    most = sys.maxsize if bucket_mb is None else int(min(bucket_mb * 2**20, sys.maxsize))
     most = most if gathered is None else min(most, gather_limit(gathered))
-    shared = min(most, _SHARED_MB * 2**20) if bucket_mb is None else most
+    shared = min(most, int(_SHARED_MB * 2**20)) if bucket_mb is None else most
     runs = [run for layer in layers for run in _cut(layer, size, most)]
     sizes = [sum(map(size, run)) for run in runs]
     # No computation hides the first all-gather or the last reduce-scatter, so those buckets start small.
-    first = shared if gathered is None else min(shared, max(shared / _FIRST_SHARE, _SMALL_GATHER))
+    first = shared if gathered is None else min(shared, max(shared // _FIRST_SHARE, _SMALL_GATHER))
     if gathered and 2 * sum(sizes) > gathered and first < sizes[0] <= shared:
         count = len(next(_cut(runs[0], size, first)))
         runs[:1] = filter(None, (runs[0][:count], runs[0][count:]))
     buckets: list[list[_T]] = []
-    room, slack, before = -1.0, 0.0, 0
+    room, slack, before = -1, 0, 0
     for weights in runs:
         needed = sum(map(size, weights))
         if needed > room and needed < slack:
@@ -81,13 +82,13 @@ def into_buckets(
         elif needed > room or not most:
             buckets.append([])
             room = min(shared, max(before, first))
-            slack = needed / _SLACK if bucket_mb is None and len(weights) > 1 else 0
+            slack = -(-needed // _SLACK) if bucket_mb is None and len(weights) > 1 else 0
         buckets[-1] += weights
         room, before = room - needed, before + needed
     return buckets
 
 
-def _cut(layer: Sequence[_T], size: Callable[[_T], int], most: float) -> Iterator[list[_T]]:
+def _cut(layer: Sequence[_T], size: Callable[[_T], int], most: int) -> Iterator[list[_T]]:
     run: list[_T] = []
     room = most
     for weight in layer:

@@ -8,7 +8,6 @@ from typing import Any
 import attrs
 import torch
 
-from shardlang.errors import ShardTypeError
 from shardlang.graph.per_rank import Positions
 from shardlang.rules.embeddings import localise
 from shardlang.rules.factoring import Args, Call, Factor, Factoring, Local, Operand, Solution, trailing
@@ -99,11 +98,9 @@ def counted_dim(x: Any, indices: Sequence[Any]) -> int | None:
     split = x.sharding.splits[dim] or any(any(index.sharding.splits) for _, index in given[1:])
     if not split or not 1 < x.shape[dim] == rows.numel() == max(rows.shape, default=1):
         return None
-    try:
-        return dim if rows.flatten().tolist() == list(range(rows.numel())) else None
-    except ShardTypeError:
-        # Only a constant can be read while tracing.
-        return None
+    # Only a constant can be read while tracing. Reading one truth value leaves a symbolic number of rows as it is.
+    is_known = hasattr(rows, "builder") and rows in rows.builder.constants
+    return dim if is_known and (rows.flatten() == torch.arange(rows.numel(), device=rows.device)).all() else None
 
 
 def counted_factor(x: Operand, indices: Sequence[Any], dim: int) -> Factor:

@@ -1,6 +1,7 @@
 """One trace serves many sizes, and gives one device's values and gradients at each of them."""
 
 import contextlib
+import copy
 import functools
 import json
 import math
@@ -14,6 +15,8 @@ from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 import shardlang as sl
+from tests.modules.models import INPUTS, assert_same_gradients, batch, bert, build, checkpointed, llama, traces
+from tests.modules.test_parallelism import KINDS, types_for
 from tests.ops.sizes import SYMBOLIC, sweep_sizes
 from tests.reference import randn
 
@@ -72,10 +75,10 @@ sl.register_rule(OnMemory, "... -> ...")
 
 
 def attention(x, w):
-    batch, length, _ = x.shape
-    heads = F.linear(x, w).view(batch, length, 2, 3).transpose(1, 2)
+    rows, length, _ = x.shape
+    heads = F.linear(x, w).view(rows, length, 2, 3).transpose(1, 2)
     mask = torch.ones(length, length, dtype=torch.bool).tril()
-    return F.scaled_dot_product_attention(heads, heads, heads, mask).transpose(1, 2).reshape(batch, length, WIDTH)
+    return F.scaled_dot_product_attention(heads, heads, heads, mask).transpose(1, 2).reshape(rows, length, WIDTH)
 
 
 def written_through_views(x, w):
@@ -261,6 +264,22 @@ def test_backward_runs_at_the_sizes_of_its_own_forward():
     assert fn._traces == 2
 
 
+@pytest.mark.parametrize(("make", "kind"), [(llama, "all at once"), (bert, "fully sharded")])
+def test_a_model_takes_new_batch_sizes_and_lengths_without_a_new_trace(make, kind):
+    shape, fsdp, sequence_parallel = KINDS[kind]
+    model = checkpointed(build(make))
+    reference, mesh = copy.deepcopy(model), sl.Mesh.simulated(shape)
+    sharded = sl.shard_module(model, types_for(make, sequence_parallel), INPUTS, fsdp, mesh)
+    for step, (rows, length) in enumerate([(6, 8), (12, 16), (18, 12)]):
+        arguments = batch(model, rows, length)
+        with traces() as made:
+            got, expected = sharded(**arguments).loss.full(), reference(**arguments).loss
+        assert bool(made) == (step < 2)
+        torch.testing.assert_close(got, expected, rtol=2e-6, atol=2e-6)
+        got.backward(), expected.backward()
+        assert_same_gradients(sharded, reference, 1e-5)
+
+
 def _ragged_pieces(mesh):
     @sl.shard_fn
     def loss(x: "<dp: V>", w: "<dp: S(0)>"):
@@ -326,6 +345,6 @@ def test_a_symbolic_trace_is_compiled_once():
     assert counters["stats"]["unique_graphs"] == before + 2
 
 
-@pytest.mark.parametrize("name", ["cumsum", "nn.functional.conv1d", "topk", "cat", "matmul", "index_select"])
+@pytest.mark.parametrize("name", ["cumsum", "nn.functional.avg_pool1d", "topk", "cat", "matmul", "index_select"])
 def test_a_slice_of_the_operator_sweep_is_right_at_many_sizes(name):
     assert sweep_sizes(name, count=1) == (SYMBOLIC, "")

@@ -8,6 +8,7 @@ import attrs
 
 from shardlang.errors import refuse
 from shardlang.language.chunks import Split, Splits, local_size, local_sizes
+from shardlang.language.equal_blocks import EqualBlocks
 from shardlang.language.mesh_shape import Coords, MeshShape
 from shardlang.language.parser import point_at
 from shardlang.language.placement import DUAL, Placement
@@ -88,6 +89,18 @@ class Layout:
         """The axes that a type must name to turn this layout into `other`."""
         moved = {s.axis for a, b in zip(self.splits, other.splits) if a != b for s in (*a, *b)}
         return tuple(a for a in self.mesh.axes if a in moved or self.kind(a) != other.kind(a))
+
+    def change_to(self, other: Layout) -> str:
+        """Such as "<tp: P> to <tp: I>", for the reason of a reshard. A symbolic number of blocks reads as `n`."""
+        changed = self.differing(other)
+
+        def text(layout: Layout) -> str:
+            entries = layout.type_on(changed).entries
+            return ", ".join(
+                f"{a}: S({p.dim}, blocks=n)" if type(p.blocks) is EqualBlocks else f"{a}: {p}" for a, p in entries
+            )
+
+        return f"<{text(self)}> to <{text(other)}>"
 
     def __str__(self) -> str:
         return str(self.type)

@@ -265,8 +265,7 @@ class _OpCall:
             value = tracer.value
             if value.layout != layout:
                 subject = "a step of" if trace.depth > 1 else f"{self.label(operand)} of"
-                changed = value.layout.differing(layout)
-                reason = f"{subject} {trace.outer_name}: {value.layout.type_on(changed)} to {layout.type_on(changed)}"
+                reason = f"{subject} {trace.outer_name}: {value.layout.change_to(layout)}"
                 # Cast to R first, so that all uses of the value share one gradient reduction along the V axes.
                 if first := [axis for axis in varying if value.layout.kind(axis) == "I"]:
                     value = trace.convert(value, value.layout.with_kind(first, "R"), reason, fix)

@@ -49,8 +49,7 @@ def enforce(trace: Trace, x: Tracer, wanted: Type, subject: str, mismatch: str, 
 
 
 def convert(trace: Trace, value: Value, layout: Layout, subject: str, fix: str = "") -> Value:
-    changed = value.layout.differing(layout)
-    return trace.convert(value, layout, f"{subject}: {value.layout.type_on(changed)} to {layout.type_on(changed)}", fix)
+    return trace.convert(value, layout, f"{subject}: {value.layout.change_to(layout)}", fix)
 
 
 def _chunks_as_pieces(trace: Trace, value: Value, axes: Iterable[str], subject: str) -> Value:

@@ -36,7 +36,7 @@ def from_tensors(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapp
             return torch.full((), item, dtype=wanted or torch.int64, device=place)
         return torch.tensor(item, dtype=wanted, device=place)
 
-    device = kwargs.get("device") or (args[0].device if at else "cpu")
+    device = kwargs.get("device") or (args[0].device if at else "cpu" if tensors else None)
     place = tensors[0].device if tensors else device
     return torch.as_tensor(stacked(data), dtype=wanted, device=device)
 

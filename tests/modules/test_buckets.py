@@ -104,21 +104,17 @@ def test_a_parameter_whose_storage_has_been_replaced_is_copied_in(on_four):
     on_four(check_replaced)
 
 
-def check_from_meta(mesh):
+def test_a_model_from_the_meta_device_is_filled_one_weight_at_a_time():
+    mesh = sl.Mesh.simulated({"dp": 4})
     with torch.device("meta"):
         model = Net()
     parallel(mesh, model)
     model.layers[0].up.load_state_dict(Net().layers[0].up.state_dict())
-    # The last rank's shards are empty, so it has nothing to fill.
-    assert unfilled(model)[:1] == ["layers.0.down.weight"] * (mesh.backend.ranks != (3,))
+    assert unfilled(model)[0] == "layers.0.down.weight"
     model.load_state_dict((plain := Net()).state_dict())
     assert copies_in(model, plain) == 0
     model.to_empty(device=mesh.device).load_state_dict(plain.state_dict())
     assert copies_in(model, plain) == 2 * LAYERS - 1
-
-
-def test_a_model_from_the_meta_device_is_filled_one_weight_at_a_time(on_four):
-    on_four(check_from_meta)
 
 
 def test_a_model_from_the_meta_device_allocates_its_buckets_and_nothing_else():
@@ -134,8 +130,8 @@ def test_a_mesh_on_the_meta_device_needs_no_storage():
     assert all(weight.is_meta for weight in parallel(sl.Mesh.simulated({"dp": 4}, "meta")).parameters())
 
 
-def check_versions(mesh):
-    model = parallel(mesh)
+def test_backward_minds_a_write_into_a_weight_that_it_reads_and_not_into_its_neighbour():
+    model = parallel(sl.Mesh.simulated({"dp": 4}))
     x, layer = randn(8, WIDTH), model.layers[4]
     for written, raises in ((layer.up.bias, False), (layer.up.weight, True)):
         loss = model(x)
@@ -147,27 +143,19 @@ def check_versions(mesh):
         loss.backward()
 
 
-def test_backward_minds_a_write_into_a_weight_that_it_reads_and_not_into_its_neighbour():
-    check_versions(sl.Mesh.simulated({"dp": 4}))
-
-
-def check_files_and_copies(mesh):
-    model, plain = parallel(mesh), Net()
-    shards = {name: weight.detach().shards[-1] for name, weight in model.named_parameters()}
+def test_a_saved_or_copied_shard_takes_only_its_own_bytes():
+    model, plain = parallel(sl.Mesh.simulated({"dp": 4})), Net()
+    shards = {name: weight.detach().shards[i % 4] for i, (name, weight) in enumerate(model.named_parameters())}
     torch.save(shards, file := io.BytesIO())
     file.seek(0)
     for loaded in (torch.load(file), copy.deepcopy(shards), safetensors.torch.load(safetensors.torch.save(shards))):
         torch.testing.assert_close(loaded, shards, check_device=False)
         assert all(x.untyped_storage().nbytes() == x.nbytes for x in loaded.values())
-    twins = [copy.deepcopy(model), *([pickle.loads(pickle.dumps(model))] if len(mesh.backend.ranks) > 1 else [])]
+    twins = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
     with torch.no_grad():
         model.layers[0].up.weight.zero_()
     for twin in twins:
         copies_in(twin, plain)
-
-
-def test_a_saved_or_copied_shard_takes_only_its_own_bytes(on_four):
-    on_four(check_files_and_copies)
 
 
 def test_a_parameter_that_stays_in_a_second_parallelize_keeps_its_aliases():

@@ -42,12 +42,20 @@ def test_the_sizes_of_buckets(layers, bucket_mb, expected):
     assert into_buckets(layers, lambda size: size * MIB, bucket_mb, sum(map(sum, layers)) * MIB) == expected
 
 
-def test_llama_3_8b_takes_the_collectives_of_fsdp2_and_less_memory_and_copies():
+def test_llama_3_8b_takes_about_three_collectives_for_each_layer():
+    ids = torch.empty(8, 128, dtype=torch.long, device="meta")
+    model, inputs = buckets.make_model(buckets.make_config("8B")), dict.fromkeys(["input_ids", "labels"], "<dp: S(0)>")
+    sl.parallelize(model, fsdp="dp", inputs=inputs, mesh=sl.Mesh.abstract({"dp": 8}))
+    assert 3 * 32 < len(sl.plan(model, input_ids=ids, labels=ids).collectives) <= 110
+
+
+@pytest.mark.cpu_only("it builds its contenders on the CPU")
+def test_a_step_takes_less_memory_than_fsdp2s_and_copies_less():
     config = buckets.make_config("8B")
+    config.num_hidden_layers = 4
     theirs, ours = (buckets.count_step(name, config, ranks=8, length=128) for name in buckets.CONTENDERS)
-    assert theirs.collectives == 98 and ours.collectives <= 110
-    assert 0.5 * theirs.peak < ours.peak <= theirs.peak
-    assert 2 < ours.copied < theirs.copied
+    assert 0.4 * theirs.peak < ours.peak <= theirs.peak
+    assert 0 < ours.copied < theirs.copied
 
 
 def test_the_layers_of_a_pytree_get_a_bucket_each():

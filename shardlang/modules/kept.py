@@ -137,6 +137,10 @@ class Snapshot:
 
     def __exit__(self, *_: object) -> None:
         rereads = id(_PLACEHOLDER) in self._trace.closed_over
+        # Storing a tensor back as it was, as `self.table = self.table.to(device)` does, must not make a new one.
+        for tensor, tracer in self._trace.closed_over.values():
+            if not tracer.memory.writes:
+                self.weights.setdefault(id(tracer), (tracer, tensor))
         for holder, old in self._copies.values():
             for place, value in _undo(holder, old):
                 rereads |= id(holder) in _placeholder_trees or any(leaf is _PLACEHOLDER for leaf in _leaves(value))

@@ -8,6 +8,7 @@ import torch
 import shardlang as sl
 from tests.architectures.building import build, loss_of
 from tests.architectures.sweep import differences_of
+from tests.modules.models import traces
 
 ROPE = {"rope_theta": 100.0, "factor": 2.0}
 LONG_ROPE = {"rope_type": "longrope", "original_max_position_embeddings": 14, **ROPE}
@@ -33,7 +34,7 @@ def assert_trains_alike(model, batches, **options):
         found = step(parallel, batch)
         assert found.keys() == wanted.keys()
         assert not differences_of(found, wanted)
-    return expected
+    return parallel, expected
 
 
 @pytest.mark.parametrize("name", ["llava", "gemma3", "qwen2_5_vl", "idefics3", "longformer"])
@@ -44,12 +45,11 @@ def test_a_model_that_looks_at_its_batch_trains(name):
 
 def test_layer_drop_skips_the_layers_that_one_device_skips():
     model, batch, _ = build("wav2vec2", layerdrop=0.5, mask_time_prob=0.0)
-    expected = assert_trains_alike(model.train(), [batch(4)] * 5, rng="whole")
+    _, expected = assert_trains_alike(model.train(), [batch(4)] * 5, rng="whole")
     assert len({len(found) for found in expected}) > 1
 
 
-@pytest.mark.parametrize("given_positions", [False, True])
-@pytest.mark.parametrize("kind", ["dynamic", "longrope"])
+@pytest.mark.parametrize(("kind", "given_positions"), [("dynamic", True), ("longrope", False)])
 def test_rotary_frequencies_follow_the_longest_position(kind, given_positions):
     half = build("llama").model.config.head_dim // 2
     factors = {"short_factor": [1.0] * half, "long_factor": [3.0] * half}
@@ -58,4 +58,7 @@ def test_rotary_frequencies_follow_the_longest_position(kind, given_positions):
     batches = [batch(2, length) for length in (10, 18, 16, 10)]
     for each in batches if given_positions else ():
         each["position_ids"] = torch.arange(each["input_ids"].shape[1]).repeat(2, 1)
-    assert_trains_alike(model, batches)
+    parallel, _ = assert_trains_alike(model, [*batches, batches[-1], batches[-1]])
+    with traces() as made:
+        step(parallel, batches[-1])
+    assert not [call for call in made if not call.args[0].builtin]

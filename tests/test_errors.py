@@ -59,6 +59,7 @@ PROGRAMS = {
     ),
     "writes into the argument": lambda: sl.shard_fn(lambda x: x.add_(1))(rows()),
     "needs a tensor's values": lambda: sl.shard_fn(lambda x: x.apply_(abs))(rows()),
+    "go different ways": lambda: sl.shard_fn(lambda: torch.ones(2) * int(sl.axis_index("dp")))(),
     "that it did not ask for": lambda: sl.shard_fn(lambda x: x.softmax(0), collectives="explicit")(rows()),
     "matches no parameter or buffer": lambda: sl.shard_module(torch.nn.Linear(2, 2), {"wieght": "<dp: S(0)>"}),
     "Nothing has been loaded into": lambda: layer("meta")(rows()),

@@ -12,7 +12,7 @@ def count_rows(mask: torch.Tensor, total: torch.Tensor) -> torch.Tensor:
 
 def take_rows(x: torch.Tensor, dim: int, mask: torch.Tensor, count: int) -> torch.Tensor:
     """`x[mask]` from dimension `dim` on. Knowing the count spares a GPU from waiting for it."""
-    return x[(*(slice(None),) * dim, *torch.nonzero_static(mask, size=count).unbind(1))]
+    return torch.ops.aten.index.Tensor(x, [*[None] * dim, *torch.nonzero_static(mask, size=count).unbind(1)])
 
 
 def put_rows(x: torch.Tensor, dim: int, mask: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:

@@ -93,12 +93,15 @@ def _allclose(trace: Trace, a: Args) -> bool:
 
 
 @_handles(aten.nonzero.default)
-def _nonzero(trace: Trace, a: Args, what: str = "nonzero") -> Any:
-    assert trace.reads is not None
-    counts, mask = trace.reads.counts, _whole(trace, a.self if a.self.dtype == torch.bool else a.self != 0, what)
-    if a.self.value not in counts:
-        counts[a.self.value] = _size(trace, mask.sum(), what, assumed=mask.numel())
-    return torch.nonzero_static(mask, size=counts[a.self.value])
+def _nonzero(trace: Trace, a: Args) -> Any:
+    return _positions(trace, a.self, "nonzero")
+
+
+def _positions(trace: Trace, x: Any, what: str) -> Any:
+    counts, mask = trace.reads.counts, _whole(trace, x if x.dtype == torch.bool else x != 0, what)
+    if x.value not in counts:
+        counts[x.value] = _size(trace, mask.sum(), what, assumed=mask.numel())
+    return torch.nonzero_static(mask, size=counts[x.value])
 
 
 @_handles(aten.index.Tensor)
@@ -116,7 +119,7 @@ def _index(trace: Trace, a: Args) -> Any:
             trace.selections = trace.selections or Selections(trace)
             if (rows := trace.selections.select(x, dim, index.to(x.device, torch.bool))) is not NotImplemented:
                 return rows
-        indices += _nonzero(trace, Args(self=index), "Indexing by a mask").unbind(1)
+        indices += _positions(trace, index, "Indexing by a mask").unbind(1)
     return aten.index.Tensor(x, indices)
 
 

@@ -1,4 +1,4 @@
-"""Steps that are more than an expression: in-place updates, no_grad, checkpoints and nested calls."""
+"""Steps that are more than an expression: in-place updates, no_grad, prints, checkpoints and nested calls."""
 
 import contextlib
 
@@ -57,6 +57,11 @@ def without_gradients(w):
     w.line("with torch.no_grad():")
     with w.indented(), torch.no_grad():
         w.assign(w.choice(["{0}.sin()", "{0}.sum() * {0}", "{0}.softmax(0)"]).format(x), x.varying)
+
+
+def show(w):
+    """A print needs collectives that no result depends on."""
+    w.line(f'sl.debug.print("{{}}", {w.pick()}.shape, {w.pick()})')
 
 
 def _function(w, steps, parameters, closes_over=True):

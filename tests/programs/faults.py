@@ -12,6 +12,7 @@ from tests.programs.promise import values
 
 REFUSALS = {
     "does not come out the same on ranks": lambda program: program.ragged and _refused_as_traced(program),
+    "its ranks then go different ways": lambda program: program.ragged,
     "writes, without a gradient, into": lambda program: "detach()" in program.source,
     "into a tensor that was detached": lambda program: "detach()" in program.source,
 }
@@ -91,6 +92,7 @@ def _smaller(program):
     for index, line in reversed(list(enumerate(body))):
         inside = next((n for n, s in enumerate(body[index + 1 :]) if not s.startswith(" ")), 0)
         changes += [{"body": _without(body, index, 1 + inside * line.endswith(":"))}]
+    changes += [{"later": _without(program.later, index)} for index in range(len(program.later))]
     changes += [{"options": {k: v for k, v in program.options.items() if k != name}} for name in program.options]
     candidates = (_pruned(attrs.evolve(program, **change)) for change in changes)
     return (candidate for candidate in candidates if candidate != program)

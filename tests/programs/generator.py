@@ -10,7 +10,7 @@ import torch
 
 import shardlang as sl
 from shardlang.graph.tuning import Tuning
-from tests.programs import effects, moves, ops
+from tests.programs import effects, moves, ops, reads
 from tests.programs.program import Program
 from tests.programs.writer import Unfit, Writer
 
@@ -21,6 +21,7 @@ MESHES = [
 ]
 MOST_STEPS = 16
 SIZES = [4, 3, 6, 2, 5, 1, 8, 7, 12, 4, 6, 2, 3, 12, 9, 0]
+LATER_SIZES = [2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 13, 1]
 SWITCHES = [field.name for field in attrs.fields(Tuning) if isinstance(field.default, bool) and field.name != "compile"]
 BUCKETS_MB = [25, 0, 300 / 2**20]
 
@@ -38,7 +39,7 @@ STEPS = [
     *(ops.reshape, ops.linear, ops.layers, ops.matmul, checkpoint, nested_call) * 2,
     *(ops.split, ops.alike, ops.concatenate, ops.einsum, ops.norm, ops.batch_norm, ops.look_up, ops.cross_entropy),
     *(ops.attention, ops.convolution, ops.mixed_precision, ops.random_numbers, ops.tensor_parallel),
-    *(effects.without_gradients, moves.absent_axis),
+    *(effects.without_gradients, moves.absent_axis, effects.show, reads.read, reads.branch),
 ]
 STEPS_ON_PIECES = [
     *(moves.into_pieces, moves.all_reduce, moves.as_chunks) * 3,
@@ -77,7 +78,17 @@ def generate(seed, meshes=MESHES):
         tuple(w.body),
         tuple((x.name, w.some_type(x.shape, x.varying) if w.chance(3) else "<>") for x in results),
         ragged=any(None in x.shape for x in w.variables),
+        later=later_sizes(w),
     )
+
+
+def later_sizes(w):
+    """The second call makes some sizes symbolic, and the third reuses that trace, or fails one of its guards."""
+    fixed = {n for x in w.variables if any(line.startswith(f"{x} =") for line in w.outside) for n in x.shape}
+    sizes = sorted({n for parameter in w.parameters for n in parameter.stored.shape if n > 1} - fixed)
+    changing = w.rng.sample(sizes, min(len(sizes), w.number(1, 2)))
+    # Adding a multiple of 12 keeps a size's remainder on most meshes, and so keeps more programs legal.
+    return tuple({n: w.choice(LATER_SIZES) if w.chance(3) else n + more for n in changing} for more in (12, 24))
 
 
 @functools.cache

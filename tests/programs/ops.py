@@ -20,6 +20,7 @@ ALONG = """
     torch.linalg.vector_norm({x} + 0.137, dim={d}) ; {x}.roll({k}, {d}) ; {x}.repeat_interleave(2, {d})
     {x}.index_select({d}, torch.tensor([{k}, 0, {k}])) ; torch.cat([{x}, {x}.sin()], {d})
     {x}.gather({d}, classes({x}, {x}.shape[{d}])) ; {x}.scatter_add({d}, classes({x}, {x}.shape[{d}]), {x}.cos())
+    torch.vmap(lambda row: row.sin() * row.sum(), {d}, {e})({x})
 """
 VIEWS = """
     {x}.transpose({d}, {e}) ; {x}.movedim({d}, {e}) ; {x}.unsqueeze({d}) ; {x}.squeeze({d}) ; {x}.select({d}, {k})
@@ -62,7 +63,7 @@ def reshape(w):
     for _ in range(w.number(0, 3)):
         shape.append(w.choice([n for n in range(2, 25) if left % n == 0] + [1]))
         left //= shape[-1]
-    w.assign(f"{x}.reshape({[*shape, left]})", x.varying)
+    w.assign(f"{x}.reshape({[*shape, -1 if left else 0]})", x.varying)
 
 
 def split(w):
@@ -174,7 +175,7 @@ def norm(w):
     x = w.pick(lambda x: x.ndim)
     shape, name = x.shape[-w.number(1, min(2, x.ndim)) :], w.choice(["layer_norm", "rms_norm"])
     x, weight, varying = w.together(x, w.partner(shape))
-    w.assign(f"F.{name}({x}, {shape}, {weight}, eps=0.1)", varying)
+    w.assign(f"F.{name}({x}, {x}.shape[-{len(shape)}:], {weight}, eps=0.1)", varying)
 
 
 def batch_norm(w):
@@ -185,7 +186,7 @@ def batch_norm(w):
 
 def look_up(w):
     table = w.pick(lambda x: x.ndim == 2 and x.shape[0])
-    rows = table.shape[0]
+    rows = f"{table}.shape[0]"
     table, x, varying = w.together(table, w.pick())
     form = w.choice(["F.embedding({0}, {1})", "F.embedding({0}, {1}, padding_idx=0)", "{1}[{0}]"])
     w.assign(form.format(f"classes({x}, {rows})", table), varying)
@@ -193,7 +194,7 @@ def look_up(w):
 
 def cross_entropy(w):
     x = w.pick(lambda x: x.ndim > 1 and x.shape[1])
-    count = x.shape[1]
+    count = f"{x}.shape[1]"
     options = w.choice(["", ', reduction="none"', ', reduction="sum", ignore_index=0', ", label_smoothing=0.1"])
     x, y, varying = w.together(x, w.partner((x.shape[0], *x.shape[2:])))
     w.assign(f"F.cross_entropy({x}, classes({y}, {count}){options})", varying)

@@ -26,6 +26,8 @@ class Program:
     results: tuple
     """Pairs of a variable and its type."""
     ragged: bool
+    later: tuple = ()
+    """For each call after the first, the sizes that it changes, and what to."""
 
     @property
     def arguments(self):
@@ -49,9 +51,9 @@ class Program:
         return scope["program"]
 
     def hold(self):
-        hold(self.function(), self.mesh, self.arguments, self.rtol, **self.options)
+        return hold(self.function(), self.mesh, self.arguments, self.rtol, self.later, **self.options)
 
     def __repr__(self):
         options = "".join(f", {name}={value!r}" for name, value in self.options.items())
-        call = f"hold(program, {self.mesh}, {self.arguments}, {self.rtol}{options})"
+        call = f"hold(program, {self.mesh}, {self.arguments}, {self.rtol}, {self.later}{options})"
         return f"\nfrom tests.programs.prelude import *\n{self.source}{call}\n"

@@ -6,7 +6,7 @@ import torch
 
 import shardlang as sl
 from shardlang.testing.pieces import place, scatter
-from tests.programs.promise import values
+from tests.programs.promise import silently, values
 from tests.ranks import counting
 from tests.reference import randn
 
@@ -25,14 +25,18 @@ def _backward(results):
     torch.autograd.backward([s for y, _ in seeded for s in y.shards], [s for _, seeds in seeded for s in seeds])
 
 
-def _observe(program, mesh):
+def _observe(program, mesh, fn, call, sizes):
     """For each local rank, its results and gradients; the plan; and the calls to torch.distributed."""
-    fn, arguments = sl.shard_fn(program.function(), **program.options), values(mesh, program.arguments)
-    with mesh, counting() as calls:
+    arguments = values(mesh, program.arguments, sizes, call)
+    with mesh, silently():
+        mesh.manual_seed(call)
+        with counting() as calls:
+            results = fn(*arguments)
+            forward = len(calls)
+            _backward(results)
+        # The plan of a function that reads values draws what this call drew.
+        mesh.manual_seed(call)
         plan = [(c.kind, c.axes, c.phase, c.bytes) for c in fn.plan(*arguments).collectives]
-        results = fn(*arguments)
-        forward = len(calls)
-        _backward(results)
     held = [
         {f"result {i}": y.shards[rank].detach() for i, y in enumerate(results)}
         | {f"gradient of {p.name}": x.shards[rank].grad for p, x in zip(program.parameters, arguments)}
@@ -41,8 +45,18 @@ def _observe(program, mesh):
     return held, plan, [(call, "forward" if index < forward else "backward") for index, call in enumerate(calls)]
 
 
-def _on_a_rank(program):
-    return _observe(program, sl.Mesh.distributed(program.mesh))
+def _observe_all(program, mesh, checked):
+    """Rank 0 keeps its cache. Each other rank loses its own before some calls, and so traces when the rest do not."""
+    function, rank, found = program.function(), mesh.backend.ranks[0], []
+    for index, (call, sizes) in enumerate(checked):
+        if not index or rank >> (index - 1) & 1:
+            fn = sl.shard_fn(function, **program.options)
+        found.append(_observe(program, mesh, fn, call, sizes))
+    return found
+
+
+def _on_a_rank(program, checked):
+    return _observe_all(program, sl.Mesh.distributed(program.mesh), checked)
 
 
 def _check_calls(grid, rank, plan, calls):
@@ -66,15 +80,19 @@ def _check_bytes(kind, planned, calls):
 
 def agree(ranks, program):
     """Returns the kinds and phases of the collectives that ran."""
-    program.hold()
-    mesh = sl.Mesh.simulated(program.mesh)
-    simulated, simulated_plan, _ = _observe(program, mesh)
-    held, plans, calls = zip(*ranks.run(_on_a_rank, program, timeout=60))
+    checked, mesh = program.hold(), sl.Mesh.simulated(program.mesh)
+    real = zip(*ranks.run(_on_a_rank, program, checked, timeout=60))
+    pairs = zip(_observe_all(program, mesh, checked), real, strict=True)
+    return set().union(*(_compare(program, mesh, *pair) for pair in pairs))
+
+
+def _compare(program, mesh, in_simulator, on_ranks):
+    (simulated, simulated_plan, _), (held, plans, calls) = in_simulator, zip(*on_ranks)
     for rank in range(mesh.size):
         torch.testing.assert_close(held[rank][0], simulated[rank], rtol=program.rtol, atol=program.rtol)
         _check_calls(mesh.backend.shape, rank, plans[rank], calls[rank])
     assert simulated_plan in plans, f"The simulator's plan is no rank's.\n{simulated_plan}\n{plans}"
-    if not program.ragged:
+    if all(plan == simulated_plan for plan in plans) and not program.ragged:
         for (kind, _, _, planned), *made in zip(simulated_plan, *calls):
             _check_bytes(kind, planned, [call for call, _ in made])
     return {(kind, phase) for kind, _, phase, _ in simulated_plan}

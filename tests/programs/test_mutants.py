@@ -69,7 +69,7 @@ def not_inverted(step):
 def catch(mutant, word="", test=Program.hold, generate=generator.numbered):
     """A program that is right, but fails a comparison under the mutant; and that failure."""
     for seed in range(PROGRAMS):
-        if word in (program := generate(seed)).source:
+        if word in (program := attrs.evolve(generate(seed), later=())).source:
             with mutant():
                 kind = outcome(program, test)
             assert not kind.startswith(("RankError", "TimeoutError")), kind

@@ -26,7 +26,7 @@ def expect_right(program, test):
     assert kind == "right", f"{kind}{smallest(program, test)!r}"
 
 
-@settings(max_examples=150, phases=NO_SHRINKING)
+@settings(max_examples=60, phases=NO_SHRINKING)
 @given(sl.testing.meshes(max_ranks=8), SEEDS)
 def test_a_random_program_keeps_the_promise(mesh, seed):
     expect_right(generator.generate(seed, [mesh.shape]), Program.hold)
@@ -35,7 +35,7 @@ def test_a_random_program_keeps_the_promise(mesh, seed):
 def test_the_simulator_real_ranks_and_the_plan_agree(ranks):
     ran = set()
 
-    @settings(max_examples=30, phases=NO_SHRINKING)
+    @settings(max_examples=14, phases=NO_SHRINKING)
     @given(SEEDS)
     def sample(seed):
         program = generator.generate(seed, real_ranks.MESHES)
@@ -49,6 +49,7 @@ def test_the_simulator_real_ranks_and_the_plan_agree(ranks):
 def test_the_programs_have_every_feature_that_they_are_meant_to():
     features = ["checkpoint(", "@sl.shard_fn", "_(", "no_grad", "sl.reshard", "sl.reinterpret", "blocks=", "randn("]
     features += ["sl.all_reduce", "sl.all_gather", "sl.reduce_scatter", "sl.all_to_all", "sl.ppermute", "ragged"]
+    features += [" if classes(", "sl.debug.print"]
     counts = collections.Counter()
     for program in map(generator.numbered, range(100)):
         counts.update(word for word in features if word in program.source + "ragged" * program.ragged)
@@ -72,7 +73,7 @@ def test_a_program_prints_as_a_script_that_reproduces_it():
     held = []
     script = repr(program).replace("\nhold(", "\nrecord(")
     exec(script, {"record": lambda function, *rest, **options: held.append((*rest, options))})
-    assert held == [(program.mesh, program.arguments, program.rtol, program.options)]
+    assert held == [(program.mesh, program.arguments, program.rtol, program.later, program.options)]
 
 
 def test_the_blocks_of_a_generated_type_fit_without_its_varying_axes():

@@ -53,8 +53,8 @@ def subscript(trace: Trace, function: Any, x: Any, index: Any, *value: Any) -> A
     if any(type(item) is slice and tensors_in(item.start, item.stop) for item in items):
         # PyTorch would ask for a plain number, where a symbol may do.
         index = tuple(items := [_with_numbers(item) if type(item) is slice else item for item in items])
-    positions = [i for i, item in enumerate(items) if _is_position(trace, item)]
-    plain = all(item is None or item is ... or type(item) in (int, Size, slice) for item in _without(items, positions))
+    positions = [i for i, item in enumerate(items) if type(item) is Size or _is_position(trace, item)]
+    plain = all(item is None or item is ... or type(item) in (int, slice) for item in _without(items, positions))
     if not positions or not plain:
         return function(x, index, *value)
     at = positions[0]
@@ -62,7 +62,9 @@ def subscript(trace: Trace, function: Any, x: Any, index: Any, *value: Any) -> A
         dim = x.ndim - sum(item is not None for item in items[at:])
     else:
         dim = sum(item is not None for item in items[:at])
-    return subscript(trace, function, _selected(lift(trace, x), dim, items[at]), tuple(_without(items, [at])), *value)
+    # PyTorch's own indexing would pin a symbolic size.
+    row = x.select(dim, items[at]) if type(items[at]) is Size else _selected(lift(trace, x), dim, items[at])
+    return subscript(trace, function, row, tuple(_without(items, [at])), *value)
 
 
 def _with_numbers(span: slice) -> slice:

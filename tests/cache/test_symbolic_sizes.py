@@ -208,13 +208,21 @@ def test_integers_are_symbolic_and_come_back_as_integers():
 def test_a_size_is_the_same_operand_as_an_int():
     def function(x, ids):
         n, y = x.shape[0], x.clone()
-        y[0] = n
+        y[n - 2] = n
         names = (
             "add sub mul true_divide floor_divide remainder fmod pow eq lt clamp_max rsub xlogy float_power copysign"
         )
         results = [getattr(torch, name)(t, n) for name in names.split() for t in (x, ids)]
         results += [n - x, n / x, n // x, n % x, n**x, n > x, ids & n, ids << n, n << ids, ids.roll(n // 2)]
-        results += [y, x.clone().fill_(n), x.clone().mul_(n), x.where(x > 1, n), x.add(x, alpha=n)]
+        results += [
+            y,
+            x[None, n - 1],
+            x.expand(2, n)[..., n // 2],
+            x.clone().fill_(n),
+            x.clone().mul_(n),
+            x.where(x > 1, n),
+            x.add(x, alpha=n),
+        ]
         results += [torch.tensor(x.shape), torch.tensor([n, 0.5]), x.new_tensor([[n]]), torch.full((2,), n)]
         return [*results, torch.vmap(lambda row: row * n + n)(x)]
 

@@ -77,7 +77,7 @@ sl.register_rule(OnMemory, "... -> ...")
 def attention(x, w):
     rows, length, _ = x.shape
     heads = F.linear(x, w).view(rows, length, 2, 3).transpose(1, 2)
-    mask = torch.ones(length, length, dtype=torch.bool).tril()
+    mask = x.new_ones(length, length, dtype=torch.bool).tril()
     return F.scaled_dot_product_attention(heads, heads, heads, mask).transpose(1, 2).reshape(rows, length, WIDTH)
 
 
@@ -374,6 +374,7 @@ def test_a_symbolic_trace_is_compiled_once():
     assert counters["stats"]["unique_graphs"] == before + 2
 
 
+@pytest.mark.cpu_only("the samples are made on the CPU")
 @pytest.mark.parametrize("name", ["cumsum", "nn.functional.avg_pool1d", "topk", "cat", "matmul", "index_select"])
 def test_a_slice_of_the_operator_sweep_is_right_at_many_sizes(name):
     assert sweep_sizes(name, count=1) == (SYMBOLIC, "")

@@ -77,12 +77,14 @@ def into_buckets(
     room, slack, before = -1, 0, 0
     for weights in runs:
         needed = sum(map(size, weights))
+        # Layers join only if they are much smaller than a bucket. One layer's work cannot hide the gather of two.
+        is_layer = bucket_mb is None and len(weights) > 1
         if needed > room and needed < slack:
             slack -= needed
-        elif needed > room or not most:
+        elif needed > room or not most or (is_layer and needed > first):
             buckets.append([])
             room = min(shared, max(before, first))
-            slack = -(-needed // _SLACK) if bucket_mb is None and len(weights) > 1 else 0
+            slack = -(-needed // _SLACK) if is_layer else 0
         buckets[-1] += weights
         room, before = room - needed, before + needed
     return buckets

@@ -32,6 +32,7 @@ def test_a_layer_is_an_element_of_a_list(name, layers):
         pytest.param([[40, 60]] * 2, None, [[40], [60]] * 2, id="no bucket is much of the model"),
         pytest.param([[40, 30, 30]] * 8, 64, [[40], [30, 30]] * 8, id="bucket_mb is a limit"),
         pytest.param([[6]] * 36, None, [[6], [6], [6] * 2, *[[6] * 4] * 8], id="small layers join, the first least"),
+        pytest.param([[3, 4]] * 40, None, [[3], [4], *[[3, 4]] * 39], id="layers of a quarter bucket stay apart"),
         pytest.param([[4, 9, 9]] * 10, None, [[4], [9, 9], *[[4, 9, 9]] * 9], id="a small first layer is cut"),
         pytest.param([[40, 60]] * 9 + [[0.5], [90]], None, [[40, 60]] * 8 + [[40, 60, 0.5], [90]], id="a norm joins"),
         pytest.param([[1, 1024, 2]] * 9, None, [[1024], [1, 2]] * 9, id="a huge weight is alone"),

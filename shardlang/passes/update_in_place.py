@@ -18,7 +18,7 @@ from shardlang.graph.nodes import Graph, Node, Op, Ref, Value
 from shardlang.planning.alias_analysis import CASTS, aten, is_view, may_alias
 from shardlang.planning.ordering import relabels
 
-_VIEW_OF = {aten.slice_scatter.default: aten.slice.Tensor, aten.select_scatter.default: aten.select.int}
+_VIEW_OF: dict[Any, Any] = {aten.slice_scatter.default: aten.slice.Tensor, aten.select_scatter.default: aten.select.int}
 """The ops that write through a view, and that view."""
 
 
@@ -108,8 +108,8 @@ class _Analysis:
 
 
 @functools.cache
-def _in_place_form(op: compat.OpOverload) -> compat.OpOverload | None:
-    """Such as `index_copy_` for `index_copy`."""
+def _in_place_form(op: compat.OpOverload) -> Any:
+    """Such as `index_copy_` for `index_copy`, or None."""
 
     def parameters(overload: compat.OpOverload) -> list[Any]:
         return [(p.name, str(p.type), p.default_value) for p in compat.schema(overload).arguments]

@@ -16,7 +16,7 @@ MESH = sl.Mesh.simulated({"dp": 2, "tp": 2})
 def printed(function, *args):
     with contextlib.redirect_stdout(io.StringIO()) as out:
         function(*args)
-    return out.getvalue().splitlines()
+    return out.getvalue().replace(", device='cuda:0'", "").splitlines()
 
 
 def block(x, w):

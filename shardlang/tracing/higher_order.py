@@ -17,7 +17,9 @@ from shardlang.tracing.call_hook import observed
 Tensors = Sequence[torch.Tensor]
 
 
-def scan(combine: Any, init: Tensors, xs: Tensors, additional_inputs: Sequence[Any]) -> Any:
+def scan(
+    combine: Any, init: Tensors, xs: Tensors, additional_inputs: Sequence[Any], mutated_arg_indices: Any = None
+) -> Any:
     carry, outputs = init, []
     for row in _rows("scan", xs):
         returned = observed(combine, *carry, *row, *additional_inputs)
@@ -31,7 +33,7 @@ def scan(combine: Any, init: Tensors, xs: Tensors, additional_inputs: Sequence[A
     return returned[0], _stacked(outputs)
 
 
-def map_rows(function: Any, xs: Tensors, args: Sequence[Any]) -> Any:
+def map_rows(function: Any, xs: Tensors, args: Sequence[Any], mutated_arg_indices: Any = None) -> Any:
     return _stacked([observed(function, *row, *args) for row in _rows("map", xs)])
 
 

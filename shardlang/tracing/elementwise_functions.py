@@ -94,6 +94,9 @@ class _Watch(TorchFunctionMode):
         self.ops.__exit__(*error)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.Tensor.view_as:
+            # `x.view_as(x)` is how a forward returns its argument.
+            function, args = torch.Tensor.detach, args[:1]
         self.called = True
         with compat.without_torch_function():
             returned = function(*args, **(kwargs or {}))

@@ -42,7 +42,8 @@ def split_at_source(graph: Graph, options: Options) -> Graph:
     """`graph` must have no dead nodes.
 
     In backward, the sum of a weight's gradient then takes the place of an all-gather of the activation's. So values
-    with a gradient are left alone where collectives are explicit, or where ranks may have different graphs.
+    with a gradient are left alone where collectives are explicit. Where ranks may have different graphs, so is
+    everything else that they must do alike.
     """
     # A value may be sliced along several dimensions, and each round moves the first of its slices.
     while any(map(_is_slice, nodes := _movable(graph, options.explicit))) and (moves := _moves(graph, nodes)):
@@ -56,8 +57,10 @@ def _movable(graph: Graph, explicit: bool) -> list[Node]:
     for node in graph.nodes:
         if _packet(node) not in _SOURCES and made.isdisjoint(node.inputs):
             continue
-        draws_alike = isinstance(node, Op) and node.random and (ragged or node.random == "whole")
-        if not (draws_alike or ((explicit or ragged) and any(value.requires_grad for value in node.outputs))):
+        draws = node.random if isinstance(node, Op) else ""
+        has_gradient = any(value.requires_grad for value in node.outputs)
+        joint = draws or has_gradient or (isinstance(node, Reshard) and node.transfer.communicates)
+        if not (draws == "whole" or (explicit and has_gradient) or (ragged and joint)):
             made.update(value for value in node.outputs if value.layout.axes("IR"))
             nodes.append(node)
     return nodes
@@ -206,18 +209,10 @@ def _local_size(node: Op, dim: int, layout: Layout) -> Extent | None:
 
 def _decision(node: Op, layouts: Sequence[Layout]) -> ShardingDecision | None:
     """The decision for the node's call with other layouts. None if its arguments already differ between ranks."""
-    operands = [
-        Operand(
-            i,
-            v.shape,
-            DimOrder(tuple(range(len(v.shape))), True, True).strides(v.shape),
-            v.dtype,
-            v.device,
-            layout,
-            v.requires_grad,
-        )
-        for i, (v, layout) in enumerate(zip(node.inputs, layouts))
-    ]
+    operands = []
+    for index, (v, layout) in enumerate(zip(node.inputs, layouts)):
+        strides = DimOrder(tuple(range(len(v.shape))), dense=True, unit_stride=True).strides(v.shape)
+        operands.append(Operand(index, v.shape, strides, v.dtype, v.device, layout, v.requires_grad))
     leaves: list[Any] = []
     map_args(leaves.append, (node.args, node.kwargs))
     if not operands or any(isinstance(leaf, PerRank | torch.Tensor) for leaf in leaves):

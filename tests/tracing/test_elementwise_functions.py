@@ -46,6 +46,7 @@ class Scaled(torch.autograd.Function):
 ELEMENTWISE = {
     "own gradient": function(torch.tanh, lambda g, x: g * (1 - x.tanh() ** 2).to(g.dtype)).apply,
     "straight through": function(torch.round, lambda g, x: g).apply,
+    "gradient reversal": function(lambda x: x.view_as(x), lambda g, x: -g).apply,
     "nonlinear backward": function(torch.clone, lambda g, x: g.clamp(-0.1, 0.1)).apply,
     "setup_context": lambda x: Scaled.apply(x, 0.5),
 }

@@ -142,7 +142,7 @@ def _sounds(names, config):
     if "input_values" in names:
         yield way("input_values", lambda length: (320 * length,), 0)
         yield way("input_values", lambda length: (1, 320 * length), 1)
-        yield way("input_values", lambda _: (64, _setting(config, "num_mel_bins") or 1), 0)
+        yield lambda rows, _: {"input_values": torch.randn(rows, 64, bins)}
 
 
 def _series(names, config):

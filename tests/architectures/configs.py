@@ -35,7 +35,7 @@ _ANYWHERE = {
     r"(.*_)?(sliding_window(_size)?|attention_window(_size)?|attention_chunk_size|local_attention|index_topk)": 8,
     r"(mamba_)?chunk_size|mamba_d_state|(ssm_)?state_size": 8,
     r"num_(queries|query_tokens|detection_tokens|latents)|two_stage_num_proposals|resampler_n(um)?_latents": 8,
-    r"num_filters|mm_tokens_per_image": 4,
+    r"num_filters|mm_tokens_per_image|max_text_length": 4,
     r"max_(source|target)_positions": 32,
     r"max_position_embeddings|n_positions|max_seq_len|original_max_position_embeddings": 512,
 }

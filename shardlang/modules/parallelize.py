@@ -20,6 +20,7 @@ from shardlang.modules.parallel import ON_PARALLELIZE, Part, derived_types, part
 from shardlang.modules.patterns import match_types
 from shardlang.modules.remat import match_remat
 from shardlang.modules.settings import Settings
+from shardlang.modules.torchtitan import leave_gradients_to_autograd
 from shardlang.modules.weights import (
     Attribute,
     attributes,
@@ -98,6 +99,7 @@ def parallelize(
     while todo:
         _replace(*todo.pop(), computed, settings.mesh, storage)
     watch_additions()
+    leave_gradients_to_autograd(module)
     by_submodule = {module.get_submodule(path): boundary for path, boundary in boundaries.items()}
     for path, submodule in module.named_modules():
         boundary = by_submodule.get(submodule, inner[submodule].boundary if submodule in inner else None)

@@ -18,6 +18,7 @@ from shardlang.modules.parallel import is_parallel
 from shardlang.modules.patterns import match_types
 from shardlang.modules.settings import Settings
 from shardlang.modules.sharded_module import ShardedModule
+from shardlang.modules.torchtitan import leave_gradients_to_autograd
 from shardlang.modules.weights import (
     attributes,
     computed_buffers,
@@ -75,6 +76,7 @@ def shard_module(
         every_name = tuple(dict.fromkeys([*names, *saved_as]))
         weights.append(Weight(every_name, value, uses, first.is_buffer, tuple(saved_as), is_blank(value)))
     note_originals(module.parameters())
+    leave_gradients_to_autograd(module)
     return ShardedModule(Forward(module, weights, boundaries), settings)
 
 

@@ -46,14 +46,9 @@ def configure(family, flavor, attention, tokens, layers):
             patch.setattr(pipelining, name, object, raising=False)
         models = importlib.import_module(f"torchtitan.models.{family}")
     from torchtitan.config.parallelism import ParallelismConfig
-    from torchtitan.models.common.linear import Linear
 
     config = models.build_model_config(flavor, parallelism=ParallelismConfig(), seq_len=tokens, attn_backend=attention)
-    config = dataclasses.replace(config, layers=config.layers[:layers])
-    for _, linear, _, _ in config.traverse(Linear.Config):
-        # torchtitan asks for this setting wherever its models are traced.
-        linear.inplace_wgrad_accum = False
-    return config
+    return dataclasses.replace(config, layers=config.layers[:layers])
 
 
 def batch(model, lengths):

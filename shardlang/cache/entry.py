@@ -86,8 +86,8 @@ class CacheEntry:
             # If this called itself, the reference cycle would keep the arguments alive after the call.
             while True:
                 try:
-                    run = as_compiling if reader else retry_as_compiling
-                    traced = run(functools.partial(attempt, index, reader))
+                    once = functools.partial(attempt, index, reader)
+                    traced = as_compiling(once, lambda: bool(call.rounds)) if reader else retry_as_compiling(once)
                 except Exception:
                     if not learns_of_repeats():
                         raise
@@ -214,7 +214,9 @@ class CacheEntry:
     def unsynced_program(self, form: Unsynced) -> Program:
         if form not in self._unsynced_programs:
             labels = input_labels(self._body.function, self.name, self.paths, self.traces)
-            labels = [*labels, *(f"gradient sink {index}" for index in range(len(form.routes)))]
+            # Where simulated ranks differ in their last inputs, the labels end early.
+            if len(labels) + len(form.routes) == len(form.graphs[0].inputs):
+                labels += [f"gradient sink {index}" for index in range(len(form.routes))]
             self._unsynced_programs[form] = Program(self.backend, form.graphs, self.name, labels, self._body.builtin)
         return self._unsynced_programs[form]
 

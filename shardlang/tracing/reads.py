@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -34,7 +35,7 @@ class Read:
     assumed: Any = None
     """The answer to plan with where tensors have no data, as a number or a list. None if there is no safe one."""
     private: bool = False
-    """Whether the user's code never sees the part of the answer that differs between ranks."""
+    """Whether ranks go on alike, whatever each reads: the user's code does not see it, or only drops a mask."""
 
     @property
     def site(self) -> str:
@@ -64,6 +65,11 @@ class Reads:
     """The conditions of assertions. Where tensors have no data, they are taken to be true."""
     counts: dict[Value, int] = attrs.Factory(dict)
     """How many elements each mask selects, so that a second use of it is no second read."""
+
+
+def makes_masks(file: str) -> bool:
+    """Whether it is the code in which transformers makes masks. It reads only to drop one that hides nothing."""
+    return file.endswith(os.path.join("transformers", "masking_utils.py"))
 
 
 def may_read(trace: Trace, within: int = 0) -> bool:
@@ -99,7 +105,7 @@ def values_of(trace: Trace, value: Value, what: str, assumed: Any = None, privat
         whole = value.layout.with_kind(apart, "I")
         reason = f"{what} reads it: {value.layout.type_on(apart)} to {whole.type_on(apart)}"
         value = trace.convert(value, whole, reason, f'Read sl.reshard(..., "{whole.type_on(apart)}").')
-        return reads.answer(Read(value, what, trace.source, assumed, private))
+        return reads.answer(Read(value, what, trace.source, assumed, private or makes_masks(trace.source.file)))
     except Interrupt as interrupt:
         reads.interrupt = type(interrupt)
         raise

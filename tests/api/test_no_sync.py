@@ -273,6 +273,19 @@ def test_terms_are_added_up_in_the_wider_dtype_of_their_sum():
     assert sl.clip_grad_norm_(w, 1e9) == 520 and w.grad.dtype == torch.bfloat16
 
 
+def test_ranks_may_select_different_numbers_of_rows():
+    def loss(x, weight):
+        return F.linear(x[x[:, 0] > 0], weight).square().sum()
+
+    mesh, x, whole_weight = sl.Mesh.simulated({"dp": 2}), microbatch(0).abs(), randn(3, 6)
+    x[:3, 0] = -1
+    weight = sl.shard(whole_weight, "<dp: S(0)>", mesh)
+    with sl.no_sync():
+        sl.shard_fn(lambda x: loss(x, sl.reshard(weight, "<dp: R>")))(sl.shard(x, "<dp: S(0)>", mesh)).backward()
+    loss(x, whole_weight).backward()
+    torch.testing.assert_close(weight.grad.full(), whole_weight.grad)
+
+
 def test_it_is_refused_inside_a_function():
     def inside(x):
         with sl.no_sync():

@@ -144,7 +144,10 @@ class Draws(RandomState):
             planned = None if self._advances else Streams(random.seed, random.calls + 1, dict(random.whole))
             self._streams = planned or random.next_call()
         streams = self._streams
-        return Streams(streams.seed, hash((streams.call, self.stage)), streams.whole)
+        # The first draws are those of a call with no reads, which another rank may be making.
+        return (
+            streams if self.stage == (1, 0) else Streams(streams.seed, hash((streams.call, self.stage)), streams.whole)
+        )
 
     def count_call(self) -> None:
         """Counts a call that has drawn nothing here, but may have on a rank that took another branch."""

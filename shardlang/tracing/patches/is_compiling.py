@@ -2,13 +2,16 @@
 
 Libraries ask it before a shortcut that reads a tensor's values, such as dropping a mask that hides nothing. The
 first answer is no, which keeps the shortcuts that cost nothing. If the function then reads or is refused, it is yes,
-unless that turns out to cost a large attention mask.
+except to the code that makes transformers' masks, where that would cost context parallelism a mask.
 """
 
 from __future__ import annotations
 
 import contextlib
+import itertools
+import sys
 import threading
+import traceback
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -17,25 +20,27 @@ import torch
 
 from shardlang.errors import ShardTypeError
 from shardlang.tracing.builder import Trace
-from shardlang.tracing.reads import Interrupt
+from shardlang.tracing.reads import Interrupt, makes_masks
 
 _T = TypeVar("_T")
 _function = torch.compiler.is_compiling
 _real = types.FunctionType(_function.__code__, _function.__globals__)
 _lock = threading.Lock()
 _tracing_threads = 0
-LARGE_MASK = 2**22
-"""From this many entries, a mask for split queries costs more than the read that may show it to be needless."""
+_CALLERS = 6
+"""transformers asks through a few functions of its own."""
 
 
 class _BetterToRead(Interrupt):
-    """The function is to be traced again, with the answer no."""
+    """The function is to be traced again, with the answer no for the code that makes masks."""
 
 
 class _Thread(threading.local):
     answer = False
     asked = False
     may_take_back = False
+    masks_asked = False
+    masks_may_read = False
 
 
 _thread = _Thread()
@@ -43,7 +48,15 @@ _thread = _Thread()
 
 def _is_compiling() -> bool:
     _thread.asked = True
+    if _thread.answer and (_thread.may_take_back or _thread.masks_may_read) and _asked_for_a_mask():
+        _thread.masks_asked = True
+        return not _thread.masks_may_read
     return _thread.answer or _real()
+
+
+def _asked_for_a_mask() -> bool:
+    callers = itertools.islice(traceback.walk_stack(sys._getframe(1)), _CALLERS)
+    return any(makes_masks(frame.f_code.co_filename) for frame, _ in callers)
 
 
 def _replacement(answer: Callable[[], bool] = _is_compiling) -> bool:
@@ -79,9 +92,12 @@ def answered_truly() -> Iterator[None]:
         _thread.answer = before
 
 
-def as_compiling(trace: Callable[[], _T]) -> _T:
-    """The result of `trace`, which reads values if it is not told that it is being compiled."""
-    _thread.may_take_back = True
+def as_compiling(trace: Callable[[], _T], has_answers: Callable[[], bool]) -> _T:
+    """The result of `trace`, which reads values if it is not told that it is being compiled.
+
+    `has_answers` says whether the call has run a read, which every later trace must then make too.
+    """
+    _thread.may_take_back, _thread.masks_asked = True, False
     try:
         with _answering(True):
             return trace()
@@ -89,22 +105,27 @@ def as_compiling(trace: Callable[[], _T]) -> _T:
         pass
     finally:
         _thread.may_take_back = False
-    with _answering(False):
+    _thread.masks_may_read = True
+    try:
+        with _answering(True):
+            return trace()
+    except ShardTypeError:
+        # A batch that is only planned may have no values.
+        if has_answers():
+            raise
+    finally:
+        _thread.masks_may_read = False
+    with _answering(True):
         return trace()
 
 
 def note_attention(trace: Trace, query: Any, key: Any, value: Any, mask: Any = None, *_: Any) -> None:
-    """Ends the trace if the answer yes may be why context parallelism gets a large mask.
-
-    transformers drops its mask if it can read that a batch is not padded.
-    """
-    if not (_thread.may_take_back and _thread.asked and trace.has_memory) or mask is None or mask in trace.constants:
-        return
-    # Answers to earlier reads belong to this trace. Ranks with pieces of their own could read different ones.
-    if trace.reads is None or trace.reads.has_read or any(value.layout.axes("V") for value in trace.inputs):
+    """Ends the trace if the answer yes may be why context parallelism gets a mask."""
+    if not (_thread.may_take_back and _thread.masks_asked) or mask is None or mask in trace.constants:
         return
     splits = query.sharding.splits[-2] if hasattr(query, "sharding") else ()
-    if any(split.ways > 1 for split in splits) and query.shape[-2] * key.shape[-2] >= LARGE_MASK:
+    # Answers to earlier reads belong to this trace.
+    if trace.reads and not trace.reads.has_read and any(split.ways > 1 for split in splits):
         trace.reads.interrupt = _BetterToRead
         raise _BetterToRead
 

@@ -11,7 +11,6 @@ import transformers
 import shardlang as sl
 from shardlang.graph.nodes import ATTENTION
 from shardlang.rules.attention import heads
-from shardlang.tracing.patches import is_compiling
 from tests.modules.models import llama
 from tests.reference import agrees, kinds, randn
 
@@ -112,8 +111,7 @@ def test_llama_needs_under_twice_the_memory_for_eight_times_the_ranks_and_tokens
     assert large.peak_bytes < 1.2 * small.peak_bytes and large.redundancy < 1.01
 
 
-def test_transformers_builds_a_mask_only_for_a_padded_batch(monkeypatch):
-    monkeypatch.setattr(is_compiling, "LARGE_MASK", 0)
+def test_transformers_builds_a_mask_only_for_a_padded_batch():
     single, ids = llama(num_hidden_layers=1), torch.arange(16).view(2, 8)
     inputs = dict.fromkeys(["input_ids", "attention_mask"], "<cp: S(1, blocks=2)>")
     model = sl.parallelize(copy.deepcopy(single), {}, inputs, mesh=sl.Mesh.simulated({"cp": 2}))
@@ -122,6 +120,46 @@ def test_transformers_builds_a_mask_only_for_a_padded_batch(monkeypatch):
         torch.testing.assert_close(model(**batch).logits.full(), single(**batch).logits)
         calls = [n for n in sl.plan(model, **batch).graph.nodes if getattr(n, "name", "") in ATTENTION]
         assert [len(call.inputs) for call in calls] == [4 if padded else 3]
+
+
+def has_mask(plan):
+    return {len(n.inputs) == 4 for n in plan.graph.nodes if getattr(n, "name", "") in ATTENTION} == {True}
+
+
+def own_batches(kind, name):
+    torch.manual_seed(0)
+    single, mesh = llama(num_hidden_layers=1, use_cache=False), getattr(sl.Mesh, kind)({"dp": 2, "cp": 2})
+    inputs = dict.fromkeys(["input_ids", "labels", name], "<dp: V, cp: S(1)>")
+    model = sl.parallelize(copy.deepcopy(single), {}, inputs, fsdp=("dp", "cp"), mesh=mesh)
+    ids = torch.arange(16).view(2, 1, 8)
+    plain, other = (torch.arange(8), torch.arange(8) % 5) if name == "position_ids" else (ids[0, 0] < 8, ids[0, 0] < 6)
+    for masked in ([False, False], [False, True]):
+        batches = [{"input_ids": x, "labels": x, name: (other if m else plain)[None]} for x, m in zip(ids, masked)]
+        sum(single(**batch).loss for batch in batches).backward()
+        if kind == "simulated":
+            pieces = {key: [half for b in batches for half in b[key].chunk(2, 1)] for key in inputs}
+            # The plan is the busiest rank's.
+            own, batch = 1, {key: sl.from_local(pieces[key], inputs[key], mesh=mesh) for key in inputs}
+        else:
+            batch = batches[own := torch.distributed.get_rank() // 2]
+        model(**batch).loss.backward()
+        assert has_mask(sl.plan(model, **batch)) == masked[own]
+        for weight, whole in zip(model.parameters(), single.parameters(), strict=True):
+            torch.testing.assert_close(weight.grad.full(), whole.grad)
+
+
+def test_only_the_ranks_whose_own_batch_is_padded_or_packed_build_a_mask(ranks):
+    own_batches("simulated", "position_ids")
+    ranks.run(own_batches, "distributed", "attention_mask")
+
+
+def test_a_plan_has_no_mask_if_it_can_read_the_batch_and_otherwise_only_a_ranks_rows():
+    tokens, inputs = 2**14, dict.fromkeys(["input_ids", "position_ids"], "<cp: S(1, blocks=8)>")
+    model = sl.parallelize(llama(num_hidden_layers=1, use_cache=False), {}, inputs, mesh=sl.Mesh.abstract({"cp": 32}))
+    positions = torch.arange(tokens)[None]
+    plain, unknown = (sl.plan(model, input_ids=x, position_ids=x) for x in (positions, positions.to("meta")))
+    assert not has_mask(plain) and has_mask(unknown)
+    assert plain.peak_bytes < unknown.peak_bytes
 
 
 def test_attention_stays_split_with_28_heads_on_8_ranks():

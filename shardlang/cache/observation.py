@@ -23,6 +23,7 @@ from shardlang.cache.guards import CONTAINERS, MISSING, PLAIN, contents
 from shardlang.cache.introspection import is_shardlangs
 from shardlang.cache.outside_state import LRU_CACHE, MOST_ITEMS, OutsideState
 from shardlang.errors import Source
+from shardlang.tracing.builder import active
 from shardlang.tracing.call_hook import CallHook
 
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), "<frozen")
@@ -74,6 +75,8 @@ class Observation:
         """Whether it may have used `is` on two tensors."""
         self.tests_for_int: Source | None = None
         """A function that may ask whether `type(n) is int`, which is the one test that tells a symbolic size apart."""
+        self.reads_values = False
+        """Whether it has read a tensor's values."""
         self.single_use: str | None = None
         """Set where the guards cannot be trusted: the state in question."""
         self._function = function
@@ -97,6 +100,7 @@ class Observation:
             with hook:
                 return self._function(*args, **kwargs)
         finally:
+            self.reads_values |= bool(active.trace and active.trace.has_read)
             self._uncertain.clear()
             self._skipped = None
             # Python calls no hook from inside another, as at a debugger's prompt.

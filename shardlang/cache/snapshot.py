@@ -64,7 +64,11 @@ class Snapshot:
         """The state, if any, that keeps the trace from serving a second call."""
         unkeyed = [f"{kind}.{name}" for name, kind in self._unkeyed.items() if name in self.observation.names]
         iterators = [name for name, iterator, _ in self._state.iterators if id(iterator) in self._statics]
-        return next(iter([guard.name for guard in self.advanced()] + unkeyed + iterators), self.observation.single_use)
+        # It may have stored what it read, as `losses.append(loss.item())` does, and a cached call would not.
+        changed = self._changed if self.observation.reads_values else ()
+        stores = [guard.name for guard in changed if _data(guard.now()) != _data(guard.value)]
+        advanced = [guard.name for guard in self.advanced()]
+        return next(iter(advanced + unkeyed + iterators + stores), self.observation.single_use)
 
     def seeds(self) -> bool:
         """Whether the function seeds PyTorch's generator by that object's own method, which cannot be intercepted."""
@@ -108,6 +112,10 @@ class Snapshot:
         kept = [_without_parameters(guard) for guard in self._guards if guard not in changed]
         parts = [part for guard in self._changed for part in _unchanged_parts(guard)]
         return Guards([*kept, *parts, *self._state.later_guards({id(tensor) for tensor in inputs})])
+
+
+def _data(contents: Any) -> list[str]:
+    return [repr(leaf) for leaf in trees.leaves(contents) if type(leaf) in (bool, int, float, complex, str)]
 
 
 def _holds_tracer(guard: Guard) -> bool:

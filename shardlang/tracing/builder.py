@@ -64,6 +64,7 @@ class Trace:
         self.constants = Constants()
         self.reads: Any = None
         """Its `Reads`, or None if the function may not read values."""
+        self.has_read = False
         self.selections: Any = None
         """The `Selections` of a function that has indexed a split tensor by a mask."""
         self.inputs: list[Value] = []

@@ -187,6 +187,7 @@ class Reader:
                 self._tracing.run_waiting()
         if number == len(answers):
             raise _Waits()
+        trace.has_read = True
         stage.expected.extend(answers[number].key)
         with compat.plain_eager():
             # The answer may be the caller's own tensor, and the trace may keep an array of it.

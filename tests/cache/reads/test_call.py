@@ -300,3 +300,22 @@ def own_results():
 
 def test_processes_may_return_different_numbers_of_their_own_results(ranks):
     assert ranks.run(own_results) == [(n, n, [10, 10]) for n in (1, 2, 3, 4)]
+
+
+def test_what_a_function_reads_and_stores_is_stored_in_every_call():
+    mesh, log, latest = sl.Mesh.simulated({"dp": 2}), [], {}
+
+    def logs(x):
+        log.append(x.sum().item())
+        return x
+
+    def notes(x):
+        latest["count"] = x.sum().item()
+        return x
+
+    counts, functions = [3, 3, 5, 3, 5, 5, 3], [sl.shard_fn(logs), sl.shard_fn(notes)]
+    for count in counts:
+        for function in functions:
+            function(sl.shard(torch.tensor([count, 0]), "<dp: S(0)>", mesh))
+        assert latest == {"count": count}
+    assert log == counts

@@ -270,7 +270,8 @@ class CacheEntry:
     def run(self, mesh: Mesh, tensors: list[Any], call: ReadingCall | None = None) -> Any:
         if compat.functorch_is_active():
             raise refuse(f"{self.name}() cannot run under a torch.func transform.", "Use sl.value_and_grad.")
-        updated = self._updates and [*tensors, *self.closed_over]
+        if updates := self._updates:
+            given = [*tensors, *self.closed_over]
         if self._moved:
             tensors = _moved(tensors, self._moved)
         # Before Python 3.12 a comprehension is a call, which is a noticeable part of a small function's time.
@@ -281,8 +282,8 @@ class CacheEntry:
         if self.closed_over:
             for tensor in self.closed_over:
                 columns.append(tensor.shards if type(tensor) is Sharded else shards_of(tensor, mesh))
-        if updated:
-            self._updates.prepare(updated, columns)
+        if updates:
+            updates.prepare(given, columns)
         inputs: Sequence[Any] = [*zip(*columns)] or [()] * len(self.traces)
         if self._picks:
             inputs = [[own[place] for place in picks] for own, picks in zip(inputs, self._picks)]
@@ -300,8 +301,8 @@ class CacheEntry:
             outputs = program.run(inputs, random, checks)
         for spec, plain, shards in zip(self.specs, self._plain, zip(*outputs)):
             values.append(self.backend.fan_in(shards) if plain else wrap(mesh, spec, shards))
-        if updated:
-            self._updates.finish(updated, outputs)
+        if updates:
+            updates.finish(given, outputs)
         return self.build(values)
 
 

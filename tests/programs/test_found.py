@@ -102,3 +102,17 @@ def test_an_axis_that_a_type_leaves_out_drops_blocks_that_no_longer_fit(traced):
     y = (sl.shard_fn(program) if traced else program)(x)
     assert y.type == sl.Type("<cp: S(0), dp: S(0), tp: S(0)>") and y.full().tolist() == [*range(6)]
     hold(program, shape, [Stored((6, 2), stored)])
+
+
+def test_the_plan_has_the_backward_of_what_was_cut_into_chunks_before_a_read():
+    @sl.shard_fn(overlap_chunks=2)
+    def program(x, w):
+        y = F.linear(sl.reshard(x, "<tp: R>"), w)
+        return y[y.sum(1) > 0].sum(0)
+
+    mesh = sl.Mesh.simulated({"tp": 2})
+    x, w = sl.shard([torch.ones(26, 3, requires_grad=True), torch.ones(4, 3, requires_grad=True)], "<tp: S(0)>", mesh)
+    with sl.record() as log:
+        program(x, w).backward(torch.ones(4))
+    ran, planned = ([c.kind for c in each.collectives if c.phase == "backward"] for each in (log, program.plan(x, w)))
+    assert planned == ran == ["reduce_scatter"] * 2

@@ -244,9 +244,15 @@ def joined(stages: Sequence[Stage], rest: Graph) -> Graph:
         return rest
     graphs = [*(stage.graph for stage in stages), rest]
     made = {value for graph in graphs for node in (*graph.constants, *graph.nodes) for value in node.outputs}
+    # A pass may have given a stage new outputs, which later graphs know as they were traced.
+    renamed, nodes = dict[Value, Value](), list[Node]()
+    for stage in stages:
+        nodes += [reading(node, renamed) for node in stage.graph.nodes]
+        renamed |= {old: new for old, new in zip(stage.checked.outputs, stage.graph.outputs) if old is not new}
     return attrs.evolve(
         rest,
-        inputs=tuple(value for value in rest.inputs if value not in made),
-        nodes=tuple(node for graph in graphs for node in graph.nodes),
+        inputs=tuple(value for value in rest.inputs if value not in made and value not in renamed),
+        nodes=(*nodes, *(reading(node, renamed) for node in rest.nodes)),
+        outputs=tuple(renamed.get(value, value) for value in rest.outputs),
         constants=tuple(node for graph in graphs for node in graph.constants),
     )

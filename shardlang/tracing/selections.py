@@ -177,11 +177,13 @@ class Selections:
     def _op_on_pieces(self, node: Op, selection: _Selection, largest: Value) -> Op | None:
         if getattr(node.target, "namespace", "") == "shardlang" and node.target not in _ROW_BY_ROW:
             return None
-        rows, dependent = Extent(selection.total, selection.splits), list[PerRank]()
+        dependent = list[PerRank]()
 
         def local(arg: Any) -> Any:
             if isinstance(arg, PerRank) and any(split.axis in selection.axes for split in arg.splits):
-                dependent.extend([arg] * (arg != rows))
+                # Sizes are compared by value, since one rank may hold as a symbol what another holds as a number.
+                is_rows = isinstance(arg, Extent) and arg.splits == selection.splits and arg.n == selection.total
+                dependent.extend([arg] * (not is_rows))
                 return selection.own
             return arg
 

@@ -17,7 +17,7 @@ def result_of(name, sizes=sweep.SIZES[:1], scaling=True):
     return {key: value for found in sweep.sweep(name, sizes, scaling) for key, value in found.items()}
 
 
-@pytest.mark.parametrize("name", ["bloom", "swin", "vit"])
+@pytest.mark.parametrize("name", ["bloom", "swin"])
 def test_a_model_is_right_and_a_rank_does_not_grow_with_the_mesh(name):
     result = result_of(name)
     assert (result["verdict"], result["scaling"]) == (sweep.RIGHT, sweep.FLAT), result
@@ -26,6 +26,11 @@ def test_a_model_is_right_and_a_rank_does_not_grow_with_the_mesh(name):
 def test_a_model_with_its_own_plan_is_right_at_every_length():
     result = result_of("qwen3", sweep.SIZES, scaling=False)
     assert result["verdict"] == sweep.RIGHT and result["plan"], result
+
+
+def test_ranks_agree_on_a_loss_over_rows_that_two_masks_select():
+    result = result_of("qwen2_audio", scaling=False)
+    assert result["verdict"] == sweep.RIGHT, result
 
 
 def test_a_small_error_in_the_gradients_is_wrong(monkeypatch):

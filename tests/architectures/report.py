@@ -7,7 +7,7 @@ import textwrap
 import torch
 import transformers
 
-from tests.architectures.sweep import CRASHED, FLAT, GROWS, NOT_PLANNED, REFUSED, RIGHT, WRONG
+from tests.architectures.sweep import CRASHED, FLAT, GROWS, NOT_PLANNED, REFUSED, RIGHT, SIZES, WRONG
 
 PAGE = pathlib.Path(__file__).parents[2] / "docs" / "models.md"
 START = "<!-- `python -m tests.architectures --publish` writes from here. -->"
@@ -18,7 +18,9 @@ def fails(result):
 
 
 def falls_short(result):
-    return result["built"] and (result.get("verdict") != RIGHT or result.get("scaling", FLAT) != FLAT)
+    """Whether a model that was built has failed a check, or has not had them all."""
+    right = result.get("verdict") == RIGHT and result["batches"] == len(SIZES)
+    return result["built"] and not (right and (result["experts"] or result.get("scaling") == FLAT))
 
 
 def _having(results, key, *values):
@@ -73,7 +75,10 @@ def render(results):
         f"These are the results with transformers {transformers.__version__} and torch {torch.__version__} on a CPU. "
         f"Of the models that were built, {len(_having(results, 'plan', True))} have a tensor-parallel plan, "
         f"{len(_having(results, 'experts', True))} have experts, and "
-        f"{len(_having(results, 'training', False))} ran in eval mode."
+        f"{len(_having(results, 'training', False))} ran in eval mode. "
+        f"{len(_having(results, 'batches', len(SIZES)))} had all {len(SIZES)} batches, and the others the first. "
+        f"{sum(not results[n].get('experts') and 'scaling' not in results[n] for n in built)} without experts were not "
+        "checked for scaling."
     )
     parts = [
         _paragraph(facts),
@@ -81,7 +86,7 @@ def render(results):
         *_explained("Wrong or crashed", _having(results, "verdict", WRONG, CRASHED), error),
         *_explained("Refused", _having(results, "verdict", REFUSED), error),
         *_explained("A rank's memory or work grows", _having(results, "scaling", GROWS), growth),
-        *_listed("Not planned", _having(results, "scaling", NOT_PLANNED)),
+        *_listed("Not planned, since they read values", _having(results, "scaling", NOT_PLANNED)),
         *_listed("Mixtures of experts", _having(results, "experts", True)),
         *_listed("Compared in float64", _having(results, "float64", True)),
         *_listed("Given text alone, though they take images or sound", [n for n in built if results[n]["left out"]]),

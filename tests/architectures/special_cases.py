@@ -50,6 +50,7 @@ FIELDS = {
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
     "reformer": {"axial_pos_shape": [3, 4], "axial_pos_embds_dim": [32, 32], "attn_layers": ["local", "local"]}
     | {"local_attn_chunk_length": 4},
+    "textnet": {"image_size": [64, 64]},
     "vipllava": {"vision_feature_layers": [-1, -2]},
     "voxtral": _WIDE_AUDIO,
     "vitpose_backbone": {"image_size": [64, 64]},

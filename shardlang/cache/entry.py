@@ -110,6 +110,8 @@ class CacheEntry:
                     try:
                         known.append(traced := trace(index))
                     except NeedsReader:
+                        if snapshot:
+                            snapshot.rewind(reads=True)
                         return None
                     if index == 0 and snapshot:
                         snapshot.check_pure(self.name, functools.partial(trace, 0))

@@ -163,5 +163,5 @@ def _matters(table: dict[str, Any], used: Any, anywhere: Any, is_whole: bool, na
 
 def _is_patch(value: Any) -> bool:
     """Whether this is one of the functions that stand in for PyTorch's only while a trace runs."""
-    function = value.__func__ if type(value) is classmethod else value
+    function = value.__func__ if type(value) is classmethod else value.fget if type(value) is property else value
     return type(function) is types.FunctionType and ".tracing.patches." in function.__globals__.get("__name__", "")

@@ -68,6 +68,10 @@ class Observation:
         self.state = OutsideState()
         self.names: set[str] = set()
         """Every global and attribute named by the code that ran, other than PyTorch's and the standard library's."""
+        self.variables: set[str] = set()
+        """The names of that code's other variables."""
+        self.library_names: set[str] = set()
+        """The globals, attributes and closed-over variables that PyTorch and the standard library name."""
         self.assigned: set[str] = set()
         """The attributes that it assigns, outside constructors."""
         self.given_to_next: set[str] = set()
@@ -190,11 +194,14 @@ class Observation:
             self._reach_imports()
         if function.is_users:
             self.names.update(code.co_names)
+            self.variables.update(code.co_varnames, code.co_freevars)
             self.given_to_next |= usage.given_to_next
             if "type" in usage.globals and "int" in usage.globals:
                 self.tests_for_int = Source(code.co_filename, code.co_firstlineno)
             if code.co_name not in ("__init__", "__post_init__"):
                 self.assigned |= usage.assigned
+        else:
+            self.library_names.update(code.co_names, code.co_freevars)
         return function
 
     def _enter(self, frame: types.FrameType, function: _Function) -> None:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import pickle
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import attrs
+import numpy
 import torch
 
 from shardlang import compat, trees
@@ -17,6 +20,8 @@ from shardlang.cache.observation import Observation
 from shardlang.errors import ShardTypeError, refuse
 from shardlang.language.sizes import NeedsNumbers, hides_size, hinted, pinned, sizes_in
 from shardlang.tracing.tracer import Tracer
+
+_DATA = (int, float, complex, str, numpy.generic, numpy.ndarray)
 
 
 class Snapshot:
@@ -50,25 +55,33 @@ class Snapshot:
                 attrs.evolve(guard, value=(hinted if is_log else pinned)(now)).restore()
             if hides_size(guard.now()):
                 raise NeedsNumbers
+        # A size may have taken the place of the same number, which later calls must then find there.
+        self._changed = [guard for guard in self._changed if not guard.holds()]
 
-    def advanced(self) -> list[Guard]:
-        """The state that the function both reads and has changed, such as a step count that scales its result."""
-        return [guard for guard in self._changed if guard.is_read and not _holds_tracer(guard)]
+    def _records(self) -> list[Guard]:
+        """Where the user's code has stored data, which may be what it read, as in `losses.append(loss.item())`."""
+        others = self.observation.library_names - self.observation.names - self.observation.variables
+        return [guard for guard in self._changed if _gained_data(guard) and _last_name(guard) not in others]
 
-    def rewind(self) -> None:
+    def advanced(self, reads: bool = False) -> list[Guard]:
+        """The state that must change once in each call, such as a step count that scales the function's result.
+
+        It is what the function both reads and has changed. If the function `reads` values, it is also what it records.
+        """
+        records = self._records() if reads or self.observation.reads_values else ()
+        return [guard for guard in self._changed if (guard.is_read or guard in records) and not _holds_tracer(guard)]
+
+    def rewind(self, reads: bool = False) -> None:
         """Puts that state back, since one call may be traced several times."""
-        for guard in self.advanced():
+        for guard in self.advanced(reads):
             guard.restore()
 
     def single_use(self) -> str | None:
         """The state, if any, that keeps the trace from serving a second call."""
         unkeyed = [f"{kind}.{name}" for name, kind in self._unkeyed.items() if name in self.observation.names]
         iterators = [name for name, iterator, _ in self._state.iterators if id(iterator) in self._statics]
-        # It may have stored what it read, as `losses.append(loss.item())` does, and a cached call would not.
-        changed = self._changed if self.observation.reads_values else ()
-        stores = [guard.name for guard in changed if _data(guard.now()) != _data(guard.value)]
-        advanced = [guard.name for guard in self.advanced()]
-        return next(iter(advanced + unkeyed + iterators + stores), self.observation.single_use)
+        changed = [*self.advanced(), *(self._records() if self.observation.reads_values else ())]
+        return next(iter([guard.name for guard in changed] + unkeyed + iterators), self.observation.single_use)
 
     def seeds(self) -> bool:
         """Whether the function seeds PyTorch's generator by that object's own method, which cannot be intercepted."""
@@ -114,8 +127,16 @@ class Snapshot:
         return Guards([*kept, *parts, *self._state.later_guards({id(tensor) for tensor in inputs})])
 
 
-def _data(contents: Any) -> list[str]:
-    return [repr(leaf) for leaf in trees.leaves(contents) if type(leaf) in (bool, int, float, complex, str)]
+def _gained_data(guard: Guard) -> bool:
+    pairs = [(guard.now(), guard.value)]
+    if isinstance(guard, ContentsGuard):
+        pairs = list(itertools.zip_longest(*pairs[0]))
+    return any(isinstance(leaf, _DATA) for new, old in pairs if not same(new, old) for leaf in trees.leaves(new))
+
+
+def _last_name(guard: Guard) -> str:
+    """Such as `log` for `self.log['loss']`."""
+    return re.sub(r"\[.*?\]", "", guard.name).rpartition(".")[2]
 
 
 def _holds_tracer(guard: Guard) -> bool:

@@ -151,6 +151,9 @@ class Reader:
         gc.disable()
         try:
             yield
+            if self._call.error:
+                # The function has caught it, which a cached call could not do.
+                raise self._call.error
         finally:
             trace.reads = None
             if collects:

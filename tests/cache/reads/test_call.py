@@ -1,5 +1,7 @@
 """Calls that read values: which trace runs, how often each collective does, and what ranks that branch apart get."""
 
+import types
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -319,3 +321,69 @@ def test_what_a_function_reads_and_stores_is_stored_in_every_call():
             function(sl.shard(torch.tensor([count, 0]), "<dp: S(0)>", mesh))
         assert latest == {"count": count}
     assert log == counts
+
+
+def counts_calls(state, x):
+    state.calls += 1
+    state.total += (x > 0).sum().item()
+
+
+def also_keeps_a_tensor(state, x):
+    state.total += x.sum().item()
+    state.last = x * 2
+
+
+def logs_an_array(state, x):
+    state.log.append(x.argmax().numpy())
+
+
+def assigns_a_number(state, x):
+    state.total = (x > 0).sum().item()
+
+
+def assigns_a_list(state, x):
+    state.total = (x > 0).tolist()
+
+
+@pytest.mark.parametrize("store", [counts_calls, also_keeps_a_tensor, logs_an_array, assigns_a_number, assigns_a_list])
+def test_a_function_that_reads_changes_its_state_once_in_each_call(store):
+    plain, state = (types.SimpleNamespace(calls=0, total=0, log=[]) for _ in range(2))
+    fn = sl.shard_fn(lambda x: store(state, x))
+    with sl.Mesh.simulated({"dp": 2}):
+        for positive in (2, 0, 0, 3, 3, 0, 3):
+            if positive == 0:
+                plain.total = state.total = 0
+            x = torch.arange(4) - 3 + positive
+            store(plain, x), fn(x)
+            assert (state.calls, state.total, state.log) == (plain.calls, plain.total, plain.log)
+
+
+def test_pytorchs_own_state_does_not_make_a_function_that_reads_trace_again():
+    layer, seen = torch.nn.Linear(4, 4), []
+
+    @sl.shard_fn
+    def fn(x):
+        seen.append(None)
+        with layer.register_forward_hook(lambda module, args, result: result * 2):
+            return checkpoint(layer, x, use_reentrant=False) if x.any() else x
+
+    with sl.Mesh.simulated({"dp": 2}):
+        fn(randn(4, 4).float()), fn(randn(4, 4).float())
+        seen.clear()
+        fn(randn(4, 4).float())
+    assert not seen
+
+
+def test_the_error_of_an_op_under_a_read_is_raised_even_if_the_function_catches_it():
+    @sl.shard_fn
+    def fn(x):
+        try:
+            return x * torch.linalg.cholesky(x).sum().item()
+        except RuntimeError:
+            return x
+
+    with sl.Mesh.simulated({"dp": 2}):
+        for _ in range(2):
+            with pytest.raises(torch.linalg.LinAlgError):
+                fn(-torch.eye(2))
+            torch.testing.assert_close(fn(torch.eye(2)).full(), 2 * torch.eye(2))

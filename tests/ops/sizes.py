@@ -21,6 +21,7 @@ from tests.ops.samples import ENTRIES, SEED, quietly, samples
 from tests.ops.sweep import WRONG, gradients_flow, reference, same, whole
 
 SYMBOLIC, PINNED, UNCHANGED = "symbolic", "pinned", "no size can change"
+_FATAL_AT_ZERO = ("batch_norm", "instance_norm", "group_norm")
 
 
 def resized(sample, old, new, only_first=False):
@@ -98,6 +99,8 @@ def sweep_sizes(name, count=2, seed=0):
             function = sl.shard_fn(sample.function, rng="whole")
             # The first two make a symbolic trace. Then come its class, other classes, and other dimensions' sizes.
             sizes = [old, old + 6, old + 12, old + 7, old + 1, old - 1, 2, 1, 0, *shape]
+            # PyTorch's own kernels divide by a size of 0 there, which ends the process.
+            sizes = [n for n in sizes if n or not any(word in name for word in _FATAL_AT_ZERO)]
             for step, new in enumerate([*dict.fromkeys(sizes), None]):
                 torch.manual_seed(step)
                 call = resized(sample, old, old + 18, only_first=True) if new is None else resized(sample, old, new)

@@ -127,7 +127,7 @@ def with_symbolic_reads(call: ReadingCall, history: ReadHistory, make: Callable[
     else:
         for site, symbols in tracing.symbols.items():
             # A dimension of 0 or 1 is always pinned.
-            if (large := [n for n in symbols if n.hint > 1]) and all(type(resolved(n)) is int for n in large):
+            if (large := [n for n in symbols if n.as_traced > 1]) and all(type(resolved(n)) is int for n in large):
                 history.needed.add(site)
         return entry
     entry = make(ReadTracing(call))

@@ -224,7 +224,7 @@ class SizeEnv:
         while not poly.is_constant(p := self.resolve(size.polynomial)):
             number = p[0][0][0]
             self._decide(poly.subtract(poly.variable(number), poly.constant(self._variables[number].hint)), "==", True)
-        return size.hint
+        return size.as_traced
 
     def free(self) -> list[bool]:
         """For each symbol, whether the guards leave it more than one value."""

@@ -67,8 +67,8 @@ class Size(torch.SymInt):
     def __init__(self, env: Any, polynomial: Polynomial, hint: int) -> None:
         """Only a `SizeEnv` makes one."""
         self.env, self.polynomial = env, polynomial
-        self.hint = hint
-        """Its value in the traced call. Reading it records no guard."""
+        self.as_traced = hint
+        """Its value in the traced call, which is read without a guard. PyTorch must not find it under `hint`."""
         self.node = SizeNode(self)
 
     @property  # type: ignore[misc]

@@ -109,7 +109,7 @@ def at_sizes(thing: _T, values: Values) -> _T:
 
 def hinted(thing: _T) -> _T:
     """`thing` as it is in the traced call. No guard is recorded, so the caller must guard what it learns from it."""
-    return Template(thing).map(lambda size: size.hint)
+    return Template(thing).map(lambda size: size.as_traced)
 
 
 def pinned(thing: _T) -> _T:

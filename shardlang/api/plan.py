@@ -87,7 +87,10 @@ class Plan:
     @functools.cached_property
     def waste(self) -> list[str]:
         """The lines at which ranks repeat much work, or each hold the same large tensor."""
-        return list(map(waste_note, [*repeated_work(self._work), *whole_tensors(self._checked, self.peak_bytes)]))
+        return [
+            *map(waste_note, repeated_work(self._work)),
+            *map(waste_note, whole_tensors(self._checked, self.peak_bytes)),
+        ]
 
     def estimate(self, bandwidth: PerAxis, latency: PerAxis = 0.0) -> Estimate:
         """The seconds that the collectives take, one after another, each on a ring.

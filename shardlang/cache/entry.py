@@ -231,7 +231,8 @@ class CacheEntry:
 
     def close(self) -> None:
         """Generates the code of a symbolic entry, which is the last step that may add guards on its sizes."""
-        for part in (self, *self.rounds):
+        self.program  # noqa: B018
+        for part in self.rounds:
             part.program  # noqa: B018
         for traced in self.traces:
             traced.sizes.closed = True

@@ -75,4 +75,5 @@ class StepMaker:
     backward: Phase | None
 
     def __call__(self, binding: CallBinding) -> Any:
-        return self.backend.step(self.function, self.forward.at(binding), self.backward and self.backward.at(binding))
+        backward = self.backward.at(binding) if self.backward else None
+        return self.backend.step(self.function, self.forward.at(binding), backward)

@@ -58,11 +58,11 @@ class CallSizes:
     def steps(self) -> tuple[list[dict[str, Any]], dict[int, tuple[int, Phase]]]:
         """Each rank's steps, for the compiler to trace, and by `id` the rank and the phase behind each buffer."""
         steps: list[dict[str, Any]] = [{} for _ in self._codes]
-        origins = {}
+        origins: dict[int, Any] = {}
         for rank, (code, binding) in enumerate(zip(self._codes, self.bindings)):
             for name, make in code.makers.items():
                 if isinstance(make, StepMaker):
                     forward, backward = (phase and phase.at(binding) for phase in (make.forward, make.backward))
                     origins |= {id(forward): (rank, make.forward), id(backward): (rank, make.backward)}
                     steps[rank][name] = self._backend.step(make.function, forward, backward)  # type: ignore[arg-type]
-        return steps, origins  # type: ignore[return-value]
+        return steps, origins

@@ -79,7 +79,7 @@ class CompiledRanks:
         def run_at_any_sizes(streams: Any, inputs: Sequence[Sequence[torch.Tensor]]) -> list[Any]:
             if self.takes_all_sizes:
                 try:
-                    with torch.compiler.config.patch(dynamic_sources=_DYNAMIC):
+                    with torch.compiler.config.patch(dynamic_sources=_DYNAMIC):  # type: ignore[attr-defined]
                         return run(streams, inputs)
                 except compat.compiler_errors() as error:
                     self.takes_all_sizes = False

@@ -5,7 +5,8 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterator
 
-from shardlang.graph.nodes import Graph, Op, Value
+from shardlang.errors import Source
+from shardlang.graph.nodes import Graph, Op, Reshard, Value
 from shardlang.graph.waste import RepeatedWork, WholeTensor
 from shardlang.planning.alias_analysis import CASTS, is_view, local_bytes
 from shardlang.planning.work import Work
@@ -17,7 +18,7 @@ _SMALL = 2**20
 
 
 def repeated_work(work: Work) -> list[RepeatedWork]:
-    by_line: collections.Counter[tuple] = collections.Counter()
+    by_line: collections.Counter[tuple[Source, tuple[str, ...]]] = collections.Counter()
     for found in work.ops:
         if found.repeated_along:
             by_line[found.op.source, found.repeated_along] += max(found.flops)
@@ -27,7 +28,7 @@ def repeated_work(work: Work) -> list[RepeatedWork]:
 
 def whole_tensors(graph: Graph, peak_bytes: int) -> list[WholeTensor]:
     """The largest such tensor of each line. Arguments, and the reshards that their types ask for, do not count."""
-    found = {}
+    found: dict[Source, WholeTensor] = {}
     for tensor in sorted(_whole_tensors(graph), key=lambda tensor: -tensor.bytes):
         if tensor.bytes >= max(_SMALL, _NOTABLE * peak_bytes):
             found.setdefault(tensor.source, tensor)
@@ -47,7 +48,7 @@ def _whole_tensors(graph: Graph) -> Iterator[WholeTensor]:
         elif isinstance(node, Op):
             made = () if is_view(node) and node.target not in CASTS else node.outputs
         else:
-            made = node.outputs if node.parts[0].transfer.action == "all_gather" else ()
+            made = node.outputs if isinstance(node, Reshard) and node.transfer.action == "all_gather" else ()
         for value in made:
             if axes := graph.mesh.real(value.layout.axes("IR")):
                 yield WholeTensor(node.source, axes, value, local_bytes(value))

@@ -39,8 +39,8 @@ def summed_losses(
 ) -> Tensor:
     """PyTorch's own kernel on a rank's rows. It finds the gradients in forward, and so computes the logits once."""
     options = torch.nn.LinearCrossEntropyOptions(retain, chunk, method, policy, dtype)  # type: ignore[arg-type]
-    keywords = {"linear_bias": bias, "weight": class_weight, "ignore_index": ignore_index, "options": options}
-    return widened(F.linear_cross_entropy(x, weight, target, reduction="sum", **keywords))
+    keywords: dict[str, Any] = {"linear_bias": bias, "weight": class_weight, "ignore_index": ignore_index}
+    return widened(F.linear_cross_entropy(x, weight, target, reduction="sum", options=options, **keywords))
 
 
 @rule_for(summed_losses)

@@ -58,9 +58,13 @@ class Program:
         sized._values, sized._monitor = values, self._monitor and self._monitor.at(values[0])
         return sized
 
+    @property
+    def _hook(self) -> Hook | None:
+        return self._monitor.hook if self._monitor else None
+
     @functools.cached_property
     def _run(self) -> _Run:
-        return self._bind(self._values, self._monitor and self._monitor.hook)
+        return self._bind(self._values, self._hook)
 
     def run(self, inputs: Sequence[Sequence[torch.Tensor]], random: RandomState, checks: bool = True) -> list[Any]:
         """Each local rank's outputs, given each one's inputs. `checks` is False on a mesh with `check_ranks=False`."""
@@ -88,9 +92,7 @@ class Program:
     def _run_for_anomalies(self, streams: Any, inputs: Sequence[Sequence[torch.Tensor]]) -> list[Any]:
         """Runs op by op, since a compiled program is one autograd node, and has each node recall the user's line."""
         with compat.plain_eager():
-            run = (
-                self._uncompiled()(self._values, self._monitor and self._monitor.hook) if self._compiles else self._run
-            )
+            run = self._uncompiled()(self._values, self._hook) if self._compiles else self._run
         start = compat.autograd_clock()
         outputs = run(streams, inputs)
         point_anomalies_at_user([output for own in outputs for output in own], start)

@@ -107,7 +107,7 @@ class Constants:
             if missing := [needed for needed in deferred.inputs if needed not in known]:
                 todo += missing
             elif todo.pop() not in known:
-                call = deferred.function, *with_leaves(fill, deferred.args, deferred.kwargs)
+                call: Any = deferred.function, *with_leaves(fill, deferred.args, deferred.kwargs)
                 function, args, kwargs = Template(call).map(number)
                 results = zip(deferred.outputs, tensors_in(function(*args, **kwargs))[deferred.first :])
                 # Under autocast, the traced op may have had another dtype.
@@ -115,7 +115,7 @@ class Constants:
         return known[value]
 
     def _sizes_behind(self, value: Value) -> list[Size]:
-        calls, todo = {}, [value]
+        calls, todo = dict[Any, None](), [value]
         while todo:
             if (deferred := self._calls[todo.pop()]) not in calls:
                 calls[deferred] = None

@@ -225,7 +225,7 @@ def _observe_symbolic(
     found = _forward_on_symbolic(trace, custom, given, operands) or _shapes_by_rule(trace, custom, given, expected)
     if custom.shapes is not None or found is None or len(found) != len(expected):
         return None
-    outputs = []
+    outputs: list[Any] = []
     for have, want in zip(found, expected):
         if isinstance(want, Output):
             order = DimOrder.of(want.shape, want.stride)

@@ -41,8 +41,8 @@ def infer_symbolic(op: Any, given: Local, operands: Sequence[Operand]) -> Inferr
     if getattr(op, "overloadpacket", None) in _DROPOUTS and plain.results[0].unchanged:
         result = attrs.evolve(plain.results[0], shape=operands[0].shape, stride=operands[0].stride)
         return Inferred((result,), result)
-    if isinstance(plain.returned, Result) and (result := _by_formula(given, operands, plain.returned)):
-        return Inferred((result,), result)
+    if isinstance(plain.returned, Result) and (computed := _by_formula(given, operands, plain.returned)):
+        return Inferred((computed,), computed)
     expected = plain.returned if isinstance(plain.returned, tuple | list) else [plain.returned]
     with probing.isolated(), torch.no_grad(), compat.symbolic_meta_kernels():
         try:
@@ -71,7 +71,9 @@ def _by_formula(given: Local, operands: Sequence[Operand], plain: Result) -> Res
         # The result's order in memory follows from those of the operands, which sorting guards.
         sorted(stride for n, stride in zip(operand.shape, operand.stride) if n != 1)
     shape = formula(named(given.target, given.args, given.kwargs))
-    return attrs.evolve(plain, shape=shape, stride=order.strides(shape)) if hinted(shape) == plain.shape else None
+    if shape is None or hinted(shape) != plain.shape:
+        return None
+    return attrs.evolve(plain, shape=shape, stride=order.strides(shape))
 
 
 def _without_strides(entry: Any) -> Any:

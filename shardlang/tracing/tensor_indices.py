@@ -33,7 +33,7 @@ def from_tensors(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapp
         if isinstance(item, torch.Tensor):
             return item.detach().reshape(())
         if type(item) is Size:
-            return torch.full((), item, dtype=wanted or torch.int64, device=place)
+            return torch.full((), item, dtype=wanted or torch.int64, device=place)  # type: ignore[call-overload]
         return torch.tensor(item, dtype=wanted, device=place)
 
     device = kwargs.get("device") or (args[0].device if at else "cpu" if tensors else None)

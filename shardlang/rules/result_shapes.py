@@ -41,6 +41,11 @@ def pointwise(a: Args) -> Shape | None:
     return _broadcast(*(operand.shape for operand in operands)) if operands else None
 
 
+@_shape_for(aten.full.default)
+def full(a: Args) -> Shape | None:
+    return tuple(a.size) if all(n >= 0 for n in a.size) else None
+
+
 @_shape_for(aten.linear.default)
 def linear(a: Args) -> Shape | None:
     if a.weight.ndim != 2 or a.input.shape[-1] != a.weight.shape[1]:

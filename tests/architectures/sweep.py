@@ -42,7 +42,7 @@ def sweep(name, sizes=SIZES, scaling=True):
         outcome = _compare(copy.deepcopy(model), expected)
         if outcome["verdict"] == WRONG:
             # Rounding can tip a ReLU or a top-k, and batch norm over a few rows magnifies it. A fault stays in float64.
-            exact = Tiny(copy.deepcopy(model).double(), lambda *size: _doubled(tiny.batch(*size)), "")
+            exact = Tiny(_in_float64(copy.deepcopy(model)), lambda *size: _doubled(tiny.batch(*size)), "")
             yield outcome
             outcome = _compare(copy.deepcopy(exact.model), list(_on_one_device(exact, sizes))) | {"float64": True}
         yield {"float64": False} | outcome
@@ -55,6 +55,14 @@ def sweep(name, sizes=SIZES, scaling=True):
             rows.pop("labels", None)
             outcome = scaling_of(model.eval(), rows) | {"planned for": "evaluation"}
         yield outcome
+
+
+def _in_float64(model):
+    """Some models cast a layer's input to float32 themselves, so those layers cast it back."""
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear | torch.nn.RNNCellBase):
+            layer.register_forward_pre_hook(lambda _, args: tuple(x.double() for x in args))
+    return model.double()
 
 
 def _doubled(batch):

@@ -6,6 +6,8 @@ import warnings
 
 import pytest
 import torch
+from torch._higher_order_ops import scan
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import shardlang as sl
 
@@ -40,6 +42,20 @@ def retraced():
     return [function(rows(count)) for count in range(1, 10)]
 
 
+class AddsOne(torch.nn.Module):
+    def forward(self, x, y):
+        return x.add_(1) + y
+
+
+def overlapping():
+    both = torch.zeros(3)
+    sl.parallelize(AddsOne())(both[:2], both[1:])
+
+
+def attend(options):
+    sl.shard_fn(lambda x: flex_attention(x, x, x, **options()))(sl.shard(torch.ones(1, 2, 4, 8), "<dp: S(1)>"))
+
+
 PROGRAMS = {
     "Expected a dimension after S": lambda: sl.Type("<dp: S>"),
     "so it has no dimension": lambda: sl.shard(torch.ones(2, 2), "<dp: S(5)>"),
@@ -60,6 +76,17 @@ PROGRAMS = {
     "writes into the argument": lambda: sl.shard_fn(lambda x: x.add_(1))(rows()),
     "needs a tensor's values": lambda: sl.shard_fn(lambda x: x.apply_(abs))(rows()),
     "go different ways": lambda: sl.shard_fn(lambda: torch.ones(2) * int(sl.axis_index("dp")))(),
+    "shares its memory with": overlapping,
+    "does not fit one example of torch.vmap": lambda: sl.shard_fn(
+        lambda x: torch.vmap(lambda row: sl.reshard(row, "<dp: S(1)>"))(x)
+    )(rows()),
+    "The carry of this scan starts as": lambda: sl.shard_fn(
+        lambda x: scan(lambda carry, row: (torch.cat([carry, row]), row.clone()), torch.ones(2), x)
+    )(rows()),
+    "The block mask was made for": lambda: attend(
+        lambda: {"block_mask": create_block_mask(lambda b, h, q, k: q >= k, None, None, 2, 2, "cpu")}
+    ),
+    "A score or mask function cannot": lambda: attend(lambda: {"score_mod": lambda s, b, h, q, k: s if q > k else -s}),
     "that it did not ask for": lambda: sl.shard_fn(lambda x: x.softmax(0), collectives="explicit")(rows()),
     "matches no parameter or buffer": lambda: sl.shard_module(torch.nn.Linear(2, 2), {"wieght": "<dp: S(0)>"}),
     "Nothing has been loaded into": lambda: layer("meta")(rows()),

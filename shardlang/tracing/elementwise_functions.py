@@ -46,12 +46,20 @@ def is_elementwise(custom: CustomOpCall, args: Sequence[Any]) -> bool:
         examples = [probing.meta_tensor(*forms[id(arg)]) if id(arg) in forms else arg for arg in args]
         seeds = [probing.meta_tensor(_SHAPE, out.dtype) for out in outputs]
         watch = _Watch()
+        _without_addresses([*examples, *seeds])
         try:
             with compat.as_if_called_from_python(), watch, CallHook(watch.note_code):
                 _forward_and_backward(custom.function, _Context(needs_gradient), examples, seeds)
         except Exception:
             return False
     return not watch.failed and all(_is_straight(code) for code in watch.codes if is_users(code.co_filename))
+
+
+def _without_addresses(found: Any) -> None:
+    """A kernel that was launched on a meta tensor's null pointer would end the process."""
+    for tensor in tensors_in(found):
+        if tensor.is_meta:
+            compat.forbid_data_access(tensor)
 
 
 class _Context:
@@ -102,6 +110,8 @@ class _Watch(TorchFunctionMode):
             returned = function(*args, **(kwargs or {}))
         self.called = False
         self.failed |= not isinstance(returned, torch.Tensor | torch.dtype)
+        if self.failed:
+            raise NotImplementedError("This function is not elementwise, so the rest of it need not run.")
         return returned
 
 
@@ -116,7 +126,8 @@ class _Ops(compat.DispatchMode):
             own = all(tensor.is_meta or not tensor.ndim for tensor in tensors_in(args, kwargs))
             # An op that no Python call accounts for comes from TorchScript or C++, which may have read a shape.
             self.watch.failed |= not (pointwise and own and self.watch.called and op.namespace == "aten")
-            return op(*args, **(kwargs or {}))
+            _without_addresses(returned := op(*args, **(kwargs or {})))
+            return returned
 
 
 def _is_straight(code: types.CodeType) -> bool:

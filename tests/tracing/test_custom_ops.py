@@ -133,8 +133,9 @@ def test_a_custom_function_has_its_own_backward(name):
 
 
 def test_split_operands_are_gathered_and_listed_but_pieces_are_not():
-    _, plan = agrees(lambda x: clamped(x), MESH, (randn(5, 4), "<dp: S(0)>"))
-    assert len(plan.fallbacks) == 1 and "Clamped" in str(plan.fallbacks[0]) and kinds(plan, "forward") == ["all_gather"]
+    flipped = function(lambda x: x.flip(0), lambda gradient: gradient.flip(0))
+    _, plan = agrees(lambda x: flipped(x), MESH, (randn(5, 4), "<dp: S(0)>"))
+    assert len(plan.fallbacks) == 1 and "Kernel" in str(plan.fallbacks[0]) and kinds(plan, "forward") == ["all_gather"]
     fn = sl.shard_fn(lambda x: InNumPy.apply(x), in_types=("<dp: V>",))
     sl.testing.check(fn, randn(5, 4), mesh=MESH)
     assert not fn.plan(sl.shard(randn(5, 4), "<dp: S(0)>", MESH)).collectives

@@ -2,7 +2,8 @@
 
 `torch.zeros(batch, n)` and `token.expand(batch, -1, -1)` are traced as whole values, since nothing says yet that their
 first dimension is the batch. The slices that later ops take do say so. This step moves those slices back through the
-graph to the op that creates the dimension, so that nothing on the way has the size of the global batch.
+graph to the op that creates the dimension, so that nothing on the way has the size of the global batch. A mask
+such as `rows[:, None] >= columns` counts as created too: its small operands are sliced in its place.
 """
 
 from __future__ import annotations
@@ -55,7 +56,7 @@ def _movable(graph: Graph, explicit: bool) -> list[Node]:
     """The sources and the nodes that follow from them, as far as they may be split."""
     ragged, made, nodes = bool(ragged_axes(graph)), set[Value](), []
     for node in graph.nodes:
-        if _packet(node) not in _SOURCES and made.isdisjoint(node.inputs):
+        if _packet(node) not in _SOURCES and made.isdisjoint(node.inputs) and not _is_outer(node):
             continue
         draws = node.random if isinstance(node, Op) else ""
         has_gradient = any(value.requires_grad for value in node.outputs)
@@ -68,6 +69,18 @@ def _movable(graph: Graph, explicit: bool) -> list[Node]:
 
 def _packet(node: Node) -> Any:
     return getattr(node.target, "overloadpacket", None) if isinstance(node, Op) else None
+
+
+def _is_outer(node: Node) -> bool:
+    """Whether it is a pointwise op without a gradient that broadcasts every operand, as in an outer product."""
+    if not isinstance(node, Op) or torch.Tag.pointwise not in getattr(node.target, "tags", ()) or len(node.inputs) < 2:
+        return False
+
+    def long_dims(value: Value) -> int:
+        return sum(n != 1 for n in value.shape)
+
+    out = node.outputs[0]
+    return not out.requires_grad and all(long_dims(value) < long_dims(out) for value in node.inputs)
 
 
 def _is_slice(node: Node) -> bool:
@@ -157,7 +170,9 @@ def _created(nodes: Sequence[Node], options: dict[Node, dict[tuple[int, Layout],
             found = [counts.get((node.inputs[at], cut)) for at, cut in cuts.items()]
             from_arange = any(found) or _packet(node) is aten.arange
             # An arange mostly counts positions, and their embeddings are fewer than the rows of the table behind them.
-            if None not in found and not (from_arange and node.outputs[index].requires_grad):
+            if _is_outer(node):
+                counts[node.outputs[index], layout] = True
+            elif None not in found and not (from_arange and node.outputs[index].requires_grad):
                 counts[node.outputs[index], layout] = from_arange
     return set(counts)
 

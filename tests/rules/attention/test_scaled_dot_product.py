@@ -159,7 +159,7 @@ def test_a_plan_has_no_mask_if_it_can_read_the_batch_and_otherwise_only_a_ranks_
     positions = torch.arange(tokens)[None]
     plain, unknown = (sl.plan(model, input_ids=x, position_ids=x) for x in (positions, positions.to("meta")))
     assert not has_mask(plain) and has_mask(unknown)
-    assert plain.peak_bytes < unknown.peak_bytes
+    assert plain.peak_bytes < unknown.peak_bytes < tokens * tokens // 2
 
 
 def test_attention_stays_split_with_28_heads_on_8_ranks():

@@ -17,6 +17,8 @@ def _switch(_: Any, field: attrs.Attribute[bool], value: Any) -> None:
 
 
 def _megabytes(_: Any, field: attrs.Attribute[Any], value: Any) -> None:
+    if value is None:
+        return
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or math.isnan(value) or value < 0:
         raise refuse(f"{field.name} must be a number of MiB, such as 25, or 0 for no buckets, but is {value!r}.")
 
@@ -32,7 +34,7 @@ class Tuning:
 
     compile: bool = attrs.field(default=False, validator=_switch)
     """Hands each rank's program to `torch.compile`."""
-    bucket_mb: float | None = attrs.field(default=None, validator=attrs.validators.optional(_megabytes))
+    bucket_mb: float | None = attrs.field(default=None, validator=_megabytes)
     """The most MiB of weights, or of their gradients, that share one collective. 0 gives each its own.
 
     By default it is 25, or one layer if that is more.

@@ -48,6 +48,7 @@ class PendingSum:
         self.summed: list[Any] = [None if type(s.grad) is Unreduced else s.grad for s in weight.shards]
         """Each rank's shard of the part that needs no sum, or None."""
         self.travels_in: BucketQueue[Any] | None = None
+        self.was_read = False
 
     def add(self, spec: Spec, shards: Shards) -> None:
         """Adds a value that lies like the weight's gradient, or is `P` on further axes. It never communicates."""
@@ -81,7 +82,14 @@ class PendingSum:
         if self.route.wire_dtype is torch.float16:
             # `GradScaler` is about to unscale the terms and look for overflows, and a sum in float16 would spoil both.
             self.route = attrs.evolve(self.route, wire_dtype=self.terms.dtype)
+        self.was_read = True
         return self.terms
+
+    def hand_over(self, gradients: Shards) -> None:
+        """Turns the value that `read` gave into the summed gradient, since a `.grad` that is held stays the `.grad`."""
+        if self.was_read:
+            self.terms.become(wrap(self.terms.mesh, self.spec.with_dtype_of(gradients[0]), gradients))
+            self.terms.write_count[0] += 1
 
     def zeroed(self, rank: int) -> Any:
         """Replaces it with zeros that need no sum, and returns one rank's."""
@@ -136,6 +144,9 @@ class Accumulator:
         """Takes each local rank's term. Returns the gradients that autograd should hand to the shards."""
         assert self.reducer is not None
         reducer, syncs = self.reducer.current(), not in_no_sync.get()
+        if not self.shards[0].requires_grad and compat.backward_accumulates():
+            # It has been frozen since the call, and autograd gives such a leaf nothing.
+            return [None] * len(terms)
         if self._needs_each_gradient():
             if compat.backward_accumulates() and self.pending():
                 reducer.reduce([self])
@@ -259,9 +270,13 @@ class Reducer:
             for pending in sums:
                 pending.travels_in = None
         for weight, pending, totals in zip(weights, sums, shards):
+            gradients = []
             for shard, total, before in zip(weight.shards, totals, pending.summed):
                 if _pending(shard) is pending:
                     shard.grad = total.to(shard.dtype) if before is None else before.add_(total)
+                    gradients.append(shard.grad)
+            if len(gradients) == len(totals):
+                pending.hand_over(gradients)
 
 
 def reducer_for(backend: Backend, tensors: Sequence[Any]) -> Reducer | None:

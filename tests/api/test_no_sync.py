@@ -286,6 +286,34 @@ def test_ranks_may_select_different_numbers_of_rows():
     torch.testing.assert_close(weight.grad.full(), whole_weight.grad)
 
 
+def test_a_gradient_that_is_held_while_pending_is_still_the_gradient_after_the_sum():
+    reference, model = with_pending_sums(sl.Mesh.simulated({"dp": 2}))
+    for module in (reference, model):
+        held = [weight.grad for weight in module.parameters()]
+        module(microbatch(2)).backward()
+        for gradient in held:
+            gradient.mul_(0.5)
+    assert_same_weights(model, reference)
+
+
+def test_a_weight_that_is_frozen_between_a_call_and_its_backward_gets_no_term():
+    reference, model = with_pending_sums(sl.Mesh.simulated({"dp": 2}))
+    for module in (reference, model):
+        loss = module(microbatch(2))
+        module.trunk.requires_grad_(False)
+        loss.backward()
+    assert_same_weights(model, reference)
+
+
+def test_a_step_sums_what_its_closure_leaves_pending():
+    reference, model = pair(TwoHeads, None, ROWS, "dp", sl.Mesh.simulated({"dp": 2}))
+    for module in (reference, model):
+        closure = sl.no_sync()(lambda module=module: module(microbatch(0)).backward())
+        torch.optim.SGD(module.parameters(), 0.1, fused=True).step(closure)
+    assert model.gain.grad.type == model.gain.type
+    assert_same_weights(model, reference)
+
+
 def test_it_is_refused_inside_a_function():
     def inside(x):
         with sl.no_sync():

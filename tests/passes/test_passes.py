@@ -230,5 +230,5 @@ def test_activations_stay_matrices_between_linear_layers():
 
 @pytest.mark.parametrize("option", [{"bucket_mb": -1}, {"bucket_mb": "25MB"}, {"overlap": "no"}, {"compile": 1}])
 def test_a_bad_option_is_named(option):
-    with pytest.raises(sl.ShardTypeError, match=f"{next(iter(option))} must be"):
+    with pytest.raises(sl.ShardTypeError, match=f"(?s){next(iter(option))} must be.*test_passes.py"):
         sl.shard_fn(stack, **option)

@@ -58,15 +58,18 @@ def sweep(name, sizes=SIZES, scaling=True):
 
 
 def _in_float64(model):
-    """Some models cast a layer's input to float32 themselves, so those layers cast it back."""
+    """Some models cast a layer's input to float32 themselves, so every layer casts it back."""
     for layer in model.modules():
-        if isinstance(layer, torch.nn.Linear | torch.nn.RNNCellBase):
-            layer.register_forward_pre_hook(lambda _, args: tuple(x.double() for x in args))
+        layer.register_forward_pre_hook(lambda _, args: tuple(map(_widened, args)))
     return model.double()
 
 
+def _widened(x):
+    return x.double() if isinstance(x, torch.Tensor) and x.is_floating_point() else x
+
+
 def _doubled(batch):
-    return {name: x.double() if x.is_floating_point() else x for name, x in batch.items()}
+    return {name: _widened(x) for name, x in batch.items()}
 
 
 def _on_one_device(tiny, sizes):

@@ -32,7 +32,7 @@ CELLS = {
         "for n in range(1, 12):\n    with sl.Mesh.abstract({'tp': n}):\n        plan = total.plan(x)\n"
         "len(plan.collectives)"
     ),
-    "refuse": "def helper(x):\n    return x * x.sum().item()\ntotal(x)",
+    "refuse": "def helper(x):\n    return x * x.data_ptr()\ntotal(x)",
     "misshape": "def helper(x):\n    return x.view(4, 4)\ntotal(x)",
     "mend": "def helper(x):\n    return x\ntotal(x).item()",
     "magic": "%time helper = lambda x: -x\n@sl.shard_fn\ndef peak(x: '<tp: S(0)>'):\n    return x.amax()\npeak.plan(x)",
@@ -72,7 +72,7 @@ def test_planning_on_many_meshes_does_not_warn_of_retracing(shown):
 
 def test_a_refusal_is_its_message_and_the_cells_that_led_there(shown):
     lines = shown["refuse"].splitlines()
-    assert lines[0].startswith("ShardTypeError: ") and lines[1] == "  In[15]:2    return x * x.sum().item()"
+    assert lines[0].startswith("ShardTypeError: ") and lines[1] == "  In[15]:2    return x * x.data_ptr()"
     assert lines[-3:] == ["Reached through:", "  In[15]:3    total(x)", "  In[9]:3    y = helper(x) * scale"]
 
 

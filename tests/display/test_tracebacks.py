@@ -26,7 +26,7 @@ def raised(function, kind):
         (lambda x: x.sum(7), IndexError),
         (lambda x: x[9], IndexError),
         (lambda x: x.sum(dmi=0), TypeError),
-        (lambda x: x.sum().item(), sl.ShardTypeError),
+        (lambda x: x.data_ptr(), sl.ShardTypeError),
         (lambda x: {}["missing"], KeyError),
     ],
 )

@@ -144,7 +144,7 @@ def test_check_ranks_shares_what_only_some_ranks_can_see():
         lambda x: sl.all_reduce(x, "tp"),
         lambda x: sl.from_local([x], "<tp: V>"),
         lambda x: sl.to_dtensor(sl.shard(x, "<>")),
-        lambda x: sl.shard_fn(lambda x: x.item())(x),
+        lambda x: sl.shard_fn(lambda x: x.data_ptr())(x),
     ],
 )
 def test_a_refusal_ends_at_the_public_function_that_the_user_called(call):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -34,7 +34,7 @@ class Read:
     source: Source
     assumed: Any = None
     """The answer to plan with where tensors have no data, as a number or a list. None if there is no safe one."""
-    private: bool = False
+    private: Sequence[str] = ()
     """Whether ranks go on alike, whatever each reads: the user's code does not see it, or only drops a mask."""
 
     @property
@@ -88,7 +88,7 @@ def reading_allowed(trace: Trace) -> Iterator[None]:
         reads.depth = outer
 
 
-def values_of(trace: Trace, value: Value, what: str, assumed: Any = None, private: bool = False) -> torch.Tensor:
+def values_of(trace: Trace, value: Value, what: str, assumed: Any = None, private: Sequence[str] = ()) -> torch.Tensor:
     """The contents of `value` as a real tensor on the CPU. A split or pending value is made whole first."""
     reads = trace.reads
     assert reads is not None
@@ -105,13 +105,14 @@ def values_of(trace: Trace, value: Value, what: str, assumed: Any = None, privat
         whole = value.layout.with_kind(apart, "I")
         reason = f"{what} reads it: {value.layout.type_on(apart)} to {whole.type_on(apart)}"
         value = trace.convert(value, whole, reason, f'Read sl.reshard(..., "{whole.type_on(apart)}").')
-        return reads.answer(Read(value, what, trace.source, assumed, private or makes_masks(trace.source.file)))
+        private = trace.mesh.axes if makes_masks(trace.source.file) else private
+        return reads.answer(Read(value, what, trace.source, assumed, private))
     except Interrupt as interrupt:
         reads.interrupt = type(interrupt)
         raise
 
 
-def sizes_of(trace: Trace, value: Value, what: str, assumed: Any = None, private: bool = False) -> list[int]:
+def sizes_of(trace: Trace, value: Value, what: str, assumed: Any = None, private: Sequence[str] = ()) -> list[int]:
     """Reads a few integers that are the sizes of an op's results."""
     values_of(trace, value, what, assumed, private)
     return [as_dimension(n) for n in trace.reads.integers(2)]

@@ -104,7 +104,7 @@ class Selections:
         counts = Value((2,), torch.int64, mask.device, varying, False)
         self._add(count_rows, (mask.value, total), counts, Ref(0), Ref(1))
         most = [mask.numel(), math.prod(layout.local_shape(mask.shape, trace.coords))]
-        total, own = sizes_of(trace, counts, _WHAT, assumed=most, private=not whole.axes("V"))
+        total, own = sizes_of(trace, counts, _WHAT, assumed=most, private=layout.axes("S"))
         everyones: Any = Tracer.of(trace, self._converted(given.value, whole))
         numbers = (everyones.reshape(-1).cumsum(0) - 1).reshape(mask.shape)
         places = Value((own,), torch.int64, mask.device, varying, False)

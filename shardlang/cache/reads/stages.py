@@ -69,8 +69,9 @@ class Stage:
     @functools.cached_property
     def varying(self) -> tuple[str, ...]:
         """If ranks may get different answers, and so take different branches, the axes along which they may differ."""
-        mesh, own = self.checked.mesh, self.read.value.layout.axes("V")
-        if self.read.private or not mesh.real(own):
+        mesh, read = self.checked.mesh, self.read
+        own = [axis for axis in read.value.layout.axes("V") if axis not in read.private]
+        if not mesh.real(own):
             return ()
         # Ranks whose first reads are of different pieces must still meet in one group.
         given = self.checked.inputs[: len(self.checked.inputs) - len(self.taken)]

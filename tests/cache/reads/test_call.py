@@ -387,3 +387,20 @@ def test_the_error_of_an_op_under_a_read_is_raised_even_if_the_function_catches_
             with pytest.raises(torch.linalg.LinAlgError):
                 fn(-torch.eye(2))
             torch.testing.assert_close(fn(torch.eye(2)).full(), 2 * torch.eye(2))
+
+
+def masks_a_split_piece():
+    mesh, w = sl.Mesh.distributed({"dp": 2, "tp": 2}), randn(4, 6)
+
+    @sl.shard_fn
+    def fn(x: "<dp: V>", w: "<tp: S(1)>"):
+        y = x @ w
+        return y[y > 0].square().sum()
+
+    for seed, lengths in enumerate([(3, 3), (3, 5), (4, 6), (1, 7)]):
+        x = randn(lengths[mesh.rank // 2], 4, seed=seed)
+        torch.testing.assert_close(fn(sl.from_local(x, "<dp: V>", mesh), w).local, fn(x, w))
+
+
+def test_a_mask_on_ragged_pieces_may_be_split_along_another_axis(ranks):
+    ranks.run(masks_a_split_piece)

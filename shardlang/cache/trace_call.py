@@ -216,6 +216,8 @@ def trace_rank(
         stages, taken = (), {}
     closed_over = tuple(tensor for tensor, _ in trace.closed_over.values())
     optimised, updates = in_place(optimise(rest), list(updated), [stage.checked for stage in stages])
+    strided = {place for place, tracer in enumerate(tracers) if tracer.memory.counts_on_strides}
+    updates = tuple(attrs.evolve(update, needs_contiguous=update.index in strided) for update in updates)
     owners = tuple(tracer.memory.owner for _, tracer in trace.closed_over.values())
     return RankTrace(
         graph,

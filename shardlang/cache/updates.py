@@ -22,6 +22,7 @@ from shardlang.tracing.builder import Trace
 from shardlang.tracing.retyping import convert
 
 Tensors = Sequence[torch.Tensor]
+_OUTER = "a buffer or a tensor from outside the module"
 
 
 @attrs.frozen
@@ -30,6 +31,17 @@ class Update:
     """The tensor's place among the graph's inputs."""
     needs_copy: bool
     """Whether the graph must be given a copy, because backward or a result would see the update."""
+    needs_contiguous: bool = False
+    """Whether the writes are those of one device only if the caller's tensor is contiguous."""
+
+
+def check_contiguous(tensor: torch.Tensor, name: str) -> None:
+    if not tensor.is_contiguous():
+        raise refuse(
+            f"This call writes into {name} after reshape(), flatten() or contiguous(), but it is not contiguous, so "
+            "on one device those may make a copy.",
+            "Pass a contiguous() copy of it.",
+        )
 
 
 def new_contents(trace: Trace) -> dict[Value, Value]:
@@ -75,11 +87,17 @@ class Updates:
         self._places = [places[update.index] for update in first.updates]
         self._copied = [any(traced.updates[i].needs_copy for traced in traces) for i in range(len(self._places))]
         used = inputs_read(first.checked).union(first.checked.outputs)
-        arguments = [place for place in range(len(paths)) if first.checked.inputs[place] in used]
-        self._compared = list(dict.fromkeys([*self._places, *arguments]))
+        # A model has many parameters, and comparing them would slow down each token.
+        owners = [*[""] * len(paths), *first.owners]
+        others = zip(places, first.checked.inputs, owners)
+        read = [place for place, value, owner in others if value in used and not owner.startswith("the parameter")]
+        self._compared = list(dict.fromkeys([*self._places, *read]))
+        self._contiguous = [place for place, update in zip(self._places, first.updates) if update.needs_contiguous]
 
     def prepare(self, tensors: Sequence[Any], columns: list[Any]) -> None:
         """Replaces, among the shards of the call's `tensors`, those that the graph must not write into."""
+        for place in self._contiguous:
+            check_contiguous(tensors[place], self._paths[place])
         firsts = [columns[place][0] for place in self._compared]
         if len(set(map(torch.Tensor.untyped_storage, firsts))) < len(firsts):
             self._refuse_overlap(firsts)
@@ -112,7 +130,7 @@ class Updates:
             for other in range(index + 1, len(firsts)):
                 if _overlap(written, firsts[other]):
                     pair = (self._compared[index], self._compared[other])
-                    names = [self._paths[place] if place < len(self._paths) else "a buffer" for place in pair]
+                    names = [self._paths[place] if place < len(self._paths) else _OUTER for place in pair]
                     what = f"This call writes into {names[0]}, which shares its memory with {names[1]}."
                     raise refuse(what, "Pass a clone() of one of them.")
 

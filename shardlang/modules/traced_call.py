@@ -14,6 +14,7 @@ from torch import nn
 from shardlang import trees
 from shardlang.api.plan import Plan
 from shardlang.api.shard_fn import ShardFn, shard_fn
+from shardlang.cache.updates import check_contiguous
 from shardlang.eager.pieces import as_piece, mark
 from shardlang.errors import Source, refuse
 from shardlang.language.types import Type
@@ -88,8 +89,11 @@ class TracedCall:
         if stores:
             self.kept.replay(stores)
         if written is not None:
-            new, is_returned = written
-            argument = next(x for x in (*args, *kwargs.values()) if torch.is_tensor(x)).copy_(new)
+            new, is_returned, needs_contiguous = written
+            argument = next(x for x in (*args, *kwargs.values()) if torch.is_tensor(x))
+            if needs_contiguous:
+                check_contiguous(argument, "its argument")
+            argument.copy_(new)
             return argument if is_returned else result
         return result
 
@@ -185,7 +189,7 @@ def _as_shard_fn(
             if target not in traced.overwritten:
                 refusal = refuse(f"forward writes into its argument {target}.")
                 raise Retrace(lambda: traced.overwritten.add(target), target, refusal)
-            written = (new := inputs.pop(target)), new is result
+            written = (new := inputs.pop(target)), new is result, new.memory.counts_on_strides
             result = None if new is result else result
         for name, value in inputs.items():
             if value is not result and differs(value, contents[name], updated):

@@ -49,6 +49,9 @@ _UNTRACEABLE = {
     _Tensor.grad.__set__: ("Assigning to .grad", "Return the gradient instead."),
 }
 _SETS_FLAG = {_Tensor.requires_grad_, _Tensor.requires_grad.__set__}
+_VIEW_OR_COPY = {_Tensor.contiguous, _Tensor.reshape_as} | {
+    getattr(owner, name) for owner in (torch, _Tensor) for name in ("reshape", "flatten", "ravel")
+}
 _USES_STRIDES = {aten.as_strided, aten.as_strided_, aten.as_strided_copy, aten.as_strided_scatter}
 
 
@@ -105,7 +108,10 @@ class _FunctionMode(TorchFunctionMode):
             return subscript(trace, function, *args)
         if function in STAND_INS and (returned := STAND_INS[function](*args, **kwargs)) is not NotImplemented:
             return returned
-        return function(*args, **kwargs)
+        returned = function(*args, **kwargs)
+        if function in _VIEW_OR_COPY and isinstance(returned, Tracer) and returned.memory.reshaped_after is None:
+            returned.memory.reshaped_after = returned.memory.writes
+        return returned
 
     def _lift_sharded(self, leaf: Any) -> Any:
         foreign = hasattr(type(leaf), "__torch_function__") and type(leaf) is not torch.Tensor

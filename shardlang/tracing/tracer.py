@@ -35,6 +35,13 @@ class Memory:
     writes: int = 0
     is_updatable: bool = False
     """Whether it may be written although it has an owner, because the call ends by updating the caller's tensor."""
+    reshaped_after: int | None = None
+    """How many writes it had when `reshape` or the like first took a view, which with other strides may be a copy."""
+
+    @property
+    def counts_on_strides(self) -> bool:
+        """Whether its writes would reach other tensors if it were not contiguous."""
+        return self.reshaped_after is not None and self.writes > self.reshaped_after
 
 
 @attrs.frozen

@@ -170,6 +170,35 @@ def test_parts_of_one_tensor_may_be_written_unless_they_overlap():
     assert split.full().tolist() == [[1, 0], [2, 1], [2, 1]]
 
 
+class Calls(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args):
+        return self.function(*args)
+
+
+def test_an_argument_may_not_overlap_a_tensor_from_outside():
+    table = torch.ones(2, 2)
+    module = sl.parallelize(Calls(lambda row, x: row.add_(x) * table), mesh=MESH)
+    with pytest.raises(sl.ShardTypeError, match="shares its memory with"):
+        module(table[0], torch.ones(2))
+
+
+@pytest.mark.parametrize("others", [(), (torch.ones(1),)])
+@pytest.mark.parametrize("view_or_copy", [torch.Tensor.contiguous, torch.flatten, lambda x: x.reshape(-1)])
+def test_a_write_that_one_device_would_make_in_a_copy_does_not_reach_the_caller(view_or_copy, others):
+    module, labels = sl.parallelize(Calls(lambda x, *_: view_or_copy(x).add_(1) * 2), mesh=MESH), torch.zeros(3, 3)
+    with pytest.raises(sl.ShardTypeError, match="is not contiguous"):
+        module(labels[:, 1:], *others)
+    assert not labels.any()
+    module(labels[1:], *others)
+    assert labels[:, 0].tolist() == [0, 1, 1]
+    sl.parallelize(Calls(lambda x, *_: view_or_copy(x.add_(1)) * 2), mesh=MESH)(labels[:, 1:], *others)
+    assert labels[0].tolist() == [0, 1, 1]
+
+
 def test_overlap_is_never_missed():
     numbers, cuts = torch.arange(24).view(2, 3, 4), [0, 1, slice(None), slice(1, 3), slice(0, None, 2)]
     views = [numbers[index] for index in itertools.product(cuts, repeat=3)][::3]

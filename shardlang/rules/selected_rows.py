@@ -23,3 +23,8 @@ def put_rows(x: torch.Tensor, dim: int, mask: torch.Tensor, rows: torch.Tensor) 
 def spread_rows(rows: torch.Tensor, dim: int, places: torch.Tensor, total: int) -> torch.Tensor:
     """This rank's rows at their places among those of all ranks, with zeros for the others'."""
     return rows.new_zeros((*rows.shape[:dim], total, *rows.shape[dim + 1 :])).index_copy(dim, places, rows)
+
+
+def count_differs(mask: torch.Tensor, repeats: int, rows: int, width: int) -> torch.Tensor:
+    """0 if the mask, with each element repeated, selects as many elements as `rows` rows hold, and otherwise 1."""
+    return (mask.sum() * repeats != rows * width).long()

@@ -18,6 +18,7 @@ from shardlang.rules.table import REWRITES, aten
 from shardlang.tracing.builder import Trace
 from shardlang.tracing.constants import tensors_in
 from shardlang.tracing.lifting import lift
+from shardlang.tracing.local_scatter import scatter_locally
 from shardlang.tracing.sharding_propagation import Choice, ShardingDecision, decide
 from shardlang.tracing.tracer import Tracer, View
 
@@ -54,6 +55,8 @@ def apply(trace: Trace, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
     if trace.frozen_gradients and torch.is_grad_enabled():
         advice = "Call the shard_fn with gradients enabled, and use no_grad inside it where they are not needed."
         raise trace.error("enable_grad cannot be honoured in a shard_fn that is called under no_grad.", advice)
+    if op is aten.masked_scatter.default and (returned := scatter_locally(trace, *args)) is not NotImplemented:
+        return returned
     given, operands, tracers = operands_of(trace, op, args, kwargs)
     if op in REWRITES:
         trace.outer_name = compat.op_name(op) if trace.depth == 1 else trace.outer_name

@@ -155,8 +155,8 @@ def _moves(graph: Graph, movable: Sequence[Node]) -> dict[Node, _Move]:
         if node in options:
             wants = [(i, layout) for i, value in enumerate(node.outputs) for layout in wanted(value)]
             if wants and all(layout and (node.outputs[i], layout) in created for i, layout in wants):
-                index, layout = wants[0]
-                move = _move(node, index, layout, options[node][index, layout])  # type: ignore[arg-type,index]
+                index, first = wants[0]
+                move = _move(node, index, first, options[node][index, first])  # type: ignore[arg-type,index]
                 if move and all(move.outputs[i] == layout for i, layout in wants):
                     moves[node] = move
     return moves
@@ -251,7 +251,7 @@ def _move(node: Node, index: int, layout: Layout, cuts: Cuts) -> _Move | None:
     if node.target is aten.reshape.default or _packet(node) in _SOURCES:
         reads = _packet(node) not in _LIKE_ANOTHER
         inputs = [cuts.get(0) or (v.layout.with_kind(axes, "R") if reads else v.layout) for v in node.inputs]
-        names = [argument.name for argument in compat.schema(node.target).arguments]
+        names = [argument.name for argument in compat.schema(node.target).arguments]  # type: ignore[arg-type]
         at = next(at for at, name in enumerate(names) if name in ("size", "shape", "repeats"))
         sizes = list(node.args[at])
         if _packet(node) is not aten.repeat or not cuts:

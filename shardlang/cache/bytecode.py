@@ -23,6 +23,8 @@ _READS_BY_NAME = {"getattr", "hasattr"}
 _READS_ALL = {"vars", "dir"}
 _READS_UNKNOWN = {"__getattribute__", "__reduce_ex__", "attrgetter", "methodcaller", "dumps", "format_map"}
 _READS_GLOBALS = {"globals", "eval", "exec"}
+_EXCEPT_CLAUSES = ("CHECK_EXC_MATCH", "JUMP_IF_NOT_EXC_MATCH")
+_CATCHES_TYPE_ERROR = ("TypeError", "Exception", "BaseException")
 _LETTERS = {
     **dict.fromkeys(("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FAST", "LOAD_DEREF"), "v"),
     **dict.fromkeys(("LOAD_ATTR", "LOAD_METHOD"), "a"),
@@ -34,6 +36,8 @@ _LETTERS = {
 _LOOKUP = re.compile(r"v(va*)(c|va*|(?:c|va*f)+s)(c|va*|e)?\(")
 """`getattr(a.b, name)`, with or without a default, in one letter for each instruction."""
 _FORMAT_FIELD = re.compile(r"\{(\w*\.[\w.]+)")
+_FORMATTED = re.compile(r"vva*\(a?f")
+"""`{type(a.b)}` or `{type(a.b).__name__}` in an f-string."""
 _FIRST_ARGUMENT = re.compile(r"v(va*)")
 
 
@@ -64,6 +68,8 @@ class Usage:
     reads_any_global: bool = False
     identity_tests: list[tuple[Path | None, Path | None]] = attrs.Factory(list)
     """The operands of each `is`, unless one is a constant or like `type(self).forward`."""
+    depends_on_exact_types: bool = False
+    """Whether it could act otherwise on a symbolic size than on an `int`, if it met one."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -71,6 +77,7 @@ def usage_of(code: types.CodeType) -> Usage:
     steps, usage = _steps(code), Usage()
     letters = "".join(map(_letter, steps))
     fixed = _fixed_variables(code, steps)
+    usage.depends_on_exact_types = "SymInt" in code.co_names or _depends_on_exact_types(steps, letters)
 
     def path(start: int, end: int) -> Path | None:
         is_fixed = steps[start].value in fixed and not any(step.joins for step in steps[start + 1 : end + 1])
@@ -139,6 +146,17 @@ def usage_of(code: types.CodeType) -> Usage:
             if op.endswith("DEREF"):
                 _note(usage.variables, value, op.startswith("LOAD") and not _only_updates(inner_steps, index))
     return usage
+
+
+def _depends_on_exact_types(steps: Sequence[_Step], letters: str) -> bool:
+    """Whether a function tests what `type` gives, or may catch the `TypeError` of C code that needs a plain number."""
+    used = [(index, step.value) for index, step in enumerate(steps) if step.op == "LOAD_GLOBAL"]
+    for index in (index for index, name in used if name == "type"):
+        is_called = letters[index + 1] in "vc" and steps[index + 1].value not in ("self", "cls")
+        if is_called and not _FORMATTED.match(letters, index):
+            return True
+    catches = any(step.op in _EXCEPT_CLAUSES for step in steps)
+    return catches and any(name in _CATCHES_TYPE_ERROR for _, name in used)
 
 
 def _note(names: dict[str, bool], name: str, read: bool) -> None:

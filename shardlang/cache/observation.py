@@ -23,6 +23,7 @@ from shardlang.cache.guards import CONTAINERS, MISSING, PLAIN, contents
 from shardlang.cache.introspection import is_shardlangs
 from shardlang.cache.outside_state import LRU_CACHE, MOST_ITEMS, OutsideState
 from shardlang.errors import Source
+from shardlang.language.sizes import Size
 from shardlang.tracing.builder import active
 from shardlang.tracing.call_hook import CallHook
 
@@ -44,6 +45,7 @@ _OUTSIDE_WORLD = {
 """By their qualified names, the built-in functions whose results no guard can cover."""
 _GETTERS = {"getcwd", "lock.locked", "SimpleQueue.qsize", "SimpleQueue.empty", "Generator.initial_seed"}
 """Those that a guard can call again, as it can any class's `__subclasses__`."""
+_GIVES_SIZES = {"shape", "size", "numel", "stride"}
 _ABSTRACT_CHECKS = (abc.ABCMeta.__instancecheck__.__code__, abc.ABCMeta.__subclasscheck__.__code__)
 
 
@@ -78,7 +80,7 @@ class Observation:
         self.compares_identity = False
         """Whether it may have used `is` on two tensors."""
         self.tests_for_int: Source | None = None
-        """A function that may ask whether `type(n) is int`, which is the one test that tells a symbolic size apart."""
+        """A function that may tell a symbolic size from a plain one, as `type(n) is int` does."""
         self.reads_values = False
         """Whether it has read a tensor's values."""
         self.single_use: str | None = None
@@ -196,7 +198,8 @@ class Observation:
             self.names.update(code.co_names)
             self.variables.update(code.co_varnames, code.co_freevars)
             self.given_to_next |= usage.given_to_next
-            if "type" in usage.globals and "int" in usage.globals:
+            takes_sizes = not _GIVES_SIZES.isdisjoint(code.co_names)
+            if {"type", "int"} <= usage.globals.keys() or (usage.depends_on_exact_types and takes_sizes):
                 self.tests_for_int = Source(code.co_filename, code.co_firstlineno)
             if code.co_name not in ("__init__", "__post_init__"):
                 self.assigned |= usage.assigned
@@ -205,6 +208,8 @@ class Observation:
         return function
 
     def _enter(self, frame: types.FrameType, function: _Function) -> None:
+        if function.usage.depends_on_exact_types and function.is_users and Size in map(type, frame.f_locals.values()):
+            self.tests_for_int = Source(function.code.co_filename, function.code.co_firstlineno)
         if not (function.of_variables or function.usage.lookups or function.usage.identity_tests):
             return
         variables, state = frame.f_locals, self.state

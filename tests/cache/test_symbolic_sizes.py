@@ -140,6 +140,20 @@ def test_a_branch_on_a_size_takes_one_trace_for_each_side():
     assert assert_right_at((5, 7, 9, 10, 11, 3, 13, 20, 8), function) == 4
 
 
+NUMBERS = (int, float)
+
+
+def _is_number(n):
+    return type(n) in NUMBERS
+
+
+def _catches_type_errors(x, w):
+    try:
+        return x @ w * len(json.dumps(x.shape[1]))
+    except TypeError:
+        return x @ w
+
+
 def _swallows_errors(x, w):
     try:
         return x.unfold(1, 7, 1).sum(-1) @ w
@@ -168,6 +182,11 @@ NEEDS_NUMBERS = {
     "JSON": lambda x, w: x @ w * len(json.dumps(x.shape[1])),
     "the exact type": lambda x, w: x @ w if type(x.shape[1]) is int else x,
     "a read of a constant": lambda x, w: x @ w * float(torch.arange(x.shape[1]).double().sum()),
+    "the type of a number": lambda x, w: x @ w if type(x.shape[1]) is type(1) else x,  # noqa: UP003
+    "the name of the type": lambda x, w: x @ w if type(x.shape[1]).__name__ == "int" else x,
+    "a table of types": lambda x, w: x @ w if _is_number(x.shape[1]) else x,
+    "a test for SymInt": lambda x, w: x if isinstance(x.shape[1], torch.SymInt) else x @ w,
+    "an error of C code": _catches_type_errors,
     "a caught error": _swallows_errors,
     "a closure of an autograd.Function": _in_a_closure,
 }

@@ -22,7 +22,10 @@ _LIBRARIES = (PACKAGE, os.path.dirname(torch.__file__) + os.sep, GENERATED, "<fr
 _PLUMBING = ("contextlib.py", "functools.py")
 _CALLERS_OF_TORCH = tuple(
     os.path.join(PACKAGE, *name.split("/"))
-    for name in ("graph/probing.py", "tracing/shape_inference.py", "tracing/modes.py", "tracing/tensor_indices.py")
+    for name in (
+        "graph/probing.py",
+        *(f"tracing/{n}.py" for n in ("shape_inference", "modes", "tensor_indices", "tracer")),
+    )
 )
 """Where the user's own ops are handed to PyTorch, so that what they raise is about the user's code."""
 

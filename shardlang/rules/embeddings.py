@@ -11,12 +11,21 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from shardlang.errors import refuse
 from shardlang.graph.per_rank import Position, Positions
-from shardlang.rules.factoring import Args, Call, Factor, Factoring, Local, Solution
+from shardlang.rules.factoring import Args, Call, Factor, Factoring, Local, Operand, Solution
 from shardlang.rules.reductions import widened
 from shardlang.rules.table import aten, expansion_for, local_op, rule, rule_for, stand_in_for
 
 rule(aten.one_hot, "... -> ... _")
+
+
+def held_rows(rows: int, splits: Any, *indices: Operand) -> Positions:
+    """Maps the rows of a split dimension to a rank's own, for a lookup of `indices`."""
+    # Every rank would skip the op for its empty shard, and none would report the index.
+    if rows == 0 and not any(0 in index.shape for index in indices):
+        raise refuse("An index is out of bounds for a dimension of size 0.")
+    return Positions(rows, splits)
 
 
 def localise(positions: torch.Tensor, index: torch.Tensor, clamp: bool = True) -> tuple[torch.Tensor, torch.Tensor]:
@@ -50,7 +59,7 @@ def embedding(call: Call) -> Factoring:
             return call.replace(sparse=False) if a.sparse else call.given
         rows = (a.weight.shape[0], solution.splits["row"])
         padding = Position(*rows, a.padding_idx) if a.padding_idx >= 0 else -1
-        return Local(embedding_of_own_rows, (a.weight, a.indices, Positions(*rows), padding))
+        return Local(embedding_of_own_rows, (a.weight, a.indices, held_rows(*rows, a.indices), padding))
 
     return Factoring(
         {a.weight: ["row", "d"], a.indices: dims},
@@ -73,7 +82,7 @@ def gather(call: Call) -> Factoring:
     def local(solution: Solution) -> Local:
         if "row" not in solution.splits:
             return Local(aten.gather.default, (x, dim, index))
-        return Local(gather_of_own_rows, (x, dim, index, Positions(x.shape[dim], solution.splits["row"])))
+        return Local(gather_of_own_rows, (x, dim, index, held_rows(x.shape[dim], solution.splits["row"], index)))
 
     return Factoring({x: table, index: picks}, [picks], local=local)
 

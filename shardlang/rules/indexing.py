@@ -9,7 +9,7 @@ import attrs
 import torch
 
 from shardlang.graph.per_rank import Positions
-from shardlang.rules.embeddings import localise
+from shardlang.rules.embeddings import held_rows, localise
 from shardlang.rules.factoring import Args, Call, Factor, Factoring, Local, Operand, Solution, trailing
 from shardlang.rules.table import aten, expansion_for, local_op, rule_for
 
@@ -36,7 +36,7 @@ def index_select(call: Call) -> Factoring:
     def local(solution: Solution) -> Local:
         if dim not in solution.splits:
             return call.given
-        return Local(select_own_rows, (x, dim, index, Positions(x.shape[dim], solution.splits[dim])))
+        return Local(select_own_rows, (x, dim, index, held_rows(x.shape[dim], solution.splits[dim], index)))
 
     return Factoring(
         {x: range(x.ndim), index: ["pick"] * index.ndim},
@@ -58,6 +58,7 @@ class Indexed:
     taken: list[int]
     picks: list[Factor]
     result: list[Factor]
+    indices: list[Operand]
 
     @staticmethod
     def of(x: Operand, indices: Sequence[Operand | None]) -> Indexed:
@@ -71,12 +72,14 @@ class Indexed:
             dim += width
         rest, picks = [d for d in range(x.ndim) if d not in taken], trailing(count)
         at = taken[0] if taken and taken[-1] - taken[0] < len(taken) else 0
-        return Indexed(taken, picks, [*rest[:at], *picks, *rest[at:]])
+        return Indexed(
+            taken, picks, [*rest[:at], *picks, *rest[at:]], [index for index in indices if index is not None]
+        )
 
     def positions(self, x: Operand, solution: Solution) -> list[Positions | None]:
         """An entry for each dimension that is both indexed and split."""
         split = [d for d in self.taken if d in solution.splits]
-        return [Positions(n, solution.splits[d]) if d in split else None for d, n in enumerate(x.shape)]
+        return [held_rows(n, solution.splits[d], *self.indices) if d in split else None for d, n in enumerate(x.shape)]
 
 
 def with_local_arange(x: torch.Tensor, indices: Sequence[Any], dim: int | None) -> list[Any]:

@@ -67,7 +67,7 @@ def _overwritten(old: Any, new: Any) -> Any:
 
 @expansion_for(aten.copy)
 def copy(a: Args) -> Any:
-    return _overwritten(a.self, a.src).clone()
+    return _overwritten(a.self, a.src).clone() if isinstance(a.src, torch.Tensor) else torch.fill(a.self, a.src)
 
 
 @expansion_for(aten.fill)

@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from shardlang.graph.per_rank import Positions
-from shardlang.rules.embeddings import localise, sum_into_rows
+from shardlang.rules.embeddings import held_rows, localise, sum_into_rows
 from shardlang.rules.factoring import Args, Call, Factor, Factoring, Local, Operand, Solution, trailing
 from shardlang.rules.indexing import MASKS, Indexed, counted_dim, counted_factor, sums_exactly, with_local_arange
 from shardlang.rules.table import aten, expansion_for, local_op, rule_for
@@ -106,7 +105,7 @@ def _writing(call: Call, others: dict[Operand, Sequence[Factor]], whole: list[Fa
     def local(solution: Solution) -> Local:
         if dim not in solution.splits:
             return call.given
-        positions = Positions(x.shape[dim], solution.splits[dim])
+        positions = held_rows(x.shape[dim], solution.splits[dim], call.args.index)
         args = (call.op, x, dim, call.args.index, positions, *call.given.args[3:])
         return Local(write_own_rows, args, call.given.kwargs)
 

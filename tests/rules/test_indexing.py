@@ -79,6 +79,8 @@ def test_an_index_beyond_the_split_rows_raises(name):
     function, rows = {**READS, **WRITES}[name], [ROWS] * (name in WRITES)
     with pytest.raises((IndexError, RuntimeError), match="out of"):
         sl.shard_fn(function)(table, DISTINCT + 20, *rows)
+    with pytest.raises((IndexError, RuntimeError, sl.ShardTypeError), match=r"out of|empty|zero"):
+        sl.shard_fn(function)(sl.shard(TABLE[:0], "a: S(0)", table.mesh), DISTINCT, *rows)
 
 
 @pytest.mark.parametrize("mode", ["sum", "mean"])

@@ -23,7 +23,7 @@ from shardlang.cache.reads.tracing import Reader, ReadTracing
 from shardlang.cache.snapshot import Snapshot
 from shardlang.cache.trace_call import RankTrace, Slot, local_shapes, name_arguments, shards_of, trace_rank
 from shardlang.cache.unsynced import Unsynced, leaves_among, unsynced
-from shardlang.cache.updates import Updates
+from shardlang.cache.updates import Updates, check_copies
 from shardlang.errors import Source, refuse
 from shardlang.graph.flow import draws
 from shardlang.language.layout import Shape
@@ -170,6 +170,7 @@ class CacheEntry:
         plain = {leaf.index for leaf in trees.leaves(first.results) if isinstance(leaf, Slot) and leaf.plain}
         self._plain = [index in plain for index in range(len(self.specs))]
         self._updates = Updates(self.traces, picks[0], self.paths) if first.updates else None
+        self._copies = [(picks[0][place], copy) for place, copy in first.copies]
         self._skips_autograd = all(can_skip_autograd(t.graph, len(t.updates)) for t in set(self.traces))
         self._moved = {
             i: value.device
@@ -273,6 +274,8 @@ class CacheEntry:
     def run(self, mesh: Mesh, tensors: list[Any], call: ReadingCall | None = None) -> Any:
         if compat.functorch_is_active():
             raise refuse(f"{self.name}() cannot run under a torch.func transform.", "Use sl.value_and_grad.")
+        if self._copies:
+            check_copies(self._copies, [*tensors, *self.closed_over], self.paths)
         if updates := self._updates:
             given = [*tensors, *self.closed_over]
         if self._moved:

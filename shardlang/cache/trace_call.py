@@ -36,6 +36,7 @@ from shardlang.tracing.builder import Trace
 from shardlang.tracing.lifting import new_input
 from shardlang.tracing.modes import running
 from shardlang.tracing.reads import Reads
+from shardlang.tracing.reshaping import Copy, written_copies
 from shardlang.tracing.retyping import convert
 from shardlang.tracing.split_at_source import split_at_source
 from shardlang.tracing.tracer import Tracer
@@ -81,6 +82,8 @@ class RankTrace:
     rest: Graph = attrs.Factory(lambda self: self.checked, takes_self=True)
     """`graph` before it was optimised."""
     sizes: SizeEnv = attrs.Factory(SizeEnv)
+    copies: tuple[tuple[int, Copy], ...] = ()
+    """The copies of inputs that must be copies on one device too, each with its input's place."""
 
 
 def name_arguments(body: Body, args: Any, kwargs: Any) -> tuple[Any, list[Argument], list[tuple[str, Any]]]:
@@ -216,7 +219,8 @@ def trace_rank(
         stages, taken = (), {}
     closed_over = tuple(tensor for tensor, _ in trace.closed_over.values())
     optimised, updates = in_place(optimise(rest), list(updated), [stage.checked for stage in stages])
-    strided = {place for place, tracer in enumerate(tracers) if tracer.memory.counts_on_strides}
+    inputs = [*tracers, *(tracer for _, tracer in trace.closed_over.values())]
+    strided = {place for place, tracer in enumerate(inputs) if tracer.memory.counts_on_strides}
     updates = tuple(attrs.evolve(update, needs_contiguous=update.index in strided) for update in updates)
     owners = tuple(tracer.memory.owner for _, tracer in trace.closed_over.values())
     return RankTrace(
@@ -232,6 +236,7 @@ def trace_rank(
         taken,
         rest,
         trace.sizes,
+        tuple((place, copy) for place, tracer in enumerate(inputs) for copy in written_copies(tracer)),
     )
 
 

@@ -19,10 +19,10 @@ from shardlang.passes.update_in_place import update_in_place
 from shardlang.planning.alias_analysis import escaping
 from shardlang.runtime.sharded import Sharded, wrap
 from shardlang.tracing.builder import Trace
+from shardlang.tracing.reshaping import Copy
 from shardlang.tracing.retyping import convert
 
 Tensors = Sequence[torch.Tensor]
-_OUTER = "a buffer or a tensor from outside the module"
 
 
 @attrs.frozen
@@ -42,6 +42,20 @@ def check_contiguous(tensor: torch.Tensor, name: str) -> None:
             "on one device those may make a copy.",
             "Pass a contiguous() copy of it.",
         )
+
+
+def check_copies(copies: Sequence[tuple[int, Copy]], tensors: Tensors, paths: Sequence[str]) -> None:
+    for place, copy in copies:
+        if copy.is_view_of(tensors[place]):
+            raise refuse(
+                f"This call makes a write after a view(), reshape() or contiguous() of {_name(paths, place)}. That "
+                "tensor is not contiguous, so one device may take a view where a trace makes a copy.",
+                "Pass a contiguous() copy of it.",
+            )
+
+
+def _name(paths: Sequence[str], place: int) -> str:
+    return paths[place] if place < len(paths) else "a buffer or a tensor from outside the module"
 
 
 def new_contents(trace: Trace) -> dict[Value, Value]:
@@ -97,7 +111,7 @@ class Updates:
     def prepare(self, tensors: Sequence[Any], columns: list[Any]) -> None:
         """Replaces, among the shards of the call's `tensors`, those that the graph must not write into."""
         for place in self._contiguous:
-            check_contiguous(tensors[place], self._paths[place])
+            check_contiguous(tensors[place], _name(self._paths, place))
         firsts = [columns[place][0] for place in self._compared]
         if len(set(map(torch.Tensor.untyped_storage, firsts))) < len(firsts):
             self._refuse_overlap(firsts)
@@ -130,7 +144,7 @@ class Updates:
             for other in range(index + 1, len(firsts)):
                 if _overlap(written, firsts[other]):
                     pair = (self._compared[index], self._compared[other])
-                    names = [self._paths[place] if place < len(self._paths) else _OUTER for place in pair]
+                    names = [_name(self._paths, place) for place in pair]
                     what = f"This call writes into {names[0]}, which shares its memory with {names[1]}."
                     raise refuse(what, "Pass a clone() of one of them.")
 

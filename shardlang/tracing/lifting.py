@@ -30,7 +30,7 @@ def new_input(
     trace.origins[value] = trace.source
     trace.frozen_gradients |= tensor.requires_grad and not trace.grad_enabled
     tracer = Tracer.of(trace, value, owner=owner)
-    tracer.marked = tensor.requires_grad
+    tracer.marked, tracer.memory.copies = tensor.requires_grad, []
     return tracer
 
 

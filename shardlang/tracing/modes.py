@@ -28,6 +28,7 @@ from shardlang.tracing.patches.install import patched
 from shardlang.tracing.patches.is_compiling import note_attention
 from shardlang.tracing.random_ops import draw_whole
 from shardlang.tracing.reads import may_read
+from shardlang.tracing.reshaping import VIEW_OR_COPY, note_view_or_copy
 from shardlang.tracing.tensor_indices import from_tensors, subscript, with_constant_masks
 from shardlang.tracing.tracer import Tracer, needs_data
 from shardlang.tracing.vmap import call_on_examples
@@ -49,9 +50,6 @@ _UNTRACEABLE = {
     _Tensor.grad.__set__: ("Assigning to .grad", "Return the gradient instead."),
 }
 _SETS_FLAG = {_Tensor.requires_grad_, _Tensor.requires_grad.__set__}
-_VIEW_OR_COPY = {_Tensor.contiguous, _Tensor.reshape_as} | {
-    getattr(owner, name) for owner in (torch, _Tensor) for name in ("reshape", "flatten", "ravel")
-}
 _USES_STRIDES = {aten.as_strided, aten.as_strided_, aten.as_strided_copy, aten.as_strided_scatter}
 
 
@@ -109,8 +107,8 @@ class _FunctionMode(TorchFunctionMode):
         if function in STAND_INS and (returned := STAND_INS[function](*args, **kwargs)) is not NotImplemented:
             return returned
         returned = function(*args, **kwargs)
-        if function in _VIEW_OR_COPY and isinstance(returned, Tracer) and returned.memory.reshaped_after is None:
-            returned.memory.reshaped_after = returned.memory.writes
+        if function in VIEW_OR_COPY and isinstance(returned, Tracer):
+            note_view_or_copy(function, lift(trace, args[0] if args else kwargs["input"]), returned, kwargs)
         return returned
 
     def _lift_sharded(self, leaf: Any) -> Any:

@@ -37,6 +37,8 @@ class Memory:
     """Whether it may be written although it has an owner, because the call ends by updating the caller's tensor."""
     reshaped_after: int | None = None
     """How many writes it had when `reshape` or the like first took a view, which with other strides may be a copy."""
+    copies: list[tuple[Sequence[Any], Memory, int]] | None = None
+    """Of an input and its copies: the steps to each copy that `reshape` or the like made, and the writes until then."""
 
     @property
     def counts_on_strides(self) -> bool:

@@ -199,6 +199,44 @@ def test_a_write_that_one_device_would_make_in_a_copy_does_not_reach_the_caller(
     assert labels[0].tolist() == [0, 1, 1]
 
 
+def writes_the_copy(view_or_copy):
+    return lambda x, *_: (view_or_copy(x).add_(1), x * 1)[1]
+
+
+@pytest.mark.parametrize("others", [(), (torch.ones(1),)])
+@pytest.mark.parametrize(
+    "function",
+    [
+        writes_the_copy(lambda x: x.T.view(-1)),
+        writes_the_copy(lambda x: x.T[1:].reshape(-1)),
+        writes_the_copy(lambda x: x.T.contiguous()),
+        writes_the_copy(lambda x: x.view_as(x).T.flatten()),
+        lambda x, *_: (x.T.reshape(-1), x.add_(1))[0] * 1,
+    ],
+)
+def test_a_write_that_one_device_would_make_through_a_view_is_not_lost(function, others):
+    columns = torch.zeros(3, 2).T
+    assert function(columns.clone(), *others).any()
+    with pytest.raises(sl.ShardTypeError, match="is not contiguous"):
+        sl.parallelize(Calls(function), mesh=MESH)(columns, *others)
+    assert not columns.any()
+
+
+def test_a_write_into_a_copy_is_allowed_whatever_the_strides_if_one_device_copies_too():
+    function = sl.shard_fn(writes_the_copy(lambda x: x.transpose(1, 2).contiguous()))
+    with MESH:
+        for x in (torch.zeros(2, 3, 4), torch.zeros(4, 3, 2).permute(2, 1, 0), torch.zeros(2, 3, 5)[..., :4]):
+            assert not function(x).full().any()
+        with pytest.raises(sl.ShardTypeError, match="is not contiguous"):
+            function(torch.zeros(2, 4, 3).transpose(1, 2))
+
+
+def test_the_strides_of_a_tensor_from_outside_count_too():
+    table = torch.zeros(3, 2).T
+    with MESH, pytest.raises(sl.ShardTypeError, match="is not contiguous"):
+        sl.shard_fn(lambda x: table.T.reshape(-1).add_(x) + table.sum())(torch.ones(1))
+
+
 def test_overlap_is_never_missed():
     numbers, cuts = torch.arange(24).view(2, 3, 4), [0, 1, slice(None), slice(1, 3), slice(0, None, 2)]
     views = [numbers[index] for index in itertools.product(cuts, repeat=3)][::3]

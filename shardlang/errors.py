@@ -24,7 +24,7 @@ _CALLERS_OF_TORCH = tuple(
     os.path.join(PACKAGE, *name.split("/"))
     for name in (
         "graph/probing.py",
-        *(f"tracing/{n}.py" for n in ("shape_inference", "modes", "tensor_indices", "tracer")),
+        *(f"tracing/{n}.py" for n in ("inference/shapes", "modes", "data_dependent/tensor_indices", "tracer")),
     )
 )
 """Where the user's own ops are handed to PyTorch, so that what they raise is about the user's code."""

@@ -11,7 +11,7 @@ from shardlang import compat
 from shardlang.errors import refuse
 from shardlang.rules.registered import REGISTERED, Pattern
 from shardlang.rules.table import RULES
-from shardlang.tracing import sharding_propagation
+from shardlang.tracing.inference import sharding_propagation
 
 
 def register_rule(op: Any, pattern: str, whole: str | Sequence[str] = "") -> None:

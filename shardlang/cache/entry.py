@@ -15,12 +15,12 @@ import torch
 from shardlang import compat, trees
 from shardlang.cache.call_sizes import Symbols
 from shardlang.cache.compare_traces import check_traces
+from shardlang.cache.guards.snapshot import Snapshot
 from shardlang.cache.inference import can_skip_autograd
 from shardlang.cache.input_labels import input_labels
 from shardlang.cache.keys import leaf_key, leaf_keys
 from shardlang.cache.reads.call import ReadingCall
 from shardlang.cache.reads.tracing import Reader, ReadTracing
-from shardlang.cache.snapshot import Snapshot
 from shardlang.cache.trace_call import RankTrace, Slot, local_shapes, name_arguments, shards_of, trace_rank
 from shardlang.cache.unsynced import Unsynced, leaves_among, unsynced
 from shardlang.cache.updates import Updates, check_copies
@@ -34,8 +34,8 @@ from shardlang.runtime.program import Program
 from shardlang.runtime.sharded import Sharded, wrap
 from shardlang.runtime.spec import Spec
 from shardlang.signatures.body import Body
+from shardlang.tracing.data_dependent.reads import NeedsReader
 from shardlang.tracing.patches.is_compiling import as_compiling, retry_as_compiling
-from shardlang.tracing.reads import NeedsReader
 
 
 class CacheEntry:

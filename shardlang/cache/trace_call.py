@@ -24,18 +24,18 @@ from shardlang.language.layout import Layout, Shape
 from shardlang.language.sizes import NeedsNumbers, SizeEnv, hides_size, hinted
 from shardlang.language.types import Type
 from shardlang.passes.eliminate_dead_code import eliminate_dead_code
-from shardlang.passes.free_gathered import free_gathered
 from shardlang.passes.merge_autocasts import merge_autocasts
 from shardlang.passes.pipeline import optimise
-from shardlang.passes.reduce_at_weights import set_gradient_dtypes
+from shardlang.passes.weights.free_gathered import free_gathered
+from shardlang.passes.weights.reduce_at_weights import set_gradient_dtypes
 from shardlang.planning.explicit import check_explicit
 from shardlang.runtime.mesh import Mesh
 from shardlang.runtime.sharded import Sharded
 from shardlang.signatures.body import Body, is_tensor
 from shardlang.tracing.builder import Trace
+from shardlang.tracing.data_dependent.reads import Reads
 from shardlang.tracing.lifting import new_input
 from shardlang.tracing.modes import running
-from shardlang.tracing.reads import Reads
 from shardlang.tracing.reshaping import Copy, written_copies
 from shardlang.tracing.retyping import convert
 from shardlang.tracing.split_at_source import split_at_source

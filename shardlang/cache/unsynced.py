@@ -13,8 +13,8 @@ from shardlang.communication.backend import Backend
 from shardlang.graph.nodes import Graph, Node
 from shardlang.language.sizes import pinned
 from shardlang.passes.pipeline import optimise
-from shardlang.passes.redirect_gradients import Redirect, redirect_gradients
-from shardlang.passes.reduce_at_weights import reduce_at_weights
+from shardlang.passes.weights.redirect_gradients import Redirect, redirect_gradients
+from shardlang.passes.weights.reduce_at_weights import reduce_at_weights
 from shardlang.planning.weights import derived_from, weight_inputs
 from shardlang.runtime.gradient_buckets import GradientBucket, Route
 from shardlang.runtime.sharded import Sharded

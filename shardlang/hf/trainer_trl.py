@@ -11,7 +11,7 @@ from shardlang.language.layout import Shape
 from shardlang.rules.factoring import Call, Factoring
 from shardlang.rules.registered import REGISTERED, Pattern
 from shardlang.rules.table import RULES
-from shardlang.tracing import sharding_propagation
+from shardlang.tracing.inference import sharding_propagation
 
 
 class _PerToken(Pattern):

@@ -9,8 +9,8 @@ import attrs
 
 from shardlang.graph.flow import ragged_axes, readers
 from shardlang.graph.nodes import Graph, Node, Reshard, Value
-from shardlang.passes.cast_before_gathers import final_readers, narrows_to
 from shardlang.passes.rewriting import reading
+from shardlang.passes.weights.cast_before_gathers import final_readers, narrows_to
 from shardlang.planning.alias_analysis import writable
 from shardlang.planning.weights import reduces_gradient
 

@@ -17,9 +17,9 @@ from shardlang.rules.factoring import Local, Operand, Result, named
 from shardlang.rules.table import REWRITES, aten
 from shardlang.tracing.builder import Trace
 from shardlang.tracing.constants import tensors_in
+from shardlang.tracing.data_dependent.local_scatter import scatter_locally
+from shardlang.tracing.inference.sharding_propagation import Choice, ShardingDecision, decide
 from shardlang.tracing.lifting import lift
-from shardlang.tracing.local_scatter import scatter_locally
-from shardlang.tracing.sharding_propagation import Choice, ShardingDecision, decide
 from shardlang.tracing.tracer import Tracer, View
 
 _VIEW_OR_COPY = (aten.reshape.default, aten.contiguous.default)

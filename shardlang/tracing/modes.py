@@ -18,8 +18,10 @@ from shardlang.tracing.apply import apply
 from shardlang.tracing.builder import Trace, active
 from shardlang.tracing.call_hook import unobserved
 from shardlang.tracing.constants import tensors_in, with_leaves
-from shardlang.tracing.custom_op_probing import apply_custom
-from shardlang.tracing.data_dependent import ASSERTIONS, trace_assertion, trace_by_reading
+from shardlang.tracing.custom_ops.probing import apply_custom
+from shardlang.tracing.data_dependent.ops import ASSERTIONS, trace_assertion, trace_by_reading
+from shardlang.tracing.data_dependent.reads import may_read
+from shardlang.tracing.data_dependent.tensor_indices import from_tensors, subscript, with_constant_masks
 from shardlang.tracing.effects import check_linalg_errors
 from shardlang.tracing.functionalize import mutate, raw_data, written
 from shardlang.tracing.higher_order import TRACERS
@@ -27,9 +29,7 @@ from shardlang.tracing.lifting import check_arrays, lift, literal
 from shardlang.tracing.patches.install import patched
 from shardlang.tracing.patches.is_compiling import note_attention
 from shardlang.tracing.random_ops import draw_whole
-from shardlang.tracing.reads import may_read
 from shardlang.tracing.reshaping import VIEW_OR_COPY, note_view_or_copy
-from shardlang.tracing.tensor_indices import from_tensors, subscript, with_constant_masks
 from shardlang.tracing.tracer import Tracer, needs_data
 from shardlang.tracing.vmap import call_on_examples
 

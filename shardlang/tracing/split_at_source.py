@@ -28,7 +28,7 @@ from shardlang.rules.reshapes import splits_after_reshape
 from shardlang.rules.table import aten, ops_named
 from shardlang.tracing.builder import Options
 from shardlang.tracing.constants import with_leaves
-from shardlang.tracing.sharding_propagation import ShardingDecision, decide
+from shardlang.tracing.inference.sharding_propagation import ShardingDecision, decide
 from shardlang.tracing.strides import DimOrder
 
 _LIKE_ANOTHER = frozenset(ops_named("new_empty new_zeros new_ones new_full"))

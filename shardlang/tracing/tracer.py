@@ -18,7 +18,7 @@ from shardlang.language.layout import Layout
 from shardlang.language.sizes import as_dimension, hinted, is_symbolic, pinned, resolved
 from shardlang.tracing.builder import Trace, active
 from shardlang.tracing.call_hook import unobserved
-from shardlang.tracing.reads import integers_of, may_read, values_of
+from shardlang.tracing.data_dependent.reads import integers_of, may_read, values_of
 
 _MOST_SYMBOLS = 512
 """A longer list of integers is never symbolic."""

@@ -10,7 +10,7 @@ import torch
 
 import shardlang as sl
 from shardlang.cache.entry import CacheEntry
-from shardlang.tracing.sharding_propagation import forget
+from shardlang.tracing.inference.sharding_propagation import forget
 from tests.benchmarks import harness
 from tests.benchmarks.hugging_face import make_llama, tensor_parallel_types
 

@@ -10,7 +10,7 @@ from shardlang.rules import table
 from shardlang.rules.batches import along
 from shardlang.rules.factoring import Factoring
 from shardlang.rules.reductions import reduction
-from shardlang.tracing.sharding_propagation import forget
+from shardlang.tracing.inference.sharding_propagation import forget
 from tests.ops import report
 from tests.ops.__main__ import main
 from tests.ops.samples import ENTRIES

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from shardlang.communication.bucket_buffer import BucketBuffer
 from shardlang.communication.simulator import Simulator
 from shardlang.rules.table import RULES, aten, look_up
-from shardlang.tracing import sharding_propagation
+from shardlang.tracing.inference import sharding_propagation
 from tests.programs import generator, real_ranks
 from tests.programs.faults import outcome, smallest
 from tests.programs.program import Program

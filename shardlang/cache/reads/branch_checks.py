@@ -21,7 +21,7 @@ from shardlang.graph.nodes import Graph, Op, Reshard
 from shardlang.language import limits
 from shardlang.language.sizes import Values, at_sizes, sizes_in
 from shardlang.planning.schedule import collectives
-from shardlang.tracing.reads import Read
+from shardlang.tracing.data_dependent.reads import Read
 
 _ADVICE = (
     "Ranks may branch on their own pieces, but every branch must use the same weights and collectives, and a number "

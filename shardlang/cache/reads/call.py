@@ -18,7 +18,7 @@ from shardlang.errors import ShardTypeError, refuse
 from shardlang.language.sizes import Values, at_sizes
 from shardlang.runtime.mesh import Mesh
 from shardlang.signatures.body import Body
-from shardlang.tracing.reads import Read
+from shardlang.tracing.data_dependent.reads import Read
 
 _GIVE_VALUES = (
     "Pass the batch as plain tensors with data. If the read follows from weights, plan on sl.Mesh.simulated(...)."

@@ -21,7 +21,7 @@ from shardlang.passes.rewriting import op_on, reading
 from shardlang.planning.alias_analysis import CONTRACTIONS, aten
 from shardlang.planning.ordering import relabels, stored_values
 from shardlang.tracing.builder import Trace
-from shardlang.tracing.reads import Read
+from shardlang.tracing.data_dependent.reads import Read
 
 Place = tuple[Any, ...]
 """Names a value that a stage hands on, alike in every trace of one call, whether its sizes are symbolic or not.

@@ -21,9 +21,9 @@ from shardlang.graph.nodes import Graph
 from shardlang.language.sizes import NeedsNumbers, resolved
 from shardlang.tracing.builder import Trace, active
 from shardlang.tracing.call_hook import unobserved
+from shardlang.tracing.data_dependent.reads import Interrupt, Read, Reads
 from shardlang.tracing.patches.install import unpatched
 from shardlang.tracing.patches.is_compiling import answered_truly
-from shardlang.tracing.reads import Interrupt, Read, Reads
 from shardlang.tracing.tracer import needs_data
 
 

@@ -22,7 +22,7 @@ from shardlang.errors import is_users, refuse
 from shardlang.tracing.builder import Trace, active
 from shardlang.tracing.checkpoints import checkpoint_region, keeps_by
 from shardlang.tracing.constants import tensors_in
-from shardlang.tracing.custom_op_probing import apply_custom
+from shardlang.tracing.custom_ops.probing import apply_custom
 from shardlang.tracing.flex.patch import redirected
 from shardlang.tracing.patches.function_aliases import attribute_reader
 from shardlang.tracing.tracer import NO_DTENSORS

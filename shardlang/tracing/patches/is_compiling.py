@@ -20,7 +20,7 @@ import torch
 
 from shardlang.errors import ShardTypeError
 from shardlang.tracing.builder import Trace
-from shardlang.tracing.reads import Interrupt, makes_masks
+from shardlang.tracing.data_dependent.reads import Interrupt, makes_masks
 
 _T = TypeVar("_T")
 _function = torch.compiler.is_compiling

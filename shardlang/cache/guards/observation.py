@@ -18,10 +18,10 @@ import attrs
 import torch
 
 from shardlang import compat
-from shardlang.cache.bytecode import Path, Usage, usage_of
-from shardlang.cache.guards import CONTAINERS, MISSING, PLAIN, contents
-from shardlang.cache.introspection import is_shardlangs
-from shardlang.cache.outside_state import LRU_CACHE, MOST_ITEMS, OutsideState
+from shardlang.cache.guards.bytecode import Path, Usage, usage_of
+from shardlang.cache.guards.introspection import is_shardlangs
+from shardlang.cache.guards.kinds import CONTAINERS, MISSING, PLAIN, contents
+from shardlang.cache.guards.outside_state import LRU_CACHE, MOST_ITEMS, OutsideState
 from shardlang.errors import Source
 from shardlang.language.sizes import Size
 from shardlang.tracing.builder import active

@@ -29,8 +29,17 @@ import numpy
 import torch
 
 from shardlang import compat
-from shardlang.cache.bytecode import usage_of
-from shardlang.cache.guards import (
+from shardlang.cache.guards.bytecode import usage_of
+from shardlang.cache.guards.introspection import (
+    IMMUTABLE_TYPE,
+    hides_state,
+    is_dunder,
+    is_shardlangs,
+    is_special,
+    native_attributes,
+    position,
+)
+from shardlang.cache.guards.kinds import (
     CONTAINERS,
     MISSING,
     PLAIN,
@@ -44,17 +53,8 @@ from shardlang.cache.guards import (
     contents,
     read_attribute,
 )
-from shardlang.cache.introspection import (
-    IMMUTABLE_TYPE,
-    hides_state,
-    is_dunder,
-    is_shardlangs,
-    is_special,
-    native_attributes,
-    position,
-)
+from shardlang.cache.guards.namespaces import NO_DICT, Namespace, Namespaces
 from shardlang.cache.keys import leaf_key
-from shardlang.cache.namespaces import NO_DICT, Namespace, Namespaces
 from shardlang.runtime.sharded import Sharded
 from shardlang.tracing.flex.patch import REDIRECTED
 from shardlang.tracing.tracer import Tracer

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import shardlang as sl
-from tests.cache import changes
+from tests.cache.guards import changes
 
 MESH = sl.Mesh.simulated({"dp": 2})
 X = torch.tensor([1.0, 2.0])

@@ -18,8 +18,8 @@ from shardlang.rules.factoring import Call, Expansion, Factoring, Local, Operand
 from shardlang.rules.pointwise import pointwise
 from shardlang.rules.solver import solve
 from shardlang.rules.table import EXPANSIONS, KERNEL_WRAPPERS, RULES, look_up
-from shardlang.tracing.shape_inference import Inferred, infer, inner_ops, name_of
-from shardlang.tracing.symbolic_shapes import infer_symbolic, with_numbers
+from shardlang.tracing.inference.shapes import Inferred, infer, inner_ops, name_of
+from shardlang.tracing.inference.symbolic_shapes import infer_symbolic, with_numbers
 
 
 @attrs.frozen

@@ -20,7 +20,7 @@ from shardlang.language.sizes import as_dimension, hinted, resolved
 from shardlang.rules.factoring import Local, Operand, Result, named
 from shardlang.rules.result_shapes import RESULT_SHAPES
 from shardlang.rules.table import NEEDS_VALUES, look_up, ops_named
-from shardlang.tracing.shape_inference import Inferred, infer, run_on
+from shardlang.tracing.inference.shapes import Inferred, infer, run_on
 from shardlang.tracing.strides import DimOrder
 
 _DROPOUTS = ops_named("dropout feature_dropout alpha_dropout feature_alpha_dropout")

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from shardlang import compat
-from shardlang.cache.guards import (
+from shardlang.cache.guards.kinds import (
     CONTAINERS,
     MISSING,
     AttributeGuard,

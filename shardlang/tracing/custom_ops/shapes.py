@@ -14,8 +14,8 @@ from shardlang.rules.registered import Pattern
 from shardlang.rules.table import RULES, look_up
 from shardlang.tracing.apply import operands_of
 from shardlang.tracing.builder import Trace
-from shardlang.tracing.custom_ops import CustomOpCall, Output
-from shardlang.tracing.sharding_propagation import decide
+from shardlang.tracing.custom_ops.calls import CustomOpCall, Output
+from shardlang.tracing.inference.sharding_propagation import decide
 from shardlang.tracing.strides import DimOrder
 
 

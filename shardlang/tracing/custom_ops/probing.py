@@ -21,9 +21,9 @@ from shardlang.tracing.apply import apply, operands_of, with_plain_sizes
 from shardlang.tracing.builder import Trace
 from shardlang.tracing.call_hook import unobserved
 from shardlang.tracing.constants import tensors_in, with_leaves
-from shardlang.tracing.custom_op_shapes import LocalShapes
-from shardlang.tracing.custom_ops import CustomOpCall, Output, autocasting
-from shardlang.tracing.elementwise_functions import is_elementwise
+from shardlang.tracing.custom_ops.calls import CustomOpCall, Output, autocasting
+from shardlang.tracing.custom_ops.elementwise import is_elementwise
+from shardlang.tracing.custom_ops.shapes import LocalShapes
 from shardlang.tracing.functionalize import write, written
 from shardlang.tracing.lifting import lift
 from shardlang.tracing.random_ops import as_on_one_device

@@ -25,7 +25,7 @@ from shardlang.rules.linear_cross_entropy import logit_statistics, summed_losses
 from shardlang.rules.selected_rows import count_rows, put_rows, spread_rows, take_rows
 from shardlang.rules.table import aten
 from shardlang.tracing.builder import Trace
-from shardlang.tracing.reads import sizes_of
+from shardlang.tracing.data_dependent.reads import sizes_of
 from shardlang.tracing.tracer import Tracer
 
 _WHAT = "Indexing by a mask"

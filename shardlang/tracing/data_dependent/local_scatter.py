@@ -20,8 +20,8 @@ from shardlang.language.placement import ONE_BLOCK
 from shardlang.rules.selected_rows import count_differs
 from shardlang.rules.table import aten
 from shardlang.tracing.builder import Trace
+from shardlang.tracing.data_dependent.reads import may_read, values_of
 from shardlang.tracing.lifting import lift
-from shardlang.tracing.reads import may_read, values_of
 from shardlang.tracing.tracer import Tracer
 
 

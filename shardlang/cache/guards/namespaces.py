@@ -9,16 +9,16 @@ from typing import Any
 
 import torch
 
-from shardlang.cache.guards import (
+from shardlang.cache.guards.introspection import (
+    IMMUTABLE_TYPE,
+    is_dunder,
+    is_special,
+)
+from shardlang.cache.guards.kinds import (
     MISSING,
     EntryGuard,
     Guard,
     NewAttributeGuard,
-)
-from shardlang.cache.introspection import (
-    IMMUTABLE_TYPE,
-    is_dunder,
-    is_special,
 )
 
 NO_DICT: dict[str, Any] = {}

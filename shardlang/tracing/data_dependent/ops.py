@@ -17,10 +17,10 @@ from shardlang.rules.indexing import MASKS
 from shardlang.rules.table import aten, look_up
 from shardlang.tracing.builder import Trace
 from shardlang.tracing.constants import tensors_in, with_leaves
+from shardlang.tracing.data_dependent.reads import reading_allowed, sizes_of
+from shardlang.tracing.data_dependent.selections import Selections
 from shardlang.tracing.effects import add_effect
 from shardlang.tracing.lifting import lift
-from shardlang.tracing.reads import reading_allowed, sizes_of
-from shardlang.tracing.selections import Selections
 from shardlang.tracing.tracer import Tracer
 
 Handler = Callable[[Trace, Args], Any]

@@ -13,10 +13,10 @@ import numpy
 import torch
 
 from shardlang import compat, trees
-from shardlang.cache.guard_check import Guards
-from shardlang.cache.guards import ContentsGuard, EntryGuard, Guard, ParametersGuard, contents, same
-from shardlang.cache.introspection import position
-from shardlang.cache.observation import Observation
+from shardlang.cache.guards.check import Guards
+from shardlang.cache.guards.introspection import position
+from shardlang.cache.guards.kinds import ContentsGuard, EntryGuard, Guard, ParametersGuard, contents, same
+from shardlang.cache.guards.observation import Observation
 from shardlang.errors import ShardTypeError, refuse
 from shardlang.language.sizes import NeedsNumbers, hides_size, hinted, pinned, sizes_in
 from shardlang.tracing.tracer import Tracer

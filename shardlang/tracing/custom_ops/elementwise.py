@@ -21,7 +21,7 @@ from shardlang.graph import probing
 from shardlang.rules.table import ops_named
 from shardlang.tracing.call_hook import CallHook
 from shardlang.tracing.constants import tensors_in
-from shardlang.tracing.custom_ops import CustomOpCall, Output
+from shardlang.tracing.custom_ops.calls import CustomOpCall, Output
 
 _ALSO_POINTWISE = frozenset(
     ops_named("alias detach _to_copy scalar_tensor lift_fresh zeros_like ones_like full_like where masked_fill")

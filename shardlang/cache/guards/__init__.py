@@ -1,0 +1,1 @@
+"""Guards: which Python state a trace has read, and the checks in each call that it is unchanged."""

@@ -1,0 +1,1 @@
+"""The passes that arrange how weights are gathered and their gradients are summed."""

@@ -1,0 +1,1 @@
+"""Traces the user's own kernels, which are `autograd.Function`s and `torch.library` ops."""

@@ -1,0 +1,1 @@
+"""Infers the shapes and layouts of an op's results."""

@@ -74,7 +74,7 @@ def _unknown(base: torch.Tensor) -> torch.Tensor:
 
 def written_copies(tracer: Tracer) -> list[Copy]:
     """The copies of an input that would change a result if they were views."""
-    return [Copy(hinted(tuple(tracer.shape)), steps) for steps in _written(tracer.memory)]
+    return [Copy(hinted(tuple(tracer.shape)), tuple(steps)) for steps in _written(tracer.memory)]
 
 
 def _written(memory: Memory) -> Iterator[Sequence[Step]]:

@@ -94,7 +94,10 @@ class Observation:
         self._modules: set[str] = set()
         """The names that were imported or looked up in `sys.modules`, whether or not they were found."""
         self._skipped: types.FrameType | None = None
-        """The frame of an import, a compilation or the making of a dataclass. What runs within it is not observed."""
+        """The frame of an import, a compilation, a garbage collector's callback or the making of a dataclass.
+
+        What runs within it is not observed.
+        """
         self._heard = False
         for name, value in (("the function", function), ("Tensor", torch.Tensor), *statics):
             self.state.reach(name, value)
@@ -151,7 +154,9 @@ class Observation:
         defines_class = module == "dataclasses" and code.co_name == "_process_class"
         # `torch.compile` only wraps a function, but would lead through the whole compiler.
         compiles = module == "torch" and code.co_name == "compile"
-        if is_import or defines_class or compiles or str(module).startswith(compat.COMPILER_MODULES):
+        # The garbage collector may interrupt any code, and Hypothesis and JAX give it callbacks.
+        interrupts = any(getattr(callback, "__code__", None) is code for callback in gc.callbacks)
+        if is_import or defines_class or compiles or interrupts or str(module).startswith(compat.COMPILER_MODULES):
             self._skipped = frame
             return None
         if package == "os" and frame.f_locals.get("self") is _ENVIRONMENT:
@@ -332,6 +337,8 @@ def _stored_attributes(value: Any, names: set[str]) -> list[Any]:
     own = getattr(value, "__dict__", {}) if type(value).__dictoffset__ else {}
     # A class that gives its objects a `__dict__` property may have that as its own.
     own = own if isinstance(own, Mapping) else {}
+    # A library's `__dict__` would lead to all of it, from any code that names both it and some object's `__dict__`.
+    names = names - {"__dict__"} if _is_library(value) else names
     tables = [own, own.get(compat.SUBMODULES) or {}, *map(vars, type(value).__mro__[:-1])]
     return [_attribute(value, name) for table in tables for name in table.keys() & names]
 

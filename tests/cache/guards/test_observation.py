@@ -6,6 +6,7 @@ import dataclasses
 import gc
 import pstats
 import sys
+import time
 import types
 import weakref
 
@@ -57,6 +58,32 @@ def test_a_library_costs_the_same_guards_whatever_its_size_and_folder():
 def test_shardlangs_own_functions_are_not_observed():
     fn = builtin(lambda x: (x * 2, sys.getprofile() is None))
     assert fn(X)[1] and fn._latest.guards is None
+
+
+@pytest.mark.filterwarnings("error:.*Later calls will not notice")
+def test_what_the_garbage_collector_calls_is_not_the_functions():
+    collections_so_far = [0]
+
+    def callback(phase, info):
+        collections_so_far[0] += time.perf_counter() > 0
+
+    fn = sl.shard_fn(lambda x: (gc.collect(0), x * 2)[1])
+    gc.callbacks.append(callback)
+    try:
+        for _ in range(3):
+            torch.testing.assert_close(fn(X).full(), torch.full((2,), 2.0))
+            gc.collect(0)
+    finally:
+        gc.callbacks.remove(callback)
+    assert fn._traces == 1 and collections_so_far[0] >= 8
+
+
+@pytest.mark.filterwarnings("error:.*Later calls will not notice")
+def test_a_distribution_does_not_lead_through_all_of_pytorch():
+    def log_prob(x):
+        return torch.distributions.Normal(x, 2.0, validate_args=False).log_prob(x * 3)
+
+    torch.testing.assert_close(sl.shard_fn(log_prob)(X).full(), log_prob(X.full()))
 
 
 class AttributeDict(dict):

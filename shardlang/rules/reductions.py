@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from shardlang import compat
 from shardlang.rules.factoring import Args, Call, Expansion, Factoring, dims_of
 from shardlang.rules.pointwise import pointwise
-from shardlang.rules.table import aten, expansion_for, ops_named, rule_for
+from shardlang.rules.table import aten, expansion_for, meta_kernel_for, ops_named, rule_for
 
 
 def widened(x: Any) -> Any:
@@ -147,6 +148,19 @@ def vector_norm(call: Call) -> Factoring:
         return _root(x.pow(a.ord).sum(dims, a.keepdim), a.ord).to(call.out.dtype)
 
     return reduction(call, across, whole=-math.inf < call.args.ord < 1 or 0 in call.x.shape)
+
+
+def _norm_on_meta(op: Any, a: Args) -> Any:
+    """PyTorch 2.11's meta kernels keep a dimension of size 1 if its number is negative."""
+    return op(a.self, a.ord, [dim + a.self.ndim if dim < 0 else dim for dim in a.dim], a.keepdim, dtype=a.dtype)
+
+
+def _counts_from_the_end(a: Args) -> bool:
+    return -a.self.ndim <= min(a.dim or [0]) < 0
+
+
+for _name in ("linalg_vector_norm", "linalg_matrix_norm", "linalg_norm"):
+    meta_kernel_for(_name, _counts_from_the_end)(functools.partial(_norm_on_meta, getattr(aten, _name)))
 
 
 @expansion_for(aten.norm)

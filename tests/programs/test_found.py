@@ -116,3 +116,19 @@ def test_the_plan_has_the_backward_of_what_was_cut_into_chunks_before_a_read():
         program(x, w).backward(torch.ones(4))
     ran, planned = ([c.kind for c in each.collectives if c.phase == "backward"] for each in (log, program.plan(x, w)))
     assert planned == ran == ["reduce_scatter"] * 2
+
+
+@pytest.mark.parametrize("stored", ["<>", "<dp: S(0)>", "<dp: S(1)>"])
+@pytest.mark.parametrize("norm", [torch.linalg.vector_norm, torch.linalg.norm, torch.norm])
+def test_a_norm_drops_a_dimension_of_size_one_that_is_counted_from_the_end(norm, stored):
+    def program(x):
+        return (norm(x, dim=-2),)
+
+    hold(program, {"dp": 2}, [Stored((1, 3), stored, requires_grad=True)])
+
+
+def test_the_norms_of_matrices_with_one_element():
+    def program(x):
+        return torch.linalg.matrix_norm(x), torch.norm(x, "fro", (-2, -1)), F.pairwise_distance(x, x * 2)
+
+    hold(program, {"dp": 2}, [Stored((3, 1, 1), "<dp: S(0)>", requires_grad=True)])

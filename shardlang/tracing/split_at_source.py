@@ -119,10 +119,15 @@ class _Move:
     cuts: Cuts
     changes: dict[str, Any] = attrs.field(factory=dict)
     """New fields of the node."""
+    gathered: Sequence[int] = ()
+    """The outputs that some readers still need as they were."""
 
 
 def _moves(graph: Graph, movable: Sequence[Node]) -> dict[Node, _Move]:
-    """The nodes to split: those whose dimension comes only from sources, and whose readers all want the same split."""
+    """The nodes to split: those whose dimension comes only from sources, and whose readers all want the same split.
+
+    Some values are gathered again for the readers that need them whole, such as the function's caller.
+    """
     asked: dict[Value, dict[Layout, None]] = collections.defaultdict(dict)
     options: dict[Node, dict[tuple[int, Layout], Cuts]] = collections.defaultdict(dict)
     for node in reversed(movable):
@@ -154,12 +159,21 @@ def _moves(graph: Graph, movable: Sequence[Node]) -> dict[Node, _Move]:
     for node in reversed(movable):
         if node in options:
             wants = [(i, layout) for i, value in enumerate(node.outputs) for layout in wanted(value)]
+            gathered = {i for i, layout in wants if layout and (i, None) in wants and _may_gather(node, i, layout)}
+            wants = [(i, layout) for i, layout in wants if layout or i not in gathered]
             if wants and all(layout and (node.outputs[i], layout) in created for i, layout in wants):
                 index, first = wants[0]
                 move = _move(node, index, first, options[node][index, first])  # type: ignore[arg-type,index]
                 if move and all(move.outputs[i] == layout for i, layout in wants):
-                    moves[node] = move
+                    moves[node] = attrs.evolve(move, gathered=sorted(gathered))
     return moves
+
+
+def _may_gather(node: Node, index: int, split: Layout) -> bool:
+    """Whether gathering an output in forward would take the place of gathering its slice's gradient in backward."""
+    value = node.outputs[index]
+    invariant = all(value.layout.kind(axis) == "I" for axis in _new_axes(value.layout, split))
+    return isinstance(node, Op) and not node.region and value.requires_grad and invariant
 
 
 def _created(nodes: Sequence[Node], options: dict[Node, dict[tuple[int, Layout], Cuts]]) -> set[tuple[Value, Layout]]:
@@ -170,10 +184,10 @@ def _created(nodes: Sequence[Node], options: dict[Node, dict[tuple[int, Layout],
             found = [counts.get((node.inputs[at], cut)) for at, cut in cuts.items()]
             from_arange = any(found) or _packet(node) is aten.arange
             # An arange mostly counts positions, and their embeddings are fewer than the rows of the table behind them.
-            if _is_outer(node):
-                counts[node.outputs[index], layout] = True
-            elif None not in found and not (from_arange and node.outputs[index].requires_grad):
+            if None not in found and not (from_arange and node.outputs[index].requires_grad):
                 counts[node.outputs[index], layout] = from_arange
+            elif _is_outer(node):
+                counts[node.outputs[index], layout] = True
     return set(counts)
 
 
@@ -280,6 +294,8 @@ class _Rewriter:
         self.old, self.moves, self.reduce_dtype = graph, moves, reduce_dtype
         self.nodes: list[Node] = []
         self.instead: dict[Value, Value] = {}
+        self.whole: dict[Value, Value] = {}
+        """For a value that is now split, what its other readers get."""
         self.converted: dict[tuple[Value, Layout, int], Value] = {}
 
     def graph(self) -> Graph:
@@ -290,12 +306,16 @@ class _Rewriter:
             elif _is_slice(node) and inputs[0].layout == node.outputs[0].layout:
                 self.instead[node.outputs[0]] = inputs[0]
             else:
+                inputs = self.as_before(node.inputs)
                 self.nodes.append(node if inputs == node.inputs else attrs.evolve(node, inputs=inputs))
-        outputs = tuple(self.instead.get(value, value) for value in self.old.outputs)
-        return attrs.evolve(self.old, nodes=tuple(self.nodes), outputs=outputs)
+        return attrs.evolve(self.old, nodes=tuple(self.nodes), outputs=self.as_before(self.old.outputs))
+
+    def as_before(self, values: Sequence[Value]) -> tuple[Value, ...]:
+        return tuple(self.whole.get(value) or self.instead.get(value, value) for value in values)
 
     def split(self, node: Node, inputs: Sequence[Value], move: _Move) -> None:
         if _packet(node) not in _LIKE_ANOTHER:
+            inputs = [inputs[at] if at in move.cuts else value for at, value in enumerate(self.as_before(node.inputs))]
             inputs = [self.convert(value, layout, node) for value, layout in zip(inputs, move.inputs)]
         if isinstance(node, Reshard):
             outputs = [self.convert(inputs[0], move.outputs[0], node)]
@@ -303,22 +323,26 @@ class _Rewriter:
             outputs = [attrs.evolve(value, layout=layout) for value, layout in zip(node.outputs, move.outputs)]
             self.nodes.append(attrs.evolve(node, inputs=tuple(inputs), outputs=tuple(outputs), **move.changes))
         self.instead.update(zip(node.outputs, outputs))
+        for index in move.gathered:
+            self.whole[node.outputs[index]] = self.convert(
+                outputs[index], node.outputs[index].layout, node, "the result"
+            )
 
-    def convert(self, value: Value, target: Layout, reader: Node) -> Value:
+    def convert(self, value: Value, target: Layout, reader: Node, role: str = "an operand") -> Value:
         for axes, layout in path(value.layout, target):
             key = value, layout, reader.region
             if key not in self.converted:
                 self.converted[key] = attrs.evolve(value, layout=layout)
-                self.nodes.append(self.step(value, self.converted[key], axes, reader))
+                self.nodes.append(self.step(value, self.converted[key], axes, reader, role))
             value = self.converted[key]
         return value
 
-    def step(self, value: Value, result: Value, axes: tuple[str, ...], reader: Node) -> Reshard:
+    def step(self, value: Value, result: Value, axes: tuple[str, ...], reader: Node, role: str) -> Reshard:
         ends: dict[str, Any] = {"inputs": (value,), "outputs": (result,)}
         if isinstance(reader, Reshard) and set(axes) <= set(reader.transfer.axes):
             transfer = attrs.evolve(reader.transfer, axes=axes, source=value.layout, target=result.layout)
             return attrs.evolve(reader, transfer=transfer, **ends)
         transfer = Transfer(axes, value.layout, result.layout, value.shape, value.dtype, self.reduce_dtype)
-        subject = f"an operand of {reader.name}" if isinstance(reader, Op) else "a reshard"
+        subject = f"{role} of {reader.name}" if isinstance(reader, Op) else "a reshard"
         reason = f"{subject}: {value.layout.type_on(axes)} to {result.layout.type_on(axes)}"
         return Reshard(source=reader.source, region=reader.region, transfer=transfer, reason=reason, **ends)

@@ -7,7 +7,7 @@ import textwrap
 import torch
 import transformers
 
-from tests.architectures.sweep import CRASHED, FLAT, GROWS, NOT_PLANNED, REFUSED, RIGHT, SIZES, WRONG
+from tests.architectures.sweep import CRASHED, FLAT, GROWS, NOT_PLANNED, REFUSED, RIGHT, SIZES, STOPPED, WRONG
 
 PAGE = pathlib.Path(__file__).parents[2] / "docs" / "models.md"
 START = "<!-- `python -m tests.architectures --publish` writes from here. -->"
@@ -71,14 +71,18 @@ def render(results):
     built, right = _having(results, "built", True), _having(results, "verdict", RIGHT)
     unbuilt = _having(results, "built", False)
     needs_a_package = [name for name in unbuilt if "ImportError" in results[name]["why not"]]
+    unplanned = _having(results, "scaling", NOT_PLANNED)
+    stopped = [name for name in unplanned if results[name]["growth"] == STOPPED]
+    unfinished = [
+        name
+        for name in built
+        if results[name].get("batches") != len(SIZES) or not (results[name]["experts"] or "scaling" in results[name])
+    ]
     facts = (
         f"These are the results with transformers {transformers.__version__} and torch {torch.__version__} on a CPU. "
         f"Of the models that were built, {len(_having(results, 'plan', True))} have a tensor-parallel plan, "
         f"{len(_having(results, 'experts', True))} have experts, and "
-        f"{len(_having(results, 'training', False))} ran in eval mode. "
-        f"{len(_having(results, 'batches', len(SIZES)))} had all {len(SIZES)} batches, and the others the first. "
-        f"{sum(not results[n].get('experts') and 'scaling' not in results[n] for n in built)} without experts were not "
-        "checked for scaling."
+        f"{len(_having(results, 'training', False))} ran in eval mode."
     )
     parts = [
         _paragraph(facts),
@@ -86,7 +90,9 @@ def render(results):
         *_explained("Wrong or crashed", _having(results, "verdict", WRONG, CRASHED), error),
         *_explained("Refused", _having(results, "verdict", REFUSED), error),
         *_explained("A rank's memory or work grows", _having(results, "scaling", GROWS), growth),
-        *_listed("Not planned, since they read values", _having(results, "scaling", NOT_PLANNED)),
+        *_listed("Not planned, since they are refused without values", [n for n in unplanned if n not in stopped]),
+        *_listed("Not planned within the time and memory allowed", stopped),
+        *_listed("Given only some of the checks", unfinished),
         *_listed("Mixtures of experts", _having(results, "experts", True)),
         *_listed("Compared in float64", _having(results, "float64", True)),
         *_listed("Given text alone, though they take images or sound", [n for n in built if results[n]["left out"]]),

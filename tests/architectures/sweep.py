@@ -22,12 +22,12 @@ SIZES = ((ROWS, LENGTH), (6, 15), (8, 18))
 TOLERANCE = 1e-4
 """Of a tensor's largest element."""
 ROWS_A_RANK, RANKS, MOST_GROWTH = 8, (2, 64), 1.01
-_STOPPED = "Its process died, or ran out of time or memory."
+STOPPED = "Its process died, or ran out of time or memory."
 
 
 def sweep(name, sizes=SIZES, scaling=True):
     """Yields what is known so far. Before each check comes the verdict that stands if the process dies in it."""
-    yield {"built": False, "why not": _STOPPED}
+    yield {"built": False, "why not": STOPPED}
     try:
         tiny = build(name, layers=1)
         model, expected = copy.deepcopy(tiny.model), list(_on_one_device(tiny, sizes))
@@ -38,7 +38,7 @@ def sweep(name, sizes=SIZES, scaling=True):
     facts = {"experts": experts, "plan": has_tp_plan(model), "training": model.training, "left out": tiny.left_out}
     yield facts | {"built": True, "why not": "", "arguments": list(tiny.batch(1))}
     if sizes:
-        yield {"verdict": CRASHED, "detail": _STOPPED, "batches": len(sizes)}
+        yield {"verdict": CRASHED, "detail": STOPPED, "batches": len(sizes)}
         outcome = _compare(copy.deepcopy(model), expected)
         if outcome["verdict"] == WRONG:
             # Rounding can tip a ReLU or a top-k, and batch norm over a few rows magnifies it. A fault stays in float64.
@@ -47,7 +47,7 @@ def sweep(name, sizes=SIZES, scaling=True):
             outcome = _compare(copy.deepcopy(exact.model), list(_on_one_device(exact, sizes))) | {"float64": True}
         yield {"float64": False} | outcome
     if scaling and not experts:
-        yield {"scaling": NOT_PLANNED, "growth": _STOPPED}
+        yield {"scaling": NOT_PLANNED, "growth": STOPPED}
         rows = tiny.batch(ROWS_A_RANK)
         outcome = scaling_of(model, rows) | {"planned for": "training"}
         if "abstract mesh" in outcome["growth"]:

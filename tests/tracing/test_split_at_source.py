@@ -38,7 +38,14 @@ def queries(x, w):
     return F.layer_norm(q + mixed, [4]) * x
 
 
+def sine_positions(x, w):
+    """As in Deformable DETR, which adds a learnt embedding to those that it computes from a mask."""
+    steps = torch.ones(len(x), 3, dtype=x.dtype).cumsum(1)
+    return x + ((steps[..., None] / torch.arange(1, 5)).sin() + w[0])
+
+
 MADE = {
+    "sine positions": sine_positions,
     "factory": lambda x, w: x + torch.ones(len(x), 3, 4, dtype=x.dtype).cumsum(1) @ w,
     "new_full": lambda x, w: x * (w.new_full((len(x), 3, 4), 2.0) + w[0]),
     "expand": lambda x, w: torch.cat([w[0].expand(len(x), 1, -1), x], 1),
@@ -118,6 +125,21 @@ def on_ranks_with_an_empty_shard(mesh):
 
 def test_on_both_backends(on_four):
     on_four(on_ranks_with_an_empty_shard)
+
+
+def reference_points(x, w):
+    """As in Conditional DETR, which returns a small part of what it computes from its queries."""
+    points = F.linear(F.linear(w[:3].expand(len(x), 3, 4), w.repeat(64, 1)).tanh(), w[:1].repeat(1, 64)).sigmoid()
+    return x * points.cos(), points.transpose(0, 1), x * points.sum(0)
+
+
+def test_a_value_with_a_gradient_is_gathered_for_the_readers_that_need_it_whole():
+    f = sharded(reference_points)
+    assert largest_tensor(f, {"dp": 64}, 128) == largest_tensor(f, {"dp": 2}, 4)
+    for rows in (6, 4):
+        check(f, *arguments(rows), mesh=sl.Mesh.simulated({"dp": 3}))
+    with sl.Mesh.simulated({"dp": 2}):
+        assert f(*arguments(4))[1].type == sl.Type("<dp: I>")
 
 
 def test_a_draw_that_is_also_used_whole_is_one_draw():

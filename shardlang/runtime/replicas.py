@@ -45,11 +45,13 @@ class ReplicaCheck:
     def _compare(self, shards: Sequence[torch.Tensor], label: str, lines: Sequence[tuple[str, list[int]]]) -> None:
         if shards[0].is_meta or shards[0].layout != torch.strided:
             return
+        # PyTorch cannot compare the narrowest dtypes. Their sketches are made in float64.
+        has_equal = shards[0].itemsize > 1 and shards[0].dtype != torch.complex32
         with compat.plain_eager():
             for axis, (first, *others) in lines:
                 for other in others:
                     a, b = shards[first], shards[other]
-                    if a.data_ptr() == b.data_ptr() or (a.itemsize > 1 and torch.equal(a, b)):
+                    if a.data_ptr() == b.data_ptr() or (has_equal and torch.equal(a, b)):
                         continue
                     if not are_close(sketch(a), sketch(b), *tolerances(a, self._calls)):
                         raise refuse(

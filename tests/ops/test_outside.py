@@ -21,3 +21,7 @@ def test_a_write_that_does_not_reach_the_base_is_caught():
     assert sweep("narrow")[0] == sweep("diagonal")[0] == RIGHT
     with mock.patch.object(View, "write_back"):
         assert sweep("diagonal")[0] == WRONG
+
+
+def test_replicas_of_a_dtype_that_pytorch_cannot_compare_are_checked_too():
+    assert sweep("chalf")[0] == RIGHT

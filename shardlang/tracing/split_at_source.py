@@ -31,9 +31,9 @@ from shardlang.tracing.constants import with_leaves
 from shardlang.tracing.inference.sharding_propagation import ShardingDecision, decide
 from shardlang.tracing.strides import DimOrder
 
-_LIKE_ANOTHER = frozenset(ops_named("new_empty new_zeros new_ones new_full"))
+_LIKE_ANOTHER = frozenset(ops_named("new_zeros new_ones new_full"))
 """Factories that take only a dtype and a device from their operand."""
-_SOURCES = {*_LIKE_ANOTHER, *ops_named("empty zeros ones full rand randn randint arange expand repeat")}
+_SOURCES = {*_LIKE_ANOTHER, *ops_named("zeros ones full rand randn randint arange expand repeat")}
 
 Cuts = dict[int, Layout]
 """The inputs of a node that have a dimension which is to be split, each with its layout after the split."""

@@ -64,7 +64,7 @@ SCALE = torch.tensor(2.0)
         lambda x: torch.rand(()).item(),
         lambda x: torch.ones(2).bernoulli_(0.5).tolist(),
         lambda x: F.dropout(torch.ones(())).item(),
-        lambda x: torch.empty(()).mul(0).gt(1).item(),
+        lambda x: torch.empty_strided((), ()).mul(0).gt(1).item(),
         lambda x: sl.axis_index("tp") * int(sl.axis_index("tp")),
         lambda x: torch.zeros(()).add_(x.sum()).item(),
         lambda x: sl.reinterpret(torch.ones(()), "<tp: V>").item(),

@@ -121,6 +121,7 @@ def on_ranks_with_an_empty_shard(mesh):
         expected = MADE[name](x, w)
         torch.testing.assert_close(out, expected)
         torch.testing.assert_close(*(torch.autograd.grad(y.sin().sum(), [x, w]) for y in (out, expected)))
+    check(sharded(reference_points), *arguments(6), mesh=mesh)
 
 
 def test_on_both_backends(on_four):

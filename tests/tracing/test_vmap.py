@@ -144,3 +144,19 @@ def test_a_matrix_that_cannot_be_inverted_raises_as_on_one_device():
     agrees(vmap(torch.linalg.inv), MESH, batch(3, 3))
     with pytest.raises(torch.linalg.LinAlgError, match="singular"):
         sl.shard_fn(vmap(torch.linalg.inv))(sl.shard(torch.zeros(1, 2, 2), "<dp: S(0)>", MESH))
+
+
+class Reversed(torch.autograd.Function):
+    generate_vmap_rule = True
+    forward = staticmethod(lambda x: x * 2)
+    setup_context = staticmethod(lambda ctx, inputs, output: None)
+    backward = staticmethod(lambda ctx, gradient: -gradient)
+
+
+def test_a_custom_function_keeps_its_backward_under_vmap():
+    @sl.shard_fn
+    def f(x: "<dp: S(0)>", w):
+        return torch.vmap(lambda row: Reversed.apply(row) * Reversed.apply(w))(x)
+
+    x, w = (torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in [(4, 3), (3,)])
+    sl.testing.check(f, x, w, mesh=sl.Mesh.simulated({"dp": 2}))

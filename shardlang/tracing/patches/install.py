@@ -82,8 +82,8 @@ def _reentrant(trace: Trace, function: Callable[..., Any], args: tuple[Any, ...]
 
 
 def _apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-    # A native `apply` binds keywords itself, and comes back as an alias does.
-    if (trace := _traced()) is None or (kwargs and compat.NATIVE_APPLY):
+    # A native `apply` binds keywords and handles `torch.vmap` itself, and comes back as an alias does.
+    if (trace := _traced()) is None or (compat.NATIVE_APPLY and (kwargs or compat.functorch_is_active())):
         if _thread.inlines_checkpoints and cls is _checkpoint.CheckpointFunction:
             with torch.set_grad_enabled(torch.is_grad_enabled() and _has_gradient(args[2:])):
                 return args[0](*args[2:])

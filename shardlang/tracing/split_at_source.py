@@ -300,22 +300,22 @@ class _Rewriter:
 
     def graph(self) -> Graph:
         for node in self.old.nodes:
-            inputs = tuple(self.instead.get(value, value) for value in node.inputs)
             if (move := self.moves.get(node)) is not None:
-                self.split(node, inputs, move)
-            elif _is_slice(node) and inputs[0].layout == node.outputs[0].layout:
-                self.instead[node.outputs[0]] = inputs[0]
+                self.split(node, move)
+            elif _is_slice(node) and (part := self.now(node.inputs[0], cut=True)).layout == node.outputs[0].layout:
+                self.instead[node.outputs[0]] = part
             else:
-                inputs = self.as_before(node.inputs)
+                inputs = tuple(map(self.now, node.inputs))
                 self.nodes.append(node if inputs == node.inputs else attrs.evolve(node, inputs=inputs))
-        return attrs.evolve(self.old, nodes=tuple(self.nodes), outputs=self.as_before(self.old.outputs))
+        return attrs.evolve(self.old, nodes=tuple(self.nodes), outputs=tuple(map(self.now, self.old.outputs)))
 
-    def as_before(self, values: Sequence[Value]) -> tuple[Value, ...]:
-        return tuple(self.whole.get(value) or self.instead.get(value, value) for value in values)
+    def now(self, value: Value, cut: bool = False) -> Value:
+        """What a reader gets for a value of the old graph. `cut` says that the reader wants it split."""
+        return self.whole[value] if value in self.whole and not cut else self.instead.get(value, value)
 
-    def split(self, node: Node, inputs: Sequence[Value], move: _Move) -> None:
+    def split(self, node: Node, move: _Move) -> None:
+        inputs = [self.now(value, at in move.cuts) for at, value in enumerate(node.inputs)]
         if _packet(node) not in _LIKE_ANOTHER:
-            inputs = [inputs[at] if at in move.cuts else value for at, value in enumerate(self.as_before(node.inputs))]
             inputs = [self.convert(value, layout, node) for value, layout in zip(inputs, move.inputs)]
         if isinstance(node, Reshard):
             outputs = [self.convert(inputs[0], move.outputs[0], node)]

@@ -33,7 +33,7 @@ class _Step:
 
 def _collective(part: LocalTransfer, buffers: Shards) -> Shards:
     """What the wire does. Each rank gets memory of its own, as a real one would."""
-    if part.action == "ppermute":
+    if part.transfer.pairs or part.action == "ppermute":
         senders = {to: sender for sender, to in part.transfer.pairs}
         return [buffers[senders[i]].clone() if i in senders else torch.zeros_like(b) for i, b in enumerate(buffers)]
     if part.action == "all_gather":
@@ -101,8 +101,9 @@ class Simulator(Backend):
     kind = "simulated"
     lock_step = True
 
-    def __init__(self, shape: MeshShape, device: torch.device) -> None:
-        super().__init__(shape, device, range(shape.ranks))
+    def __init__(self, shape: MeshShape, device: torch.device, ranks: Sequence[int] = ()) -> None:
+        """With `ranks`, such as those of one pipeline stage, it runs programs that involve no others."""
+        super().__init__(shape, device, ranks or range(shape.ranks))
         self._groups: dict[tuple[str, ...], dict[int, tuple[int, ...]]] = {}
 
     def step(self, function: Callable[..., Any], forward: BucketBuffer, backward: BucketBuffer | None) -> _Step:

@@ -1,0 +1,1 @@
+"""Chooses a mesh and a layout for a model on a cluster."""

@@ -21,6 +21,8 @@ class LocalTransfer:
         self.combine = transfer.combine
         self.as_bits = self.combine != "sum" and transfer.dtype.is_floating_point
         self.member = transfer.source.mesh.rank(coords, self.group)
+        self.pairs = transfer.pairs if self.action == "ppermute" else None
+        """The (from, to) members, if the step only copies tensors between ranks."""
         moves = self.action != "none"
         self.old = chunker_for(transfer.source, transfer.shape, self.group, coords) if moves else None
         self.new = chunker_for(transfer.target, transfer.shape, self.group, coords) if moves else None

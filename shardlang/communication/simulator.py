@@ -33,8 +33,8 @@ class _Step:
 
 def _collective(part: LocalTransfer, buffers: Shards) -> Shards:
     """What the wire does. Each rank gets memory of its own, as a real one would."""
-    if part.transfer.pairs or part.action == "ppermute":
-        senders = {to: sender for sender, to in part.transfer.pairs}
+    if part.pairs is not None:
+        senders = {to: sender for sender, to in part.pairs}
         return [buffers[senders[i]].clone() if i in senders else torch.zeros_like(b) for i, b in enumerate(buffers)]
     if part.action == "all_gather":
         return [torch.stack(list(buffers)) for _ in buffers]

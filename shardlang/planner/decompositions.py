@@ -1,0 +1,72 @@
+"""Replaces the ops that have no sharding rule by their parts, as the tracer does once an operand is split."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from shardlang import compat, trees
+from shardlang.api.shard_fn import shard_fn
+from shardlang.errors import ShardTypeError
+from shardlang.graph.nodes import Graph, Node, Op, Ref, Value
+from shardlang.planner.dimensions import arguments_with, rule_of
+from shardlang.rules.table import aten
+from shardlang.runtime.mesh import Mesh
+
+
+def decomposed(nodes: Sequence[Node], mesh: Mesh) -> list[Node]:
+    """`nodes`, which compute whole values on `mesh`, with as few ops as possible that have no rule."""
+    known: dict[Any, Graph | None] = {}
+
+    def expand(node: Node) -> list[Node]:
+        if not isinstance(node, Op) or not isinstance(node.target, compat.OpOverload) or rule_of(node):
+            return [node]
+        key = node.target, repr((node.args, node.kwargs)), tuple((value.shape, value.dtype) for value in node.inputs)
+        if key not in known:
+            known[key] = None
+            if node.inputs and not node.random:
+                known[key] = _parts(node, mesh)
+        # An op whose decomposition calls it again is left as it is there.
+        parts, known[key] = known[key], None
+        expanded = [node] if parts is None else [each for part in _spliced(parts, node) for each in expand(part)]
+        known[key] = parts
+        return expanded
+
+    return [part for node in nodes for part in expand(node)]
+
+
+def _parts(node: Op, mesh: Mesh) -> Graph | None:
+    op: Any = node.target
+    decompose = functools.partial(compat.decompose, op) if compat.is_composite(op) else compat.python_decomposition(op)
+    if not decompose:
+        return None
+
+    def run(*operands: torch.Tensor) -> list[torch.Tensor]:
+        args, kwargs = arguments_with(node, operands)
+        return [leaf for leaf in trees.leaves(decompose(*args, **kwargs)) if isinstance(leaf, torch.Tensor)]
+
+    try:
+        with mesh:
+            graph = (
+                shard_fn(run).plan(*(torch.empty(v.shape, dtype=v.dtype, device="meta") for v in node.inputs))._checked
+            )
+    except (ShardTypeError, RuntimeError):
+        # The decomposition reads values or strides, so the tracer gathers the op's operands too.
+        return None
+    return graph if [v.shape for v in graph.outputs] == [v.shape for v in node.outputs] else None
+
+
+def _spliced(parts: Graph, node: Op) -> list[Node]:
+    """A copy of the nodes of `parts` that reads the inputs of `node`, and gives its outputs."""
+    values: dict[Value, Value] = dict(zip(parts.inputs, node.inputs))
+    nodes: list[Node] = []
+    for part in parts.nodes:
+        values.update((value, attrs.evolve(value)) for value in part.outputs)
+        inputs, outputs = (tuple(values.get(value, value) for value in side) for side in (part.inputs, part.outputs))
+        nodes.append(attrs.evolve(part, inputs=inputs, outputs=outputs))
+    alias: dict[str, Any] = {"name": "alias", "target": aten.alias.default, "args": (Ref(0),), "source": node.source}
+    return nodes + [Op(inputs=(values[own],), outputs=(out,), **alias) for own, out in zip(parts.outputs, node.outputs)]

@@ -13,7 +13,7 @@ from shardlang import compat, trees
 from shardlang.api.shard_fn import shard_fn
 from shardlang.errors import ShardTypeError
 from shardlang.graph.nodes import Graph, Node, Op, Ref, Value
-from shardlang.planner.dimensions import arguments_with, rule_of
+from shardlang.planner.dimensions import arguments_with, meta_like, rule_of
 from shardlang.rules.table import aten
 from shardlang.runtime.mesh import Mesh
 
@@ -27,9 +27,7 @@ def decomposed(nodes: Sequence[Node], mesh: Mesh) -> list[Node]:
             return [node]
         key = node.target, repr((node.args, node.kwargs)), tuple((value.shape, value.dtype) for value in node.inputs)
         if key not in known:
-            known[key] = None
-            if node.inputs and not node.random:
-                known[key] = _parts(node, mesh)
+            known[key] = _parts(node, mesh) if node.inputs and not node.random else None
         # An op whose decomposition calls it again is left as it is there.
         parts, known[key] = known[key], None
         expanded = [node] if parts is None else [each for part in _spliced(parts, node) for each in expand(part)]
@@ -47,13 +45,14 @@ def _parts(node: Op, mesh: Mesh) -> Graph | None:
 
     def run(*operands: torch.Tensor) -> list[torch.Tensor]:
         args, kwargs = arguments_with(node, operands)
-        return [leaf for leaf in trees.leaves(decompose(*args, **kwargs)) if isinstance(leaf, torch.Tensor)]
+        # Otherwise the tracer would be handed the op itself again.
+        with compat.without_torch_function():
+            returned = decompose(*args, **kwargs)
+        return [leaf for leaf in trees.leaves(returned) if isinstance(leaf, torch.Tensor)]
 
     try:
         with mesh:
-            graph = (
-                shard_fn(run).plan(*(torch.empty(v.shape, dtype=v.dtype, device="meta") for v in node.inputs))._checked
-            )
+            graph = shard_fn(run).plan(*map(meta_like, node.inputs))._checked
     except (ShardTypeError, RuntimeError):
         # The decomposition reads values or strides, so the tracer gathers the op's operands too.
         return None

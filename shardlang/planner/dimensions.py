@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import attrs
+import torch
 
 from shardlang import compat
 from shardlang.graph.nodes import ATTENTION, Node, Op, Ref, Value, map_args
@@ -21,6 +22,8 @@ from shardlang.rules import reshapes, slices
 from shardlang.rules.factoring import Call, Factor, Local, Operand, Result, keeps_groups, named, trailing
 from shardlang.rules.pointwise import pointwise
 from shardlang.rules.table import KERNEL_WRAPPERS, RULES, Rule, look_up
+from shardlang.tracing.custom_ops.calls import CustomOpCall
+from shardlang.tracing.custom_ops.elementwise import is_elementwise
 
 Placements = list[tuple[Value, Placement]]
 """The `S` placements of some of an op's tensors along one mesh axis."""
@@ -35,7 +38,16 @@ def _op_of(node: Op) -> Any:
 
 def rule_of(node: Op) -> Rule | None:
     op = _op_of(node)
-    return pointwise if getattr(op, "elementwise", False) else look_up(RULES, getattr(op, "function", op))
+    if not isinstance(op, CustomOpCall):
+        return look_up(RULES, op)
+    if rule := look_up(RULES, op.function):
+        return rule
+    args, kwargs = arguments_with(node, [meta_like(value) for value in node.inputs])
+    return pointwise if not kwargs and is_elementwise(op, args) else None
+
+
+def meta_like(value: Value) -> torch.Tensor:
+    return torch.empty(value.shape, dtype=value.dtype, device="meta", requires_grad=value.requires_grad)
 
 
 def arguments_with(node: Op, operands: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -13,11 +13,16 @@ from shardlang.display.listing import Costs, Listing, listing
 from shardlang.display.notes import fallback_note, waste_note
 from shardlang.display.plan_html import plan_html
 from shardlang.display.plan_text import plan_text
+from shardlang.errors import public
 from shardlang.graph.nodes import Graph, Op
-from shardlang.planning.peak_memory import peak_bytes
 from shardlang.planning.schedule import collectives
 from shardlang.planning.waste import repeated_work, whole_tensors
 from shardlang.planning.work import Work, work
+from shardlang.simulation.calls import Call, Microbatch
+from shardlang.simulation.cluster import Cluster
+from shardlang.simulation.memory import peak_memory
+from shardlang.simulation.results import Simulation
+from shardlang.simulation.step import simulate
 
 
 class Plan:
@@ -65,7 +70,11 @@ class Plan:
         It counts arguments, their gradients, saved activations and the collectives' buffers, and leaves out
         optimiser state and kernels' scratch space.
         """
-        return peak_bytes(self.graph)
+        return peak_memory(self._step).total
+
+    @functools.cached_property
+    def _step(self) -> Sequence[Microbatch]:
+        return [Microbatch((Call.of(self.graph),))]
 
     @functools.cached_property
     def _work(self) -> Work:
@@ -96,13 +105,24 @@ class Plan:
         """The seconds that the collectives take, one after another, each on a ring.
 
         It leaves out compute, overlap, congestion, and the trees that NCCL uses for small messages, so it ranks
-        meshes and does not predict a step's time.
+        meshes and does not predict a step's time. `simulate` does.
 
         Args:
             bandwidth: Bytes a second that one rank can send: one number, or a dict of one for each axis.
             latency: Seconds for one hop of a ring, in the same form.
         """
         return estimate(self._backend.shape, self.collectives, bandwidth, latency)
+
+    @public
+    def simulate(self, cluster: Cluster, optimizer: str | None = "adam") -> Simulation:
+        """Predicts a training step on a cluster: its `seconds` and `peak_bytes`, a breakdown of each, and a timeline.
+
+        Args:
+            cluster: The mesh's ranks fill its nodes in order.
+            optimizer: "adam" or "adamw" for their fused forms, "foreach adam", "foreach adamw", "sgd", "momentum", or
+                None to leave out the optimiser's state and step.
+        """
+        return simulate(self._step, cluster, optimizer)
 
     @property
     def _listing(self) -> Listing:

@@ -1,0 +1,63 @@
+"""A step as the simulator sees it: microbatches, each of which runs some graphs forward and then backward."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Hashable
+
+import attrs
+
+from shardlang.graph.nodes import Finish, Graph, Op, Start, Value
+from shardlang.graph.redirect import redirect_gradient
+from shardlang.simulation.fusion import fused
+
+Tensors = tuple[tuple[Value, Hashable], ...]
+"""Inputs of a graph, each with a key that is equal wherever a step uses the same tensor."""
+
+
+@attrs.frozen
+class Sum:
+    """Starts or finishes the collective that sums a bucket of pending gradients over ranks."""
+
+    node: Start | Finish
+    weights: tuple[Hashable, ...]
+    after: Value | None = None
+    """The sink whose gradient sets it off. Without one, it runs after backward."""
+
+
+@attrs.frozen(cache_hash=True)
+class Call:
+    graph: Graph
+    weights: Tensors
+    sinks: Tensors
+    """The inputs that stand for pending gradients, with their weights' keys."""
+    sums: tuple[Sum, ...] = ()
+
+    @staticmethod
+    def of(graph: Graph, weights: Collection[Value] | None = None) -> Call:
+        """A call that shares no tensor with others."""
+        weights = [value for group in graph.weight_groups for value in group] if weights is None else weights
+        sinks = _sinks(graph)
+        return Call(graph, tuple((v, v) for v in weights if v not in sinks), tuple((v, v) for v in sinks))
+
+    @functools.cached_property
+    def kernels(self) -> Graph:
+        """The graph as the device runs it."""
+        return fused(self.graph) if self.graph.tuning.compile else self.graph
+
+
+@attrs.frozen
+class Microbatch:
+    calls: tuple[Call, ...]
+    sums: tuple[Sum, ...] = ()
+    """Those that are left when backward ends."""
+
+
+def _sinks(graph: Graph) -> dict[Value, None]:
+    found = set[Value]()
+    for node in reversed(graph.nodes):
+        if isinstance(node, Op) and node.target is redirect_gradient:
+            found.add(node.inputs[1])
+        elif found and not found.isdisjoint(node.outputs):
+            found.update(node.inputs)
+    return dict.fromkeys(value for value in graph.inputs if value in found)

@@ -30,9 +30,9 @@ def decomposed(nodes: Sequence[Node], mesh: Mesh) -> list[Node]:
             known[key] = _parts(node, mesh) if node.inputs and not node.random else None
         # An op whose decomposition calls it again is left as it is there.
         parts, known[key] = known[key], None
-        expanded = [node] if parts is None else [each for part in _spliced(parts, node) for each in expand(part)]
+        expanded = [each for part in _spliced(parts, node) for each in expand(part)] if parts else []
         known[key] = parts
-        return expanded
+        return expanded or [node]
 
     return [part for node in nodes for part in expand(node)]
 

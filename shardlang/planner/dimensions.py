@@ -13,7 +13,7 @@ import attrs
 import torch
 
 from shardlang import compat
-from shardlang.graph.nodes import ATTENTION, Node, Op, Ref, Value, map_args
+from shardlang.graph.nodes import ATTENTION, Node, Op, Ref, Reshard, Value, map_args
 from shardlang.graph.per_rank import Extent
 from shardlang.language import limits
 from shardlang.language.chunks import Split
@@ -122,7 +122,7 @@ class Dimensions:
             given = [factoring.operands.get(operand, (None,) * operand.ndim) for operand in call.operands]
             self.factors = [*given, *factoring.results]
             self.unread = [node.inputs[operand.index] for operand in factoring.unread]
-        elif not isinstance(node, Op):
+        elif isinstance(node, Reshard):
             self.factors = [trailing(len(tensor.shape)) for tensor in self.tensors]
 
     def factor(self, value: Value, dim: int) -> Factor:

@@ -17,11 +17,13 @@ from shardlang.api.collectives import (
 from shardlang.api.dtensors import from_dtensor, to_dtensor, to_placements
 from shardlang.api.from_local import from_local
 from shardlang.api.gradients import value_and_grad
+from shardlang.api.local import local
 from shardlang.api.local_tensors import local_tensors
 from shardlang.api.no_sync import no_sync
 from shardlang.api.plan import Plan
 from shardlang.api.register_rule import register_rule
 from shardlang.api.reshard import reinterpret, reshard, typeof
+from shardlang.api.route import grouped_matmul, route
 from shardlang.api.shard_fn import shard_fn
 from shardlang.api.values import shard
 from shardlang.communication.recording import record
@@ -57,8 +59,10 @@ __all__ = [
     "debug",
     "from_dtensor",
     "from_local",
+    "grouped_matmul",
     "load_checkpoint",
     "load_safetensors",
+    "local",
     "local_tensors",
     "no_sync",
     "optim",
@@ -70,6 +74,7 @@ __all__ = [
     "register_rule",
     "reinterpret",
     "reshard",
+    "route",
     "save_checkpoint",
     "set_mesh",
     "shard",

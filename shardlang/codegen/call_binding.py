@@ -10,13 +10,17 @@ import torch
 
 from shardlang.communication.backend import Backend
 from shardlang.communication.bucket_buffer import BucketBuffer
+from shardlang.communication.local_calls import LocalRun
+from shardlang.communication.routing import RouteCall
+from shardlang.communication.uneven import Watcher
+from shardlang.graph.eager_ops import EagerOp, Route
 from shardlang.graph.transfers import Transfer
 from shardlang.language.layout import Shape
 from shardlang.language.mesh_shape import Coords
 from shardlang.language.sizes import Template, Values
 from shardlang.planning.schedule import Scheduled
 
-Hook = Callable[[Scheduled], Callable[[], Any]]
+Hook = Callable[[Scheduled], Callable[..., Any]]
 """Makes the function that the first local rank calls in front of one collective."""
 
 
@@ -31,6 +35,8 @@ class CallBinding:
 
 Maker = Callable[[CallBinding], Any]
 """Makes a global variable of generated code."""
+
+_PHASES = ("forward", ""), ("backward", "gradient")
 
 
 class SizedBucket:
@@ -77,3 +83,20 @@ class StepMaker:
     def __call__(self, binding: CallBinding) -> Any:
         backward = self.backward.at(binding) if self.backward else None
         return self.backend.step(self.function, self.forward.at(binding), backward)
+
+
+class EagerCallMaker:
+    """Makes what a rank's code calls, or yields, to run `sl.route` or `sl.local`."""
+
+    def __init__(self, node: EagerOp, backend: Backend, coords: Coords, draw: Any) -> None:
+        self.node, self.backend, self.coords, self.draw = node, backend, coords, draw
+        self.shapes = Template([value.layout.local_shape(value.shape, coords) for value in node.outputs])
+
+    def __call__(self, binding: CallBinding) -> Any:
+        node, watchers = self.node, None
+        if binding.hook:
+            parts = enumerate(node.exchanges() if isinstance(node, Route) else ())
+            calls = {(i, when[0]): Scheduled((part,), *when) for i, part in parts for when in _PHASES}
+            watchers = {key: Watcher(binding.hook(call), call.label) for key, call in calls.items()}
+        kind: Any = RouteCall if isinstance(node, Route) else LocalRun
+        return kind(node, self.backend, self.coords, self.shapes.at(binding.values), self.draw, watchers)

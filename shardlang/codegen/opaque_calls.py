@@ -14,13 +14,17 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import attrs
 import torch
 
 from shardlang import compat
-from shardlang.codegen.call_binding import Phase
+from shardlang.codegen.call_binding import CallBinding, EagerCallMaker, Maker, Phase
 from shardlang.communication.autograd_functions import Runner, Wait
+from shardlang.communication.backend import Joint
 from shardlang.communication.bucket_buffer import Tensors
+from shardlang.communication.selective import OpGraph
 from shardlang.communication.shared_memory import shares_memory
+from shardlang.graph.eager_ops import EagerOp
 from shardlang.language.layout import Shape
 from shardlang.language.sizes import Values
 
@@ -35,6 +39,8 @@ _sizes: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 """The same for its `CallSizes`."""
 _handles: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 """Keeps those streams for as long as the handle's storage lives."""
+_records: weakref.WeakValueDictionary[int, _Record] = weakref.WeakValueDictionary()
+"""What the backward of an eager op needs, by the number in a handle that keeps it alive in the same way."""
 
 
 def _call(index: int, forms: str, sizes: Sequence[int], token: torch.Tensor, tensors: Tensors) -> list[torch.Tensor]:
@@ -130,6 +136,14 @@ class OpaqueCalls:
         """
         return lambda *args: _OpaqueOp.apply(self, function, results, differentiable, *args)
 
+    def eager_op(self, maker: EagerCallMaker, rank: int, name: str) -> Maker:
+        """Hides `sl.route` or `sl.local`. `name` is the global variable of the local `rank` that `maker` makes."""
+
+        def make(binding: CallBinding) -> _HiddenJoint:
+            return _HiddenJoint(self, maker.node, rank, name, maker.shapes.at(binding.values))
+
+        return make
+
     def fresh(self, *tensors: torch.Tensor) -> Tensors:
         """Copies that the compiler cannot see through, so that it really runs a checkpoint again."""
         if not torch.is_grad_enabled():
@@ -207,6 +221,87 @@ class _OpaqueOp(torch.autograd.Function):
             ctx.opaque_calls.call(lambda sizes, real: _own(lambda: run(sizes, real)), [*args, *gradients], forms)
         )
         return None, None, None, None, *(next(found) if flag else None for flag in flags)
+
+
+@attrs.frozen(eq=False)
+class _HiddenJoint(Joint):
+    opaque_calls: OpaqueCalls
+    node: EagerOp
+    rank: int
+    name: str
+    shapes: Sequence[Shape]
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        return self.node.axes
+
+    def count(self) -> int:
+        return len(self.shapes)
+
+    def together(self, parts: Sequence[_HiddenJoint], given: Sequence[Sequence[Any]]) -> Tensors:
+        names = [(part.rank, part.name) for part in parts]
+
+        def function(sizes: Any, handle: torch.Tensor) -> Callable[..., Tensors]:
+            calls = [sizes.made[rank][name] for rank, name in names]
+            return functools.partial(calls[0].run_flat, calls, _streams.get(int(handle[1])))
+
+        def without_backward(sizes: Any, real: Tensors) -> Tensors:
+            with compat.plain_eager():
+                return _own(lambda: function(sizes, real[0])(*(tensor.detach() for tensor in real[1:])))
+
+        values = [(value, shape) for part in parts for value, shape in zip(part.node.outputs, part.shapes)]
+        forms = [(shape, value.dtype, value.device) for value, shape in values]
+        tensors = [given[0][0], *(tensor for args in given for tensor in args[2:])]
+        if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
+            return self.opaque_calls.call(without_backward, tensors, forms)
+        return _RecordedOp.apply(self.opaque_calls, function, forms, [v.requires_grad for v, _ in values], *tensors)
+
+
+@attrs.frozen(eq=False)
+class _Record:
+    graph: OpGraph
+    others: Tensors
+
+
+class _RecordedOp(torch.autograd.Function):
+    """An op that communicates, and so must not run again. It keeps its autograd graph, and the compiler its inputs."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, opaque_calls: OpaqueCalls, function: Any, results: Any, differentiable: Any, *args: torch.Tensor
+    ) -> Any:
+        flags = [arg.requires_grad for arg in args[1:]]
+
+        def run(sizes: Any, real: Tensors) -> Tensors:
+            with compat.plain_eager():
+                outputs, others = (graph := OpGraph()).run(function(sizes, real[0]), real[1:], flags)
+                # The compiler uses the memory of inputs and outputs again.
+                reused = {id(tensor.untyped_storage()) for tensor in (*real, *outputs)}
+                others = [x.clone() if id(x.untyped_storage()) in reused else x for x in others]
+                handle = torch.tensor([number := next(_numbers)], device="cpu")
+                _handles[handle.untyped_storage()] = _records[number] = _Record(graph, others)
+                return [*outputs, handle]
+
+        *outputs, handle = opaque_calls.call(run, args, [*results, ((1,), torch.int64, torch.device("cpu"))])
+        ctx.opaque_calls = opaque_calls
+        ctx.save_for_backward(handle, *args[1:])
+        ctx.mark_non_differentiable(*(out for out, flag in zip(outputs, differentiable) if not flag))
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        saved, flags = ctx.saved_tensors, ctx.needs_input_grad[5:]
+
+        def run(sizes: Any, real: Tensors) -> Tensors:
+            record, inputs, seeds = _records[int(real[0])], real[1 : 1 + len(flags)], real[1 + len(flags) :]
+            with compat.plain_eager():
+                read = [inputs[index].detach() for index in record.graph.saved.strides]
+                found = record.graph.backward(read, record.others, seeds, flags)
+                return [torch.zeros_like(x) if g is None else g for x, g, flag in zip(inputs, found, flags) if flag]
+
+        forms = [_form(arg) for arg, flag in zip(saved[1:], flags) if flag]
+        found = iter(ctx.opaque_calls.call(lambda *given: _own(lambda: run(*given)), [*saved, *gradients], forms))
+        return None, None, None, None, None, *(next(found) if flag else None for flag in flags)
 
 
 def _own(kernel: Callable[[], Tensors]) -> Tensors:

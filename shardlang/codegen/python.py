@@ -10,6 +10,7 @@ import collections
 import functools
 import keyword
 import math
+import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -19,7 +20,7 @@ import torch
 
 from shardlang import compat
 from shardlang.codegen.bindings import binding
-from shardlang.codegen.call_binding import CallBinding, Maker, Phase, SizedBucket, StepMaker
+from shardlang.codegen.call_binding import CallBinding, EagerCallMaker, Maker, Phase, SizedBucket, StepMaker
 from shardlang.codegen.profiler_ranges import open_ranges, range_changes
 from shardlang.communication import autograd_functions
 from shardlang.communication.backend import Backend
@@ -29,6 +30,7 @@ from shardlang.communication.remat import Checkpoint
 from shardlang.communication.selective import keeping
 from shardlang.errors import Source
 from shardlang.graph import source_map
+from shardlang.graph.eager_ops import EagerOp
 from shardlang.graph.flow import gradient_sources
 from shardlang.graph.linears import DeferredLinear, WeightGradient
 from shardlang.graph.nodes import Finish, Graph, Node, Op, Ref, Regather, Release, Reshard, ReshardGroup, Start, Value
@@ -327,6 +329,8 @@ class _Writer:
             return ""
         if isinstance(entry, Reshard | ReshardGroup):
             return self.step(entry)
+        if isinstance(entry, EagerOp):
+            return self.eager_op(entry)
         assert isinstance(entry, Op)
         user_defined = is_opaque(entry) and not isinstance(entry.target, compat.OpOverload)
         hidden = entry.random or user_defined or getattr(entry.target, "runs_eagerly", False)
@@ -421,6 +425,22 @@ class _Writer:
         self.names = outer
         return name, ", ".join(["rng", *arguments])
 
+    def eager_op(self, node: EagerOp) -> str:
+        name, draw = self.fresh(node.name), None
+        if node.random:
+            self.draws[node.outputs[0].layout.axes("V")] += 1
+            method, arguments = self.stream(node)
+            draw = operator.methodcaller(method, *arguments, node.outputs[0].device)
+        maker = self.makers[name] = EagerCallMaker(node, self.backend, self.coords, draw)
+        if self.opaque_calls:
+            hidden = self.opaque_calls.eager_op(maker, self.backend.coords.index(self.coords), name)
+            self.makers[name := self.fresh(f"opaque_{name}")] = hidden
+        slot = self.slot(node.outputs) if self.needed is not None and is_kept(node) else "None"
+        reached = {index for own in node.reaches for index in own if any(self.sources[v] for v in node.outputs)}
+        cuts = (".detach()" * (value.requires_grad and i not in reached) for i, value in enumerate(node.inputs))
+        tensors = map(operator.add, self.bind(node.inputs), cuts)
+        return f"{_tuple(self.bind(node.outputs))} = {self.call(name, ', '.join(['rng', slot, *tensors]))}"
+
     def opaque_op(self, node: Op) -> str:
         name, arguments = self.op_function(node, "opaque")
         self.opaque[name] = node.outputs
@@ -452,15 +472,20 @@ class _Writer:
 
     def draw(self, node: Op) -> str:
         """The context manager that selects the random stream for a random op."""
+        method, arguments = self.stream(node)
+        device = self.constant("device", node.outputs[0].device, lambda: node.outputs[0].device)
+        return f"rng.{method}({', '.join(map(str, arguments))}, {device})"
+
+    def stream(self, node: Op) -> tuple[str, tuple[Any, ...]]:
+        """The method of `Streams` for a random op, and its arguments in front of the device."""
         axes = [a for a in self.backend.shape.axes if any(v.layout.kind(a) in "SV" for v in node.inputs + node.outputs)]
         # Ranks with ragged pieces may run different numbers of random ops on V values. Count those separately, so that
         # they do not shift the streams that the ranks share.
         varying = node.outputs[0].layout.axes("V")
         number = (self.draws[varying], *map(self.backend.shape.axes.index, varying))
-        device = self.constant("device", node.outputs[0].device, lambda: node.outputs[0].device)
         if node.random == "whole":
-            return f"rng.draw_whole({number}, {device})"
-        return f"rng.draw({number}, {self.backend.shape.rank(self.coords, axes)}, {device})"
+            return "draw_whole", (number,)
+        return "draw", (number, self.backend.shape.rank(self.coords, axes))
 
     def skip_empty_shard(self, node: Op, index: int, shape: Sequence[int], inputs: Sequence[str]) -> str:
         value = node.outputs[index]

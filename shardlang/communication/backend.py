@@ -18,6 +18,25 @@ Shards = Sequence[torch.Tensor]
 _T = TypeVar("_T")
 
 
+class Joint:
+    """One rank's part in a call that the ranks along `axes` make together."""
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        raise NotImplementedError
+
+    def together(self, parts: Sequence[Any], given: Sequence[Sequence[Any]]) -> Shards:
+        """Runs the parts of the members in this process, each on its arguments. Their results follow one another."""
+        raise NotImplementedError
+
+    def __call__(self, *args: Any) -> Shards:
+        return self.together([self], [args])
+
+    def count(self) -> int:
+        """How many results this part has."""
+        raise NotImplementedError
+
+
 class Backend:
     kind = "abstract"
     lock_step = False

@@ -13,6 +13,8 @@ from torch.autograd.graph import get_gradient_edge
 from shardlang import compat
 from shardlang.communication.autograd_functions import Runner, Wait
 from shardlang.communication.bucket_buffer import Tensors
+from shardlang.communication.local_transfer import check_first_order
+from shardlang.communication.regather import check_unchanged, version_of
 
 
 class Kept:
@@ -23,7 +25,7 @@ class Kept:
         self.recomputing = False
         self.results: dict[int, list[Any]] = {}
         """For each kept node and each of its results, an index into `tensors`, or its shape, dtype and device."""
-        self.graphs: dict[int, tuple[_OpGraph, list[int]]] = {}
+        self.graphs: dict[int, tuple[OpGraph, list[int]]] = {}
         """For each kept op, its backward and the tensors that this needs beside the op's inputs."""
 
     def slot(self, number: int, *needed: bool) -> Slot:
@@ -60,7 +62,7 @@ class Slot:
         if kept.recomputing:
             graph, others = kept.graphs[self.number]
             return _KeptOp.apply(graph, self.load(), [kept.tensors[index] for index in others], *inputs)
-        graph = _OpGraph()
+        graph = OpGraph()
         results, saved = graph.run(functools.partial(function, rng), inputs, differentiable)
         kept.graphs[self.number] = graph, [kept.add(tensor) for tensor in saved]
         self.store(results)
@@ -114,37 +116,45 @@ class _SavedTensors:
         self.others: list[torch.Tensor] = []
         self.strides: dict[int, tuple[int, ...]] = {}
         """Those of each input that is saved."""
+        self.versions: list[int] = []
+        """Those of `others`, since autograd does not check what passes through hooks."""
 
     def pack(self, tensor: torch.Tensor) -> Any:
-        if found := [index for index, x in self.inputs.items() if _starts_at(tensor, x)]:
-            index = max(found, key=lambda index: self.inputs[index].numel())
-            self.strides[index] = self.inputs[index].stride()
-            return index, tensor.shape, tensor.stride()
+        if found := [index for index, x in self.inputs.items() if _lies_in(tensor, x)]:
+            x = self.inputs[index := max(found, key=lambda index: self.inputs[index].numel())]
+            self.strides[index] = x.stride()
+            return index, tensor.shape, tensor.stride(), tensor.storage_offset() - x.storage_offset()
         self.others.append(tensor.detach())
+        self.versions.append(version_of(tensor))
         return len(self.others) - 1
 
     def unpack(self, packed: Any) -> torch.Tensor:
         if type(packed) is int:
             return self.others[packed]
-        index, shape, stride = packed
+        index, shape, stride, offset = packed
         x = self.inputs[index]
         # Some kernels lay out their results differently when gradients are on.
         if x.stride() != self.strides[index]:
             x = x.new_empty_strided(x.shape, self.strides[index]).copy_(x)
+        if offset:
+            return x.as_strided(shape, stride, x.storage_offset() + offset)
         return x if (x.shape, x.stride()) == (shape, stride) else x.as_strided(shape, stride)
 
 
-def _starts_at(view: torch.Tensor, x: torch.Tensor) -> bool:
-    """Whether `view` can be made from `x` by its shape and strides alone."""
+def _lies_in(view: torch.Tensor, x: torch.Tensor) -> bool:
+    """Whether `view` can be made from `x` by its shape, strides and offset alone."""
     if view.layout != torch.strided or not compat.same_storage(view, x):
         return False
-    forms = [(t.storage_offset(), t.dtype, t.is_conj(), t.is_neg()) for t in (view, x)]
+    forms = [(t.dtype, t.is_conj(), t.is_neg()) for t in (view, x)]
+    if offset := view.storage_offset() - x.storage_offset():
+        last = offset + sum((n - 1) * stride for n, stride in zip(view.shape, view.stride()))
+        return forms[0] == forms[1] and type(x) is torch.Tensor and x.is_contiguous() and 0 < offset <= last < x.numel()
     # The compiler loses the offset of a view in `as_strided`.
     exact = type(x) is torch.Tensor or not x.storage_offset() or (x.shape, x.stride()) == (view.shape, view.stride())
     return forms[0] == forms[1] and exact
 
 
-class _OpGraph:
+class OpGraph:
     """The autograd nodes that one op made in forward, cut off from the ops around it."""
 
     def __init__(self) -> None:
@@ -165,7 +175,29 @@ class _OpGraph:
                 [get_gradient_edge(x) if x.requires_grad else None for x in tensors] for tensors in (given, results)
             )
         others, saved.inputs, saved.others = saved.others, {}, []
+        for tensor, version in zip(others, saved.versions):
+            check_unchanged(tensor, version)
         return [result.detach() for result in results], others
+
+    def backward(self, inputs: Tensors, others: Tensors, gradients: Tensors, wanted: Sequence[bool]) -> list[Any]:
+        """The gradient of each input that is `wanted`. `inputs` are those that the op saved."""
+        saved = self.saved
+        saved.inputs, saved.others = dict(zip(saved.strides, inputs)), list(others)
+        roots, seeds = zip(*[(edge, g) for edge, g in zip(self.outputs, gradients) if edge is not None])
+        edges = [edge if flag else None for edge, flag in zip(self.inputs, wanted)]
+        try:
+            asked = [edge for edge in edges if edge is not None]
+            found = iter(torch.autograd.grad(roots, asked, seeds, retain_graph=True, allow_unused=True))
+        finally:
+            saved.inputs, saved.others = {}, []
+        return [None if edge is None else next(found) for edge in edges]
+
+
+def as_one_node(function: Callable[..., Tensors], inputs: Tensors) -> Tensors:
+    """`function(*inputs)`, with one autograd node in the place of all that it makes."""
+    graph = OpGraph()
+    results, others = graph.run(function, inputs, [x.requires_grad for x in inputs])
+    return _KeptOp.apply(graph, results, others, *inputs)
 
 
 class _Tap(torch.autograd.Function):
@@ -182,7 +214,7 @@ class _Tap(torch.autograd.Function):
 
 class _KeptOp(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, graph: _OpGraph, results: Tensors, others: Tensors, *inputs: torch.Tensor) -> Any:
+    def forward(ctx: Any, graph: OpGraph, results: Tensors, others: Tensors, *inputs: torch.Tensor) -> Any:
         ctx.graph = graph
         ctx.save_for_backward(*(inputs[index] for index in graph.saved.strides), *others)
         ctx.mark_non_differentiable(*(result for result, edge in zip(results, graph.outputs) if edge is None))
@@ -191,13 +223,6 @@ class _KeptOp(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
         graph, tensors = ctx.graph, [tensor.detach() for tensor in ctx.saved_tensors]
-        saved = graph.saved
-        saved.inputs, saved.others = dict(zip(saved.strides, tensors)), tensors[len(saved.strides) :]
-        roots, seeds = zip(*[(edge, g) for edge, g in zip(graph.outputs, gradients) if edge is not None])
-        wanted = [edge if flag else None for edge, flag in zip(graph.inputs, ctx.needs_input_grad[3:])]
-        try:
-            edges = [edge for edge in wanted if edge is not None]
-            found = iter(torch.autograd.grad(roots, edges, seeds, retain_graph=True, allow_unused=True))
-        finally:
-            saved.inputs, saved.others = {}, []
-        return None, None, None, *(None if edge is None else next(found) for edge in wanted)
+        check_first_order()
+        count = len(graph.saved.strides)
+        return None, None, None, *graph.backward(tensors[:count], tensors[count:], gradients, ctx.needs_input_grad[3:])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import attrs
 import torch
 
 from shardlang.communication.autograd_functions import Runner, finish, local_runner, start
-from shardlang.communication.backend import Backend, Shards
+from shardlang.communication.backend import Backend, Joint, Shards
 from shardlang.communication.bucket_buffer import BucketBuffer, Tensors
 from shardlang.communication.local_transfer import LocalTransfer, check_first_order
 from shardlang.communication.profiling import labelled
@@ -121,11 +122,14 @@ class Simulator(Backend):
             self._groups[axes] = {rank: group for group in map(tuple, self.shape.groups(axes)) for rank in group}
         return self._groups[axes][rank]
 
-    def _members(self, step: _Step | Checkpoint, rank: int) -> tuple[int, ...]:
+    def _members(self, step: _Step | Joint | Checkpoint, rank: int) -> tuple[int, ...]:
         """A checkpoint joins only the ranks that it communicates with, since ragged pieces may have more or fewer."""
         if isinstance(step, _Step):
             return step.members
+        if isinstance(step, Joint):
+            return self._group(step.axes, rank)
         inner = [c.forward.first.group for c in step.callees() if isinstance(c, _Step) and len(c.members) > 1]
+        inner += [c.axes for c in step.callees() if isinstance(c, Joint)]
         return self._group(self.shape.real([axis for axes in inner for axis in axes]), rank)
 
     def run(self, functions: Sequence[Callable[..., Any]], inputs: Sequence[Sequence[Any]]) -> list[Any]:
@@ -171,6 +175,9 @@ class Simulator(Backend):
             if isinstance(first, Checkpoint):
                 together = functools.partial(self._run, members)
                 replies.update(zip(members, recomputed(together, steps, [args for (args,) in given])))
+            elif isinstance(first, Joint):
+                results = iter(first.together(steps, given))
+                replies.update({m: list(itertools.islice(results, step.count())) for m, step in zip(members, steps)})
             else:
                 replies.update(zip(members, _run_step(steps, given)))
         return replies
@@ -187,5 +194,7 @@ class Simulator(Backend):
 def _same_call(a: Any, b: Any) -> bool:
     if isinstance(a, Checkpoint) or isinstance(b, Checkpoint):
         return type(a) is type(b)
+    if isinstance(a, Joint) or isinstance(b, Joint):
+        return type(a) is type(b) and a.axes == b.axes
     alike = (a.members, a.starts, a.finishes) == (b.members, b.starts, b.finishes)
     return alike and a.forward.first.action == b.forward.first.action

@@ -34,6 +34,8 @@ class Traffic:
     count: int
     bytes: int
     reasons: tuple[Reason, ...]
+    worst_bytes: int
+    """More than `bytes` where sizes follow values, and `bytes` is for an even load."""
 
 
 @attrs.frozen
@@ -195,7 +197,7 @@ def _traffic(records: Sequence[Collective]) -> tuple[Traffic, ...]:
     backward = [record for record in reversed(records) if record.phase != "forward"]
     backward.sort(key=lambda record: order.get(record.reason, len(forward)))
     return tuple(
-        Traffic(*key, len(alike), sum(record.bytes for record in alike), reasons_of(alike))
+        Traffic(*key, len(alike), sum(r.bytes for r in alike), reasons_of(alike), sum(r.worst_bytes for r in alike))
         for key, alike in grouped(forward + backward, lambda record: (record.phase, record.kind, record.axes)).items()
     )
 

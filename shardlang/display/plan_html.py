@@ -132,6 +132,8 @@ def _traffic(plan: Listing, traffic: Traffic) -> Html:
     times = tag("span", FAINT, f" \N{MULTIPLICATION SIGN}{traffic.count:,}") if traffic.count > 1 else ""
     what = tag("span", "", _axis_pill(plan, traffic.axes), " ", tag("b", MONO, traffic.kind), times)
     size = tag("span", "font-weight:600", byte_size(traffic.bytes))
+    if traffic.worst_bytes > traffic.bytes:
+        size = tag("span", "", size, tag("span", FAINT, f" (at most {byte_size(traffic.worst_bytes)})"))
     head = tag("div", "display:flex;justify-content:space-between;gap:10px;white-space:nowrap", what, size)
     reasons = [_reason(reason, traffic.axes) for reason in traffic.reasons]
     if more := reasons[MOST_SHOWN:]:

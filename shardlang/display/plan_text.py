@@ -36,7 +36,8 @@ def _line(line: Line, rows: Iterator[str]) -> Iterator[str]:
     yield from _hanging(f"{line.source}{'    ' * line.depth}", line.text.splitlines())
     yield from (f"    = {result}" for result in _cut([f"{name} {type}" for name, type in line.results]))
     for traffic in line.traffic:
-        yield from _hanging(f"    {next(rows)}", _cut([str(reason) for reason in traffic.reasons]))
+        bound = [f"at an even load; at most {byte_size(traffic.worst_bytes)}"] * (traffic.worst_bytes > traffic.bytes)
+        yield from _hanging(f"    {next(rows)}", [*bound, *_cut([str(reason) for reason in traffic.reasons])])
 
 
 def _hanging(head: str, lines: Sequence[str]) -> Iterator[str]:

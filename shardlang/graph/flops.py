@@ -13,6 +13,7 @@ import torch
 
 from shardlang import compat
 from shardlang.graph import probing
+from shardlang.graph.eager_ops import Route
 from shardlang.graph.nodes import Op, Ref, map_args
 from shardlang.graph.per_rank import PerRank
 from shardlang.language.mesh_shape import Coords
@@ -42,7 +43,12 @@ def has_formula(op: Op) -> bool:
 
 
 def op_flops(op: Op, coords: Coords) -> Flops:
-    """An op that runs the user's own code counts as 0, unless it has a `register_flop_formula`."""
+    """An op that runs the user's own code counts as 0, unless it has a `register_flop_formula`.
+
+    The experts of `sl.route` count at an even load.
+    """
+    if isinstance(op, Route):
+        return op.flops(coords)
     if not has_formula(op) and not _may_multiply(op.target):
         return 0, 0
     tensors = tuple((v.layout.local_shape(v.shape, coords), v.dtype, v.requires_grad) for v in op.inputs)

@@ -28,6 +28,7 @@ from shardlang.graph.tuning import Tuning
 from shardlang.hf.model_folder import finish_save
 from shardlang.hf.patching import replaced
 from shardlang.hf.tp_plan import has_tp_plan, types_from_tp_plan
+from shardlang.language.types import Type
 from shardlang.modules.checkpoints import load_safetensors
 from shardlang.modules.parallel import settings_of
 from shardlang.modules.parallelize import parallelize
@@ -46,6 +47,7 @@ def from_pretrained(
     mesh: Mesh | None = None,
     *,
     tp_axis: str = "tp",
+    ep_axis: str = "ep",
     **kwargs: Any,
 ) -> Any:
     """`cls.from_pretrained(name_or_folder)` as a parallel model, of which each rank reads only its share.
@@ -57,6 +59,7 @@ def from_pretrained(
         name_or_folder: A model's name on the hub, or a folder.
         mesh: Defaults to the mesh in force.
         tp_axis: The axis that the model's own tensor-parallel plan splits over, unless `types` is given.
+        ep_axis: Likewise for its expert plan, which gives each rank some of the experts.
         kwargs: Those of `sl.parallelize`, such as `types`, `inputs` and `fsdp`, and those of `cls.from_pretrained`,
             such as `dtype`, `revision` and `num_labels`.
     """
@@ -73,7 +76,7 @@ def from_pretrained(
     model = loader.result[0] if isinstance(loader.result, tuple) else loader.result
     stored = loader.move_to_meta(model)
     if options.get("types") is None:
-        options["types"] = _own_types(model, mesh, tp_axis)
+        options["types"] = _own_types(model, mesh, tp_axis, ep_axis)
     parallelize(model, mesh=mesh, **options)
     if mesh.backend.kind != "abstract":
         on_every_rank(mesh, lambda: _read(model, stored))
@@ -116,12 +119,15 @@ def _check(cls: Any, kwargs: Mapping[str, Any]) -> None:
         raise refuse(f"The mesh says where weights go, so from_pretrained takes no {given[0]}.", advice)
 
 
-def _own_types(model: nn.Module, mesh: Mesh, axis: str) -> dict[str, str]:
-    if not (found := mesh.backend.shape.find(axis)):
+def _own_types(model: nn.Module, mesh: Mesh, axis: str, ep_axis: str) -> dict[str, str]:
+    grid = mesh.backend.shape
+    if not (found := grid.find(axis)) and not grid.find(ep_axis):
         return {}
     if has_tp_plan(model):
-        return types_from_tp_plan(model, axis)
-    if mesh.backend.shape.size(found) > 1:
+        types = {glob: Type(text) for glob, text in types_from_tp_plan(model, axis, ep_axis).items()}
+        present = {glob: Type(e for e in wanted.entries if grid.find(e[0])) for glob, wanted in types.items()}
+        return {glob: str(wanted) for glob, wanted in present.items() if wanted.entries}
+    if found and grid.size(found) > 1:
         source = Source.here()
         message = f"{type(model).__name__} carries no tensor-parallel plan. To split it over {axis}, pass types=."
         warnings.warn_explicit(message, UserWarning, source.file, source.line)

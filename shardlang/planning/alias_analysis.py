@@ -12,6 +12,7 @@ import torch
 
 from shardlang import compat
 from shardlang.graph import probing
+from shardlang.graph.eager_ops import EagerOp, Route
 from shardlang.graph.nodes import ATTENTION, Graph, Node, Op, Ref, Reshard, Value
 from shardlang.graph.per_rank import PerRank
 from shardlang.language.chunks import local_sizes
@@ -58,6 +59,8 @@ def local_bytes(value: Value) -> int:
 
 def is_opaque(op: Op) -> bool:
     """Whether the op runs the user's own code, which may have state."""
+    if isinstance(op, EagerOp):
+        return True
     if isinstance(op.target, compat.OpOverload):
         return op.target.namespace != "aten"
     if isinstance(op.target, types.FunctionType):
@@ -73,6 +76,10 @@ def is_view(op: Op) -> bool:
 
 def alias_info(op: Op) -> AliasInfo:
     """Found by probing the first rank's call on meta tensors. A device's own kernel may save other tensors."""
+    if isinstance(op, Route) and op.outputs[0].requires_grad:
+        # It keeps the rows that it has sorted, and not the tokens.
+        saved = hinted(op).saved_bytes(dict.fromkeys(op.outputs[0].layout.mesh.axes, 0))
+        return AliasInfo((None,), tuple(range(2, len(op.inputs))), (), saved, tuple(sizes_in(op)))
     if is_opaque(op):
         return _keeping_inputs(op)
     tensors = tuple((structure(v.shape), v.layout, v.dtype, v.requires_grad) for v in op.inputs)
@@ -104,6 +111,8 @@ def _with_aliased(graph: Graph, found: set[Value]) -> set[Value]:
 
 def may_alias(node: Node) -> bool:
     """Whether an output of the node may share the memory of an input."""
+    if isinstance(node, EagerOp):
+        return False
     if isinstance(node, Op):
         return is_opaque(node) or is_view(node) or any(index is not None for index in alias_info(node).views)
     return not isinstance(node, Reshard) or node.transfer.action in ("none", "keep_one")

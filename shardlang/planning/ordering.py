@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from shardlang.graph.eager_ops import EagerOp
 from shardlang.graph.nodes import Graph, Node, Op, Reshard, ReshardGroup, Value
 from shardlang.graph.regions import Entry, Region
 from shardlang.planning.alias_analysis import CASTS, is_view
@@ -32,7 +33,7 @@ def axes_used(entry: Entry) -> set[str]:
         return {axis for node in entry.nodes for axis in axes_used(node)}
     if isinstance(entry, Reshard | ReshardGroup) and communicates(entry.parts[0]):
         return set(entry.parts[0].transfer.group)
-    return set()
+    return set(entry.axes) if isinstance(entry, EagerOp) else set()
 
 
 def stored_values(graph: Graph) -> set[Value]:

@@ -7,6 +7,7 @@ from shardlang.rules import (  # noqa: F401
     embeddings,
     factories,
     gemm_kernels,
+    grouped_matmul,
     indexing,
     linalg,
     linear_cross_entropy,

@@ -12,7 +12,17 @@ from shardlang.graph.per_rank import Extent
 from shardlang.language import limits
 from shardlang.language.chunks import Split, Splits
 from shardlang.language.placement import proportions
-from shardlang.rules.factoring import Args, Assignment, Call, Expansion, Factor, Factoring, Local, Solution
+from shardlang.rules.factoring import (
+    Args,
+    Assignment,
+    Call,
+    Expansion,
+    Factor,
+    Factoring,
+    Local,
+    Solution,
+    keeps_groups,
+)
 from shardlang.rules.resplitting import LONG, scattered_evenly, sliced_evenly
 from shardlang.rules.table import aten, rule_for
 
@@ -52,12 +62,27 @@ def _clamped(index: int, n: int) -> int:
     return max(index + n, 0) if index < 0 else min(index, n)
 
 
+def _holds_whole_steps(n: int, splits: Splits, step: int) -> bool:
+    """Whether a dimension is split, in equal chunks that `step` divides."""
+    return bool(splits) and n > 0 and n % step == 0 and keeps_groups(splits, n // step)
+
+
 @rule_for(aten.slice.Tensor)
 def slice_(call: Call) -> Factoring:
     a, dims = call.args, range(call.x.ndim)
     dim = dims[a.dim]
     n = call.x.shape[dim]
     start, stop = _clamped(a.start or 0, n), n if a.end is None else _clamped(a.end, n)
+    if a.step != 1 and start < a.step and stop == n and _holds_whole_steps(n, call.x.layout.splits[dim], a.step):
+        # As in `x[..., 1::2]`, where each rank takes the same from its own chunk.
+        every = Local(aten.slice.Tensor, (call.x, dim, start, None, a.step))
+        return Factoring(
+            {call.x: dims},
+            [dims],
+            linear=[call.x],
+            arrange=lambda splits: [_along(dim, len(dims), splits, splits.get(dim, ()))],
+            local=lambda _: every,
+        )
 
     def local(solution: Solution) -> Local:
         if dim not in solution.splits:

@@ -19,6 +19,7 @@ from shardlang.communication.distributed import Distributed
 from shardlang.communication.process_groups import Group
 from shardlang.communication.recording import add_record, logs
 from shardlang.errors import Source
+from shardlang.graph.eager_ops import EagerOp
 from shardlang.graph.nodes import Graph
 from shardlang.graph.provenance import Provenance, inputs_read
 from shardlang.graph.transfers import Transfer, bytes_sent
@@ -49,8 +50,9 @@ class Monitor:
 
     def __init__(self, backend: Backend, graph: Graph, name: str, labels: Sequence[str], builtin: bool) -> None:
         self.graph, self.name, self.labels, self.builtin = graph, name, labels, builtin
-        calls = [call for call in schedule(graph) if call.transfer.communicates]
-        self.communicates, self._in_backward = bool(calls), any(call.phase == "backward" for call in calls)
+        calls = [call for call in schedule(graph, examples=False) if call.transfer.communicates]
+        self.communicates = bool(calls) or any(isinstance(node, EagerOp) and node.axes for node in graph.nodes)
+        self._in_backward = any(call.phase == "backward" for call in calls)
         self.checks, self.call = True, _Call()
         self._sequences: dict[tuple[str, ...], _Sequence] = {}
         for axes in dict.fromkeys(call.transfer.group for call in calls):
@@ -69,19 +71,19 @@ class Monitor:
         return sized
 
     def hook(self, call: Scheduled) -> Any:
-        """Returns the function that runs in front of one collective."""
+        """Returns the function that runs in front of one collective. An uneven one tells it the bytes that it sends."""
         sequence = self._sequences.get(call.transfer.group)
         if sequence is None:
-            return lambda: self._record(call) if logs else None
+            return lambda sent=None: self._record(call, sent) if logs else None
         agreement, due, always, unseen = sequence.agreement, sequence.schedule, self.builtin, self._unseen
 
-        def before() -> None:
+        def before(sent: int | None = None) -> None:
             if (always or due.unchecked <= 0 or sequence in unseen) and self.checks:
                 self._check(sequence, call)
             due.unchecked -= 1
             agreement.position += 1
             if logs:
-                self._record(call)
+                self._record(call, sent)
 
         return before
 
@@ -115,10 +117,10 @@ class Monitor:
     def _line(self, call: Scheduled) -> Source:
         return innermost(self.call.stack) or call.node.source
 
-    def _record(self, call: Scheduled) -> None:
+    def _record(self, call: Scheduled, sent: int | None) -> None:
         if call.node.region and not call.occasion and compat.in_backward():
             call = attrs.evolve(call, occasion="checkpoint repeats")
-        sent = bytes_sent(at_sizes(call.transfers, self._values))
+        sent = bytes_sent(at_sizes(call.transfers, self._values)) if sent is None else sent
         add_record(call.transfer.action, call.transfer.group, sent, call.reason, self._line(call))
 
     def _check(self, sequence: _Sequence, call: Scheduled) -> None:

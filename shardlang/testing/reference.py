@@ -14,6 +14,7 @@ import torch
 
 from shardlang.api.interception import interception
 from shardlang.api.shard_fn import ShardFn
+from shardlang.communication.lockstep_threads import Turns
 from shardlang.errors import refuse
 from shardlang.language.layout import Layout
 from shardlang.language.mesh_shape import Coords
@@ -22,7 +23,6 @@ from shardlang.runtime.mesh import Mesh, current_mesh, set_mesh
 from shardlang.runtime.random import default_generator
 from shardlang.runtime.sharded import Sharded
 from shardlang.signatures.body import Body, is_tensor
-from shardlang.testing.lockstep_threads import Turns
 from shardlang.testing.pieces import Pieces, place
 from shardlang.testing.semantics import Piece, Varies, has_varying
 from shardlang.tracing.builder import active

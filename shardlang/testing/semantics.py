@@ -10,11 +10,11 @@ from typing import Any
 import attrs
 import torch
 
+from shardlang.communication.lockstep_threads import Turns
 from shardlang.language.chunks import Split
 from shardlang.language.layout import Layout
 from shardlang.language.mesh_shape import Coords, MeshShape
 from shardlang.language.types import Type
-from shardlang.testing.lockstep_threads import Turns
 from shardlang.testing.pieces import chunk, indices
 
 Axis = str | Sequence[str]
@@ -77,8 +77,14 @@ class Piece:
     def reduce_scatter(self, x: torch.Tensor, axis: Axis, dim: int = 0) -> torch.Tensor:
         return self._chunk(self.all_reduce(x, axis), axis, dim)
 
-    def all_to_all(self, x: torch.Tensor, axis: Axis, split_dim: int, concat_dim: int) -> torch.Tensor:
-        return torch.cat([self._chunk(piece, axis, split_dim) for piece in self._pieces(x, axis)], concat_dim)
+    def all_to_all(
+        self, x: torch.Tensor, axis: Axis, split_dim: int = 0, concat_dim: int = 0, *, counts: Any = None
+    ) -> Any:
+        if counts is None:
+            return torch.cat([self._chunk(piece, axis, split_dim) for piece in self._pieces(x, axis)], concat_dim)
+        me, everyones = int(self.axis_index(axis)), self._pieces(torch.as_tensor(counts), axis)
+        parts = [piece.split(own.tolist())[me] for piece, own in zip(self._pieces(x, axis), everyones)]
+        return torch.cat(parts), torch.tensor([len(part) for part in parts], device=x.device)
 
     def ppermute(self, x: torch.Tensor, axis: Axis, pairs: Iterable[tuple[int, int]]) -> torch.Tensor:
         pieces, me = self._pieces(x, axis), int(self.axis_index(axis))

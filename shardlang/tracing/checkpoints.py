@@ -12,7 +12,8 @@ from torch.utils.checkpoint import CheckpointPolicy
 from shardlang import compat
 from shardlang.errors import refuse
 from shardlang.graph import probing
-from shardlang.graph.nodes import ATTENTION, Node, Op, Ref, Reshard
+from shardlang.graph.eager_ops import Route
+from shardlang.graph.nodes import ATTENTION, Node, Op, Ref, Reshard, Value
 from shardlang.graph.per_rank import PerRank
 from shardlang.language.sizes import hinted
 from shardlang.planning.alias_analysis import CONTRACTIONS, is_opaque, is_view
@@ -24,7 +25,7 @@ Policy = Callable[..., Any]
 Keeps = Callable[[Node], bool]
 """Says whether a node's results are kept from forward."""
 
-_EXPENSIVE = {*ATTENTION, *"conv1d conv2d conv3d convolution einsum baddbmm _grouped_mm _scaled_mm".split()}  # noqa: SIM905
+_EXPENSIVE = {*ATTENTION, *"conv1d conv2d conv3d convolution einsum baddbmm _grouped_mm _scaled_mm route".split()}  # noqa: SIM905
 
 
 @contextlib.contextmanager
@@ -60,7 +61,8 @@ def keeps_by(policy: Policy) -> Keeps:
     @unobserved
     def keeps(node: Node) -> bool:
         if isinstance(node, Op):
-            answers = {ask(*call) for call in _kernels(hinted(node))}
+            calls = _expert_kernels(hinted(node.outputs[0])) if isinstance(node, Route) else _kernels(hinted(node))
+            answers = {ask(*call) for call in calls}
             return not answers.isdisjoint((CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE))
         if not isinstance(node, Reshard) or not node.transfer.communicates:
             return True
@@ -84,6 +86,13 @@ class _Kernels(compat.DispatchMode):
         if op is not torch.ops.aten.detach.default:
             self.calls.append((op, args, kwargs or {}, result))
         return result
+
+
+def _expert_kernels(result: Value) -> list[tuple[Any, Any, Any, Any]]:
+    """A policy is asked about `sl.route` as about a matrix product, which is what its experts mostly are."""
+    with compat.plain_eager():
+        matrix = probing.meta_tensor((result.shape[-1],) * 2, result.dtype)
+    return [(torch.ops.aten.mm.default, (matrix, matrix), {}, matrix)]
 
 
 def _kernels(node: Op) -> list[tuple[Any, Any, Any, Any]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from shardlang.rules.table import REWRITES, RULES, STAND_INS, aten
 from shardlang.tracing.apply import apply
 from shardlang.tracing.builder import Trace, active
 from shardlang.tracing.call_hook import unobserved
+from shardlang.tracing.closures import settling_closures
 from shardlang.tracing.constants import tensors_in, with_leaves
 from shardlang.tracing.custom_ops.probing import apply_custom
 from shardlang.tracing.data_dependent.ops import ASSERTIONS, trace_assertion, trace_by_reading
@@ -32,6 +33,9 @@ from shardlang.tracing.random_ops import draw_whole
 from shardlang.tracing.reshaping import VIEW_OR_COPY, note_view_or_copy
 from shardlang.tracing.tracer import Tracer, needs_data
 from shardlang.tracing.vmap import call_on_examples
+
+BEFORE_RUNNING: list[Callable[[], None]] = []
+"""Called at the start of each trace, so that a library that has been imported by then can be adapted."""
 
 _Tensor: Any = torch.Tensor
 _READS_DATA = {getattr(_Tensor, name) for name in ["tolist", "numpy", "__array__", "__float__", "__int__", "__index__"]}
@@ -216,7 +220,9 @@ def running(trace: Trace) -> Iterator[None]:
     torch.clear_autocast_cache()
     active.trace = trace
     try:
-        with patched(), compat.below_autograd(), _FunctionMode(trace), _DispatchMode(trace):
+        for prepare in BEFORE_RUNNING:
+            prepare()
+        with settling_closures(), patched(), compat.below_autograd(), _FunctionMode(trace), _DispatchMode(trace):
             yield
         check_arrays(trace)
     except Exception:

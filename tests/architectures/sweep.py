@@ -46,7 +46,7 @@ def sweep(name, sizes=SIZES, scaling=True):
             yield outcome
             outcome = _compare(copy.deepcopy(exact.model), list(_on_one_device(exact, sizes))) | {"float64": True}
         yield {"float64": False} | outcome
-    if scaling and not experts:
+    if scaling:
         yield {"scaling": NOT_PLANNED, "growth": STOPPED}
         rows = tiny.batch(ROWS_A_RANK)
         outcome = scaling_of(model, rows) | {"planned for": "training"}
@@ -98,12 +98,14 @@ def _inputs(batch):
 
 
 def _compare(model, expected):
+    """A mixture's experts are divided over the axis of its batch."""
     own_plan = has_tp_plan(model)
     mesh = sl.Mesh.simulated({"dp": 2, "tp": 2} if own_plan else {"dp": 2})
     for number, (batch, wanted) in enumerate(expected, 1):
         try:
             if number == 1:
-                sl.parallelize(model, sl.types_from_tp_plan(model) if own_plan else None, _inputs(batch), "dp", mesh)
+                types = sl.types_from_tp_plan(model, ep_axis="dp") if own_plan else None
+                sl.parallelize(model, types, _inputs(batch), "dp", mesh)
             found = _step(model, batch)
         except Exception as error:
             verdict = REFUSED if isinstance(error, sl.ShardTypeError) else CRASHED

@@ -1,7 +1,6 @@
-"""The examples that are programs on V: ring attention, a mixture of experts and a pipeline."""
+"""The examples that each show one kind of parallelism: ring attention, a mixture of experts and a pipeline."""
 
 import collections
-import functools
 import runpy
 import sys
 
@@ -20,9 +19,8 @@ def attention(mesh, length=7, causal=True):
     return ring_attention.ring_attention, ring_attention.reference, mesh, *tensors, causal
 
 
-def mixture(mesh, tokens=9, capacity=2):
-    reference = functools.partial(experts.reference, ranks=mesh.shape.get("ep", 1))
-    return experts.mixture, reference, mesh, *random_tensors(mesh, (tokens, 3), (3, 4), (4, 3, 5), (4, 5, 3)), capacity
+def mixture(mesh, tokens=9):
+    return experts.mixture, experts.reference, mesh, *random_tensors(mesh, (tokens, 3), (3, 4), (4, 3, 6), (4, 6, 3))
 
 
 def stages(mesh, microbatches=3):
@@ -35,9 +33,9 @@ def test_ring_attention_is_attention(size, length, causal):
     demonstrate(*attention(sl.Mesh.simulated({"cp": size}), length, causal))
 
 
-@pytest.mark.parametrize("size, tokens, capacity", [(1, 6, 2), (2, 8, 8), (2, 9, 1), (4, 9, 2)])
-def test_the_mixture_routes_and_drops_as_one_device(size, tokens, capacity):
-    demonstrate(*mixture(sl.Mesh.simulated({"ep": size}), tokens, capacity))
+@pytest.mark.parametrize("size, tokens", [(1, 6), (2, 8), (3, 9), (4, 9)])
+def test_the_mixture_routes_as_one_device(size, tokens):
+    demonstrate(*mixture(sl.Mesh.simulated({"ep": size}), tokens))
 
 
 @pytest.mark.parametrize("size, microbatches", [(1, 2), (2, 3), (4, 1), (4, 5)])
@@ -82,7 +80,7 @@ def on_ranks(case, axis):
     "case, axis, forward",
     [
         (attention, "cp", {"ppermute": 3}),
-        (mixture, "ep", {"all_to_all": 2}),
+        (mixture, "ep", {"all_to_all": 3}),
         (stages, "pp", {"ppermute": 5, "all_reduce": 1}),
     ],
 )
@@ -92,7 +90,7 @@ def test_real_ranks_match_one_device_and_the_plan(ranks, case, axis, forward):
         assert len(planned) == called
 
 
-@pytest.mark.parametrize("case, axis", [(mixture, "ep"), (stages, "pp")])
+@pytest.mark.parametrize("case, axis", [(stages, "pp")])
 def test_weights_that_do_not_divide_are_refused(case, axis):
     with pytest.raises(ValueError, match=r"4 \w+ do not"):
         demonstrate(*case(sl.Mesh.simulated({axis: 3})))

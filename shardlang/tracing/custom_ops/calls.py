@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 from shardlang import compat
 from shardlang.errors import refuse
 from shardlang.graph import probing
+from shardlang.graph.eager_ops import autocasting
 from shardlang.tracing.builder import active
 from shardlang.tracing.constants import tensors_in, with_leaves
 from shardlang.tracing.strides import DimOrder
@@ -103,15 +103,6 @@ class CustomOpCall:
             return function(*args, **kwargs)
         with autocasting(self.autocast):
             return function(*args, **kwargs)
-
-
-@contextlib.contextmanager
-def autocasting(dtypes: Mapping[str, torch.dtype]) -> Iterator[None]:
-    """Turns autocast on for each device type in `dtypes`."""
-    with contextlib.ExitStack() as stack:
-        for device, dtype in dtypes.items():
-            stack.enter_context(torch.autocast(device, dtype, cache_enabled=False))
-        yield
 
 
 def _in_orders(args: Sequence[Any], kwargs: Mapping[str, Any], orders: Iterator[DimOrder]) -> Any:

@@ -12,6 +12,7 @@ import torch
 from shardlang import compat
 from shardlang.errors import ShardTypeError, refuse
 from shardlang.graph import probing
+from shardlang.graph.eager_ops import autocasting
 from shardlang.language.layout import Shape
 from shardlang.language.sizes import NeedsNumbers, as_dimension, hides_size, hinted, is_symbolic, resolved, sizes_in
 from shardlang.rules.factoring import Call, named
@@ -21,7 +22,7 @@ from shardlang.tracing.apply import apply, operands_of, with_plain_sizes
 from shardlang.tracing.builder import Trace
 from shardlang.tracing.call_hook import unobserved
 from shardlang.tracing.constants import tensors_in, with_leaves
-from shardlang.tracing.custom_ops.calls import CustomOpCall, Output, autocasting
+from shardlang.tracing.custom_ops.calls import CustomOpCall, Output
 from shardlang.tracing.custom_ops.elementwise import is_elementwise
 from shardlang.tracing.custom_ops.shapes import LocalShapes
 from shardlang.tracing.functionalize import write, written

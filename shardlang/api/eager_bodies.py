@@ -1,0 +1,81 @@
+"""What shardlang's own functions mean inside the function of `sl.route` or `sl.local`, which runs on local tensors."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import torch
+
+from shardlang.api.collectives import Axis, axis_names, row_counts, to_itself
+from shardlang.api.interception import interception
+from shardlang.errors import refuse
+from shardlang.language.mesh_shape import MeshShape
+from shardlang.tracing.closures import Closure
+
+
+@attrs.frozen(eq=False)
+class EagerBody:
+    """Calls the user's function with local tensors in the place of `captured`, which it closes over."""
+
+    name: str
+    mesh: MeshShape
+    closure: Closure
+    captured: Sequence[torch.Tensor]
+
+    def call(self, args: Sequence[Any], kwargs: Any, tensors: Sequence[torch.Tensor], peers: Any = None) -> Any:
+        function = self.closure.with_tensors(dict(zip(map(id, self.captured), tensors)))
+        before, interception.handler = interception.handler, functools.partial(self._intercept, peers)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            interception.handler = before
+
+    def _intercept(self, peers: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        name = function.__name__
+        if name == "__call__":
+            return args[0]._body.function(*args[1:], **kwargs)
+        if name == "axis_size":
+            return self.mesh.size(*self._present(*args, **kwargs))
+        if peers is not None and name == "axis_index":
+            return torch.tensor(self.mesh.rank(peers.coords, self._varying(peers, *args, **kwargs)))
+        if peers is not None and name == "all_to_all" and kwargs.get("counts") is not None:
+            return self._all_to_all(peers, *args, **kwargs)
+        others = ", sl.axis_index and sl.all_to_all with counts=" if peers else ""
+        advice = f"Call it before or after sl.{self.name}. Inside there is only sl.axis_size{others}."
+        raise refuse(f"sl.{name} cannot be called in the function of sl.{self.name}.", advice)
+
+    def _present(self, axis: Axis) -> list[str]:
+        return [found for name in axis_names(axis) if (found := self.mesh.find(name))]
+
+    def _varying(self, peers: Any, axis: Axis) -> list[str]:
+        axes = self._present(axis)
+        if strays := [axis for axis in self.mesh.real(axes) if axis not in peers.axes]:
+            what = f"No argument of sl.local is <{strays[0]}: V>, so its ranks along {strays[0]!r} cannot differ."
+            raise refuse(what, f'Give it each rank\'s chunk, with sl.reinterpret(..., "<{strays[0]}: V>").')
+        return axes
+
+    def _all_to_all(
+        self, peers: Any, x: Any, axis: Axis, split_dim: Any = None, concat_dim: Any = None, **kw: Any
+    ) -> Any:
+        mesh, axes = self.mesh, self._varying(peers, axis)
+        counts = row_counts(x, kw["counts"], mesh.size(*axes), split_dim, concat_dim)
+        if not (group := mesh.real(axes)):
+            return to_itself(x, counts)
+        # The user numbers the ranks in the order in which the axes are named, and a group in that of the mesh.
+        named = [mesh.rank(member, axes) for member in mesh.members(peers.coords, group)]
+        if counts is not None:
+            x, counts = _in_order(x, counts, named)
+        rows, received = _in_order(
+            *peers.all_to_all(x, group, counts), sorted(range(len(named)), key=named.__getitem__)
+        )
+        return rows, torch.tensor(received, device="cpu" if rows.is_meta else rows.device)
+
+
+def _in_order(x: torch.Tensor, counts: list[int], order: list[int]) -> tuple[torch.Tensor, list[int]]:
+    if order == sorted(order):
+        return x, counts
+    parts = x.split(counts)
+    return torch.cat([parts[index] for index in order]), [counts[index] for index in order]

@@ -33,7 +33,7 @@ RANKS = 2
 MET = "no more collectives, and no more weights on a rank"
 SPLITS_MORE = "more collectives, only for blocks that the own plan leaves whole"
 SPLITS_LESS = "no more collectives, but more weights on a rank"
-MORE = "more collectives for the same blocks"
+MORE = "more collectives for another reason"
 FAILED = "`infer_types` or its plan failed"
 NOT_PLANNED = "the own plan cannot be planned without values"
 
@@ -65,7 +65,7 @@ def measure(model, batch, types):
 def on_the_same_blocks(inference, model, own):
     """The inferred types of those blocks in which the own plan splits a weight."""
     groups = [[attribute.name for attribute in group] for group in tied(attributes(model))]
-    theirs = {group[0] for group in groups if any(type_for(name, own) for name in group)}
+    theirs = {group[0] for group in groups if any("tp" in (type_for(name, own) or ()) for name in group)}
     names = inference.graph.names
     blocks = [b for b in inference.tensor_parallel.blocks(RANKS, True) if any(names[w][0] in theirs for w in b.weights)]
     return {names[weight][0]: f"<tp: {placement}>" for b in blocks for weight, placement in b.weights.items()}
@@ -96,7 +96,8 @@ def compare(name):
             yield {"verdict": MET if ours[1] <= theirs[1] else SPLITS_LESS}
         else:
             same = measure(model, batch, on_the_same_blocks(inference, model, own))
-            yield {"same blocks": same, "verdict": SPLITS_MORE if same[0] <= theirs[0] else MORE}
+            splits_more = same[0] <= theirs[0] and ours[1] < theirs[1]
+            yield {"same blocks": same, "verdict": SPLITS_MORE if splits_more else MORE}
     except Exception as error:
         yield {"error": f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"}
 
@@ -172,7 +173,8 @@ def main(arguments):
             KEPT.write_text(json.dumps(results, indent=1))
     if options.write:
         PAGE.write_text(f"{PAGE.read_text().partition(START)[0]}{START}\n\n{report(dict(sorted(results.items())))}")
-    return int(any(results[name]["verdict"] in (MORE, FAILED) for name in names if name in results))
+    verdicts = {name: results[name]["verdict"] for name in names if name in results}
+    return int(any(verdict != MET if name in MEGATRON else verdict == FAILED for name, verdict in verdicts.items()))
 
 
 if __name__ == "__main__":

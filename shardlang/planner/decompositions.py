@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
@@ -12,6 +12,7 @@ import torch
 from shardlang import compat, trees
 from shardlang.api.shard_fn import shard_fn
 from shardlang.errors import ShardTypeError
+from shardlang.graph.eager_ops import Route
 from shardlang.graph.nodes import Graph, Node, Op, Ref, Value
 from shardlang.planner.dimensions import arguments_with, meta_like, rule_of
 from shardlang.rules.table import aten
@@ -23,6 +24,8 @@ def decomposed(nodes: Sequence[Node], mesh: Mesh) -> list[Node]:
     known: dict[Any, Graph | None] = {}
 
     def expand(node: Node) -> list[Node]:
+        if isinstance(node, Route):
+            return [each for part in _with_experts_inline(node, mesh) for each in expand(part)]
         if not isinstance(node, Op) or not isinstance(node.target, compat.OpOverload) or rule_of(node):
             return [node]
         key = node.target, repr((node.args, node.kwargs)), tuple((value.shape, value.dtype) for value in node.inputs)
@@ -37,11 +40,18 @@ def decomposed(nodes: Sequence[Node], mesh: Mesh) -> list[Node]:
     return [part for node in nodes for part in expand(node)]
 
 
+def _traced(function: Callable[..., Any], inputs: Sequence[Value], mesh: Mesh) -> Graph | None:
+    try:
+        with mesh:
+            return shard_fn(function).plan(*map(meta_like, inputs))._checked
+    except (ShardTypeError, RuntimeError):
+        # The function reads values or strides, so the tracer gathers its operands too.
+        return None
+
+
 def _parts(node: Op, mesh: Mesh) -> Graph | None:
     op: Any = node.target
     decompose = functools.partial(compat.decompose, op) if compat.is_composite(op) else compat.python_decomposition(op)
-    if not decompose:
-        return None
 
     def run(*operands: torch.Tensor) -> list[torch.Tensor]:
         args, kwargs = arguments_with(node, operands)
@@ -50,13 +60,27 @@ def _parts(node: Op, mesh: Mesh) -> Graph | None:
             returned = decompose(*args, **kwargs)
         return [leaf for leaf in trees.leaves(returned) if isinstance(leaf, torch.Tensor)]
 
-    try:
-        with mesh:
-            graph = shard_fn(run).plan(*map(meta_like, node.inputs))._checked
-    except (ShardTypeError, RuntimeError):
-        # The decomposition reads values or strides, so the tracer gathers the op's operands too.
-        return None
-    return graph if [v.shape for v in graph.outputs] == [v.shape for v in node.outputs] else None
+    graph = _traced(run, node.inputs, mesh) if decompose else None
+    return graph if graph and [v.shape for v in graph.outputs] == [v.shape for v in node.outputs] else None
+
+
+def _with_experts_inline(node: Route, mesh: Mesh) -> list[Node]:
+    """The ops of the experts' function, between one that hands it rows and one that takes their results."""
+    (tokens, choices, *_), weights = node.inputs, node.inputs[node.first_weight :]
+    rows = attrs.evolve(tokens, shape=(node.cost.rows, *tokens.shape[1:]))
+
+    def run(rows: torch.Tensor, *weights: torch.Tensor) -> Any:
+        return node.target(rows, torch.full((node.experts,), len(rows) // node.experts, device=rows.device), *weights)
+
+    def opaque(name: str, inputs: Sequence[Value], outputs: Sequence[Value]) -> Op:
+        return Op(inputs=tuple(inputs), outputs=tuple(outputs), source=node.source, name=name, target=run, args=())
+
+    if (graph := _traced(run, (rows, *weights), mesh)) is None:
+        return [opaque(node.name, node.inputs, node.outputs)]
+    results = graph.outputs[0]
+    experts = _spliced(graph, opaque(node.name, (rows, *weights), [results]))
+    combine = opaque("combine", [results, *node.inputs[1 : node.first_weight]], node.outputs)
+    return [opaque("dispatch", [tokens, choices], [rows]), *experts, combine]
 
 
 def _spliced(parts: Graph, node: Op) -> list[Node]:

@@ -18,7 +18,7 @@ from shardlang.graph.per_rank import Extent
 from shardlang.language import limits
 from shardlang.language.chunks import Split
 from shardlang.language.placement import Placement, proportions
-from shardlang.rules import reshapes, slices
+from shardlang.rules import grouped_matmul, reshapes, slices
 from shardlang.rules.factoring import Call, Factor, Local, Operand, Result, keeps_groups, named, trailing
 from shardlang.rules.pointwise import pointwise
 from shardlang.rules.table import KERNEL_WRAPPERS, RULES, Rule, look_up
@@ -30,9 +30,9 @@ Placements = list[tuple[Value, Placement]]
 
 
 def _op_of(node: Op) -> Any:
-    """The aten op behind a node's target, or the traced call of an `autograd.Function`."""
+    """The op behind a node's target, or the traced call of an `autograd.Function`."""
     wrapped = (op for op, wrapper in KERNEL_WRAPPERS.items() if wrapper is node.target)
-    op = next(wrapped, node.target)
+    op = grouped_matmul.grouped_matmul if node.target is grouped_matmul.grouped_product else next(wrapped, node.target)
     return op if isinstance(op, compat.OpOverload) else getattr(op, "default", getattr(op, "__self__", op))
 
 

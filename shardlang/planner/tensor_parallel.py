@@ -57,7 +57,10 @@ class TensorParallel:
 
     def _block(self, seed: _Seed, ways: int) -> ParallelBlock | None:
         block = self._propagation.block(seed.value, seed.dim, ways)
-        return block if seed.width >= ways and _is_sound(block, seed) else None
+        # `sl.route` gathers a stack of experts unless all ranks get equal shares of it.
+        is_stack = any(len(layer.weight.shape) > 2 for layer in block.rows)
+        divides = seed.width % ways == 0 if is_stack else seed.width >= ways
+        return block if divides and _is_sound(block, seed) else None
 
     def _at_every_size(self, seed: _Seed) -> list[ParallelBlock]:
         """The block on two ranks, and on each prime number of them that might divide an odd number of heads."""

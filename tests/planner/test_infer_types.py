@@ -111,6 +111,27 @@ def test_fused_projections_need_only_megatrons_all_reduces(name, changes, weight
     assert_equals_one_device(model, batch, types)
 
 
+@pytest.mark.parametrize("name", ["mixtral", "deepseek_v3"])
+def test_the_hidden_units_of_experts_are_split(name):
+    model, batch, _ = build(name, layers=1)
+    inference = TypeInference(model, batch := batch(2))
+    types = inference.types(size=2)
+    experts = {glob.rpartition(".")[2]: text for glob, text in types.items() if ".experts." in glob}
+    assert experts == {"gate_up_proj": "<tp: S(1, blocks=2)>", "down_proj": "<tp: S(2)>"}
+    assert set(kinds(model, batch, types)) == {"all_reduce"}
+    assert not any(".experts." in glob for glob in inference.types(size=5))
+    assert_equals_one_device(model, batch, types)
+
+
+def test_a_fused_projection_with_too_few_key_heads_is_split_if_its_keys_and_values_are_narrow():
+    model, batch, _ = build("phi3", layers=1, num_attention_heads=8, num_key_value_heads=2)
+    types = TypeInference(model, batch := batch(2)).types(size=4)
+    assert types["model.layers.0.self_attn.qkv_proj.weight"] == "<tp: S(0, blocks=(4, 1, 1))>"
+    assert_equals_one_device(model, batch, types, 4)
+    wide = build("phi3", layers=1, num_attention_heads=4, num_key_value_heads=2).model
+    assert not any("self_attn" in glob for glob in TypeInference(wide, batch).types(size=4))
+
+
 @pytest.mark.parametrize("batch_first", [True, False])
 def test_multihead_attention_is_split_by_heads(batch_first):
     model = nn.TransformerDecoderLayer(16, 4, 32, dropout=0.0, batch_first=batch_first)

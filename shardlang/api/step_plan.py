@@ -25,7 +25,7 @@ from shardlang.runtime.gradient_buckets import BucketQueue, Route, stage_graphs
 from shardlang.runtime.mesh import current_mesh
 from shardlang.runtime.sharded import Sharded
 from shardlang.runtime.spec import Spec
-from shardlang.simulation.calls import Call, Microbatch, Sum
+from shardlang.simulation.calls import Call, Microbatch, Sum, weights_of
 
 
 class StepPlan(Plan):
@@ -79,6 +79,7 @@ class Rehearsal:
         self._weights: dict[int, torch.Tensor] = {}
         """Kept alive, since their `id`s are keys."""
         self._simulated = functools.cache(Call)
+        self._weights_of = functools.cache(lambda graph: set(weights_of(graph)))
 
     def __enter__(self) -> None:
         self._outer = interception.handler, relayout.rehearsal.handler
@@ -105,7 +106,7 @@ class Rehearsal:
         plan, routes = call.plan, call.unsynced.routes if call.unsynced else []
         sinks = plan.graph.inputs[len(plan.graph.inputs) - len(routes) :]
         pending = {sink: (id(call.tensors[at].shards[0]), route) for sink, (at, route) in zip(sinks, routes)}
-        self._add(plan, pending, _weights(call))
+        self._add(plan, pending, _weights(call, self._weights_of(plan.graph)))
         zeros = [_zeros(spec, value.requires_grad) for spec, value in zip(call.entry.specs, plan.graph.outputs)]
         return call.entry.results(call.mesh, zeros)
 
@@ -161,14 +162,13 @@ class Rehearsal:
             self._sums.append(Sum(finish, tuple(weights), self._sink))
 
 
-def _weights(call: PlannedCall) -> dict[Value, torch.Tensor]:
+def _weights(call: PlannedCall, among: set[Value]) -> dict[Value, torch.Tensor]:
     """What an earlier call has computed is no weight, wherever this one takes it."""
     plan, entry = call.plan, call.entry
     arguments = call.tensors[: len(call.tensors) - len(entry.closed_over)]
     closed_over = entry.traces[plan._backend.coords.index(plan._coords)].closed_over
     tensors = (x.shards[0] if isinstance(x, Sharded) else x for x in (*arguments, *closed_over))
-    weights = {value for group in plan.graph.weight_groups for value in group}
-    return {value: x for value, x in zip(plan.graph.inputs, tensors) if value in weights and x.is_leaf}
+    return {value: x for value, x in zip(plan.graph.inputs, tensors) if value in among and x.is_leaf}
 
 
 def _zeros(spec: Spec, requires_grad: bool) -> Shards:

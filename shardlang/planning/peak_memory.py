@@ -13,6 +13,7 @@ from shardlang.graph.redirect import redirect_gradient
 from shardlang.graph.regions import Entry, Region, is_kept, with_regions
 from shardlang.graph.transfers import Transfer
 from shardlang.planning.alias_analysis import AliasInfo, aten, is_view, local_bytes
+from shardlang.planning.schedule import starts_regathers
 from shardlang.planning.selective import needed_again
 
 _PASSES_GRADIENT_ON = {aten.add.Tensor, aten.clone.default}
@@ -53,6 +54,8 @@ class Footprint:
     forward_temporaries: int = 0
     """The bytes that pass from one of its kernels to another, as in `cross_entropy`."""
     backward_temporaries: int = 0
+    adds_in_place: bool = False
+    """Whether its backward adds into the gradient that an operand has already, as a fused kernel does."""
 
 
 @attrs.define(eq=False)
@@ -127,6 +130,8 @@ class Replay:
         self.released: set[Block] = set()
         self.buffers: dict[tuple[Reshard, ...], list[Block]] = {}
         """The buffers of each collective that has started and not finished."""
+        self.due: list[Regather] = []
+        """The all-gathers that backward has passed and not yet started."""
         self.regathered: dict[Value, Block] = {}
         self.copies: dict[Block, Block] = {}
         """For each block that was released in forward, the one into which backward has gathered it again."""
@@ -256,18 +261,26 @@ class Replay:
     def backward(self, entries: Sequence[Entry]) -> None:
         for entry in reversed(entries):
             if isinstance(entry, Regather):
-                size = sum(part.transfer.buffer_bytes for part in entry.parts)
-                self.regathered[entry.inputs[0]] = self.heap.new(size, "buffers")
-                self.copies |= {self.blocks[p.outputs[0]]: self.regathered[entry.inputs[0]] for p in entry.parts}
+                self.due.append(entry)
             elif isinstance(entry, Release):
+                self.regather(node for node in list(self.due) if node.inputs == entry.outputs)
                 self.heap.drop([self.regathered.pop(entry.outputs[0])])
             elif not self.gradients.keys().isdisjoint(entry.outputs):
+                self.regather(list(self.due) if self.due and starts_regathers(entry) else ())
                 self.differentiate(entry)
             self.heap.drop(self.saved.pop(entry))
+
+    def regather(self, nodes: Iterable[Regather]) -> None:
+        for node in nodes:
+            self.due.remove(node)
+            size = sum(part.transfer.buffer_bytes for part in node.parts)
+            copy = self.regathered[node.inputs[0]] = self.heap.new(size, "buffers")
+            self.copies |= {self.blocks[part.outputs[0]]: copy for part in node.parts}
 
     def differentiate(self, entry: Entry) -> None:
         heap = self.heap
         if isinstance(entry, Region):
+            self.blocks |= {v: self.copies[self.blocks[v]] for v in entry.inputs if self.blocks[v] in self.copies}
             self.forward(entry.nodes, (), saves=True, region=entry)
             self.backward(entry.nodes)
             heap.drop(block for node in entry.nodes for blocks in self.kept.pop(node, ()) for block in blocks)
@@ -292,12 +305,14 @@ class Replay:
         if isinstance(node, Op):
             passes = len(given) == 1 and (is_view(node) or node.target in _PASSES_GRADIENT_ON)
             reached = [node.inputs[index] for index in dict.fromkeys(i for own in node.reaches for i in own)]
+            footprint = self.footprint(node)
+            reached = [value for value in reached if not (footprint.adds_in_place and value in self.gradients)]
             blocks = [
                 heap.hold(given[0]) if passes and local_bytes(value) == given[0].bytes else self.new_gradient(value)
                 for value in reached
             ]
-            if extra := self.footprint(node).backward_temporaries:
-                heap.drop([heap.new(extra)])
+            if footprint.backward_temporaries:
+                heap.drop([heap.new(footprint.backward_temporaries)])
             return zip(reached, blocks)
         assert isinstance(node, Reshard | ReshardGroup)
         transfers = [part.transfer.dual for part in node.parts]

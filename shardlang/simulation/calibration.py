@@ -20,7 +20,6 @@ from shardlang.graph.flops import attention_flops
 _ROUNDS = 9
 _CHAIN = 32
 _LAYERS = 6
-_HEAD = 64
 
 Benchmark = tuple[Callable[[], Any], float]
 """A function to time, and how many operations, bytes or launches one call of it stands for."""
@@ -32,12 +31,13 @@ class _Sizes:
 
     width: int
     length: int
+    head: int
     elements: int
     message: int
     repeats: int
 
 
-_SIZES = {"cpu": _Sizes(512, 256, 2**18, 2**20, 1), "cuda": _Sizes(8192, 4096, 2**24, 2**26, 4)}
+_SIZES = {"cpu": _Sizes(512, 256, 64, 2**18, 2**20, 1), "cuda": _Sizes(8192, 4096, 128, 2**24, 2**26, 4)}
 
 
 def measured_figures(device: Any, gpus_per_node: int | None, clock: Callable[[], float]) -> dict[str, Any]:
@@ -52,7 +52,7 @@ def measured_figures(device: Any, gpus_per_node: int | None, clock: Callable[[],
         benchmarks = {
             "flops": _matmuls(sizes.width, torch.bfloat16, device),
             "float32_flops": _matmuls(sizes.width // (2 if on_gpu else 1), torch.float32, device),
-            "attention": _attention(sizes.length, usual, device),
+            "attention": _attention(sizes.length, sizes.head, usual, device),
             "memory_bandwidth": _products(sizes.elements, device),
             "launches": _launches(device),
         }
@@ -153,9 +153,9 @@ def _matmuls(width: int, dtype: torch.dtype, device: torch.device) -> Benchmark:
     return _both_passes(lambda *chain: functools.reduce(F.linear, chain), x, *weights), _LAYERS * 3 * 2 * width**3
 
 
-def _attention(length: int, dtype: torch.dtype, device: torch.device) -> Benchmark:
+def _attention(length: int, head: int, dtype: torch.dtype, device: torch.device) -> Benchmark:
     heads = length // 16
-    query, key, value = (_random(device, dtype, 1, heads, length, _HEAD) for _ in range(3))
+    query, key, value = (_random(device, dtype, 1, heads, length, head) for _ in range(3))
     run = _both_passes(functools.partial(F.scaled_dot_product_attention, is_causal=True), query, key, value)
     return run, sum(attention_flops(heads * length * (length + 1) // 2, query, key, value))
 

@@ -9,6 +9,7 @@ import attrs
 
 from shardlang.graph.nodes import Finish, Graph, Op, Start, Value
 from shardlang.graph.redirect import redirect_gradient
+from shardlang.planning.weights import weight_inputs
 from shardlang.simulation.fusion import fused
 
 Tensors = tuple[tuple[Value, Hashable], ...]
@@ -36,8 +37,7 @@ class Call:
     @staticmethod
     def of(graph: Graph, weights: Collection[Value] | None = None) -> Call:
         """A call that shares no tensor with others."""
-        weights = [value for group in graph.weight_groups for value in group] if weights is None else weights
-        sinks = _sinks(graph)
+        weights, sinks = weights_of(graph) if weights is None else weights, _sinks(graph)
         return Call(graph, tuple((v, v) for v in weights if v not in sinks), tuple((v, v) for v in sinks))
 
     @functools.cached_property
@@ -51,6 +51,14 @@ class Microbatch:
     calls: tuple[Call, ...]
     sums: tuple[Sum, ...] = ()
     """Those that are left when backward ends."""
+
+
+def weights_of(graph: Graph) -> list[Value]:
+    """The inputs that may share buckets, and any other that is trained and is not the data of a layer."""
+    weights = {value for group in graph.weight_groups for value in group}
+    if others := {value for value in graph.inputs if value.requires_grad} - weights:
+        weights |= others & weight_inputs(graph, len(graph.inputs))
+    return [value for value in graph.inputs if value in weights]
 
 
 def _sinks(graph: Graph) -> dict[Value, None]:

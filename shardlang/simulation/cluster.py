@@ -42,7 +42,7 @@ def _figure(meaning: str, allowed: Callable[[Any], bool], default: Any = attrs.N
 
 
 def _count() -> Any:
-    return _figure("a positive whole number", lambda n: isinstance(n, numbers.Integral) and n > 0)
+    return _figure("a positive whole number", lambda n: n > 0 and isinstance(n, numbers.Integral))
 
 
 def _rate(unit: str, default: Any = attrs.NOTHING) -> Any:
@@ -99,7 +99,7 @@ class Cluster:
     attention_efficiency: float = _share(0.35)
     memory_efficiency: float = _share(0.8)
     link_efficiency: float = _share(0.8)
-    reserve: float = _figure("a share that is not negative, such as 0.15", lambda n: 0 <= n < math.inf, 0.15)
+    reserve: float = _figure("a share that is not negative, such as 0.2", lambda n: 0 <= n < math.inf, 0.2)
     """What the allocator reserves beyond the live tensors, as a share of those."""
 
     def __init__(self, gpu: str, nodes: int = 1, gpus_per_node: int = 8, **figures: Any) -> None:

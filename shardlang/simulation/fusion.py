@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import functools
 from collections.abc import Sequence
 
 import attrs
@@ -16,7 +15,6 @@ from shardlang.planning.peak_memory import Footprint
 from shardlang.simulation.op_costs import Costed, Kernels, OpCost, is_users, op_cost
 
 
-@functools.lru_cache(maxsize=16)
 def fused(graph: Graph) -> Graph:
     """The graph with one node for each kernel. An op joins a kernel if nothing else reads its results."""
     read_by, results = readers(graph.nodes), set(graph.outputs)
@@ -73,7 +71,7 @@ def _kernel(ops: Sequence[Op]) -> Costed:
     cost = OpCost(
         Kernels(bytes=sum(read.values()) + written),
         Kernels(bytes=written + reread + sum(local_bytes(inputs[index]) for index in reached)),
-        Footprint(AliasInfo((None,) * len(outputs), saved[0], saved[1])),
+        Footprint(AliasInfo((None,) * len(outputs), saved[0], saved[1]), adds_in_place=True),
     )
     return Costed(
         inputs=inputs,

@@ -63,7 +63,7 @@ class GraphCost:
 def graph_cost(
     graph: Graph, cluster: Cluster, accumulates: bool = False, weights: Collection[Value] | None = None
 ) -> GraphCost:
-    """If it `accumulates`, the `weights` have gradients already. They default to the graph's `weight_groups`."""
+    """If it `accumulates`, the `weights` have gradients already. They default to `weights_of(graph)`."""
     check_cluster(cluster, graph.mesh)
     call = Call.of(graph, weights)
     walk, forward, backward = Walk(call, {}), Streams(cluster), Streams(cluster)

@@ -1,5 +1,6 @@
 """Simulated steps beside real ones, on the slow-network benchmark's link and a `Cluster` that is measured there."""
 
+import itertools
 import statistics
 import sys
 
@@ -48,6 +49,7 @@ FSDP = Layout(DP, 256, 16, 8, 128, fsdp=True)
 TENSOR = Layout(TP, 1024, 4, 4, 256)
 SEQUENCE = TENSOR.but(sequence_parallel=True)
 MIDDLE = Layout(DP, 512, 4, 8, 256)
+COMPILED = MIDDLE.but(layers=2, options={"compile": True})
 LAYOUTS = {
     "fully sharded": FSDP,
     "fully sharded, `overlap=False`": FSDP.but(options={"overlap": False}),
@@ -65,11 +67,13 @@ LAYOUTS = {
     "tensor parallel, 8,192 classes": MIDDLE.but(mesh=TP, layers=2, batch=4, vocab=8192),
     "fully sharded, 3 microbatches, Adam": MIDDLE.but(fsdp=True, batch=4, microbatches=3, adam=True),
     "tensor parallel, 3 microbatches": MIDDLE.but(mesh=TP, batch=2, microbatches=3),
+    "sequence parallel, 8,192 classes, `compile=True`": COMPILED.but(mesh=TP, sequence_parallel=True, vocab=8192),
+    "fully sharded, checkpointed, `compile=True`": COMPILED.but(fsdp=True, checkpointed=True),
 }
 
 
 def step_and_plan(layout):
-    """A function that runs one training step, and the step's plan."""
+    """A function that runs one training step, the step's plan, and the bytes of its weights and data."""
     config = make_config(layout.width, layout.sequence_parallel, layout.layers)
     config = attrs.evolve(config, vocab=layout.vocab or config.vocab)
     mesh, whole = sl.Mesh.distributed(layout.mesh), llama.init(config)
@@ -96,16 +100,26 @@ def step_and_plan(layout):
     accumulated = sl.accumulate(lambda x: loss(params, x))
 
     def step():
-        for weight in weights:
-            weight.grad = None
         if layout.microbatches > 1:
             accumulated(batches)
         else:
             loss(params, x).backward()
         if optimizer:
             optimizer.step()
+        for weight in weights:
+            weight.grad = None
 
-    return step, accumulated.plan(batches) if layout.microbatches > 1 else loss.plan(params, x)
+    plan = accumulated.plan(batches) if layout.microbatches > 1 else loss.plan(params, x)
+    return step, plan, sum(local.nbytes for local in sl.local_tensors([*weights, x]))
+
+
+def peak_allocated(step):
+    """How far the allocator's bytes rise during a step. Unlike `peak_memory`, it sees inside compiled code."""
+    step()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        step()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
 
 
 def error(simulated, measured):
@@ -118,8 +132,8 @@ def table(clock, rounds, only=""):
         for name, layout in LAYOUTS.items():
             if only not in name:
                 continue
-            step, plan = step_and_plan(layout)
-            peak, seconds = peak_memory(step), []
+            (step, plan, given), seconds = step_and_plan(layout), []
+            peak = given + peak_allocated(step) if layout.options.get("compile") else peak_memory(step)
             # A shared machine's speed drifts from minute to minute.
             cluster = Cluster.measure("cpu", clock=link.now)
             for _ in range(rounds):
@@ -130,6 +144,6 @@ def table(clock, rounds, only=""):
             exposed = f"{found.time.communication / found.seconds:.0%}"
             rows.append([name, str(layout.width), duration(took), error(found.seconds, took), exposed])
             rows[-1] += [byte_size(peak), error(found.peak_bytes, peak)]
-            print(*rows[-1], cluster, sep="  ", file=sys.stderr)
+            print(*rows[-1], sep="  ", file=sys.stderr)
     header = ["layout", "width", "real step", "error", "exposed, by the simulation", "real peak", "error"]
     return harness.table(header, rows)

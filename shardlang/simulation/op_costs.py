@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 
 from shardlang import compat, trees
 from shardlang.graph import probing
+from shardlang.graph.eager_ops import Route
 from shardlang.graph.flops import has_formula, op_flops
 from shardlang.graph.nodes import ATTENTION, Op, Ref
 from shardlang.graph.per_rank import PerRank
@@ -20,6 +22,8 @@ _MOST_REMEMBERED = 20_000
 _LOOK_UPS = {"embedding", "index", "index_select", "gather", "nll_loss_forward", "nll_loss2d_forward"}
 _LOOK_UPS |= {"nll_loss_backward", "nll_loss2d_backward", "zeros_like", "ones_like", "full_like", "new_zeros"}
 """Kernels that read few of their operands' elements, so that their time goes in writing the result."""
+_ROUTE_LAUNCHES = 40
+"""About how many ops it takes to count, sort and move the rows of `sl.route`, and to run its experts."""
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 
 
@@ -31,6 +35,8 @@ class Kernels:
     bytes: int = 0
     """Read and written."""
     launches: int = 1
+    other_bytes: int = 0
+    """Those of kernels between its products, which the products do not hide."""
 
 
 @attrs.frozen(eq=False)
@@ -100,13 +106,33 @@ def _cost(op: Op) -> OpCost:
     operands, results = (sum(map(local_bytes, values)) for values in (op.inputs, op.outputs))
     gradients = [local_bytes(value) for value in op.inputs if value.requires_grad]
     factors = [value.dtype.itemsize for value in op.inputs if value.dtype.is_floating_point]
-    return OpCost(
+    cost = OpCost(
         Kernels(forward, operands + results),
         # Each product of backward takes a transposed view, which costs the host as much as a kernel does.
         Kernels(backward, operands + results + sum(gradients), 2 * len(gradients)),
         Footprint(alias_info(op)),
         min(factors[:2], default=4),
         op.name in ATTENTION,
+    )
+    return _with_routing(op, cost) if isinstance(op, Route) else cost
+
+
+def _with_routing(op: Route, products: OpCost) -> OpCost:
+    """Adds the copies of the rows, and the experts' elementwise ops, which go by what they save. The load is even."""
+    first = dict.fromkeys(op.outputs[0].layout.mesh.axes, 0)
+    count, x = op.even_rows(first), op.inputs[0]
+    rows = count * math.prod(x.layout.largest_shape(x.shape)[1:]) * x.dtype.itemsize
+    results = count * math.prod(op.row_shape(first)) * op.outputs[0].dtype.itemsize
+    hidden = max(op.cost.saved_bytes * count // op.cost.rows - rows, 0)
+    # Rows that travel are sorted by rank, and then by expert.
+    copied = 2 * (2 if op.axes else 1) * (rows + results)
+    # About half of the hidden tensors have a gradient at once, after the results are freed and before these exist.
+    gradients = sum(local_bytes(value) for value in op.inputs if value.requires_grad)
+    return OpCost(
+        attrs.evolve(products.forward, launches=_ROUTE_LAUNCHES, other_bytes=copied + 2 * hidden),
+        attrs.evolve(products.backward, launches=_ROUTE_LAUNCHES, other_bytes=copied + 4 * hidden),
+        Footprint(products.footprint.aliases, 0, max(hidden // 2 - results - gradients, 0)),
+        min([products.itemsize, *(dtype.itemsize for _, dtype in op.autocast)]),
     )
 
 

@@ -10,6 +10,7 @@ import attrs
 
 from shardlang.display.timeline import Span, Timeline
 from shardlang.errors import refuse
+from shardlang.graph.eager_ops import Route
 from shardlang.graph.nodes import Effect, Graph, Op, Value
 from shardlang.language.mesh_shape import MeshShape
 from shardlang.planning.alias_analysis import local_bytes
@@ -95,9 +96,14 @@ def trained_bytes(calls: Iterable[Call]) -> int:
 
 
 def notes_on(graphs: Iterable[Graph]) -> tuple[str, ...]:
-    """A note for each op of the user's own, whose operations nobody has counted."""
-    nodes = (node for graph in dict.fromkeys(graphs) for node in graph.nodes)
-    own = [node for node in nodes if isinstance(node, Op) and is_users(node) and not isinstance(node.target, Effect)]
-    ops = [op for op in own if not op_cost(op).forward.flops]
-    notes = (f"{op.source}: {op.name} is your own code, so only its operands and results are counted." for op in ops)
-    return tuple(dict.fromkeys(notes))
+    """A note for each op whose cost depends on what a plan does not know."""
+    ops = (node for graph in dict.fromkeys(graphs) for node in graph.nodes if isinstance(node, Op))
+    return tuple(dict.fromkeys(f"{op.source}: {note}" for op in ops if (note := _note(op))))
+
+
+def _note(op: Op) -> str:
+    if isinstance(op, Route):
+        return "sl.route is counted at an even load. A rank with popular experts takes more time and memory."
+    if not op_cost(op).forward.flops and is_users(op) and not isinstance(op.target, Effect):
+        return f"{op.name} is your own code, so only its operands and results are counted."
+    return ""

@@ -54,6 +54,8 @@ class Streams:
 
     def run(self, kernels: Kernels, of: OpCost) -> None:
         self.move(kernels.bytes, kernels.launches, kernels.flops and kernels.flops / self._flops(of))
+        if kernels.other_bytes:
+            self.move(kernels.other_bytes, 0)
 
     def move(self, size: float, launches: int, arithmetic: float = 0.0) -> None:
         """Runs kernels that read and write `size` bytes, while they do `arithmetic` seconds of products."""
@@ -85,13 +87,19 @@ class Streams:
             self.move(_packing(transfers, spare), _STEP_LAUNCHES + len(transfers))
         if not first.communicates:
             return self.now
-        return self.send(first, first.action, bytes_sent(transfers))
+        return self._send(transfers)
 
-    def send(self, like: Transfer, kind: str, size: float) -> float:
-        link, seconds = collective_seconds(self.cluster, like.source.mesh, kind, like.group, size)
+    def exchange(self, transfer: Transfer) -> None:
+        """An uneven all-to-all. The host needs its counts, and so cannot launch ahead of it."""
+        self.wait(self._send([transfer]))
+        self._host = self.now
+
+    def _send(self, transfers: Sequence[Transfer]) -> float:
+        kind, axes = transfers[0].action, transfers[0].group
+        link, seconds = collective_seconds(self.cluster, transfers[0].source.mesh, kind, axes, bytes_sent(transfers))
         start = max(self.now, self._idle_from.get(link, 0.0))
         end = self._idle_from[link] = start + seconds
-        self._spans.append(Span(link, "collective", start, end, f"{kind} over {','.join(like.group)}"))
+        self._spans.append(Span(link, "collective", start, end, f"{kind} over {','.join(axes)}"))
         return end
 
     def finish(self, transfers: Sequence[Transfer], end: float) -> None:

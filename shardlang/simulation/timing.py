@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import attrs
 
+from shardlang.graph.eager_ops import EagerOp
 from shardlang.graph.flow import reached_by
 from shardlang.graph.linears import DeferredLinear, WeightGradient, linear_operands
 from shardlang.graph.nodes import Finish, Node, Op, Regather, Release, Reshard, ReshardGroup, Start, Value
@@ -13,11 +14,11 @@ from shardlang.graph.redirect import redirect_gradient
 from shardlang.graph.regions import Entry, Region, is_kept, with_regions
 from shardlang.graph.transfers import Transfer
 from shardlang.planning.alias_analysis import local_bytes
-from shardlang.planning.schedule import starts_regathers
+from shardlang.planning.schedule import exchanges_of, starts_regathers
 from shardlang.planning.selective import needed_again
 from shardlang.simulation.calls import Call, Microbatch
 from shardlang.simulation.cluster import Cluster
-from shardlang.simulation.op_costs import Kernels, OpCost, op_cost
+from shardlang.simulation.op_costs import Kernels, OpCost, is_users, op_cost
 from shardlang.simulation.streams import Phase, Streams
 
 Ends = dict[tuple[Reshard, ...], float]
@@ -43,6 +44,18 @@ def _step(streams: Streams, ends: Ends, node: Reshard | ReshardGroup, backward: 
         ends[parts] = streams.start(transfers, parts[0].spare[backward])
     if not isinstance(node, Finish if backward else Start):
         streams.finish(transfers, ends.pop(parts))
+
+
+def _run_op(streams: Streams, op: Op, phase: str) -> None:
+    """`sl.route` and `sl.local` compute before their last all-to-all, and wait for each."""
+    cost = op_cost(op)
+    exchanges = [call.transfer for call in exchanges_of(op, phase)] if isinstance(op, EagerOp) else []
+    before = len(exchanges) - 1 if phase == "forward" else 1
+    for transfer in exchanges[:before]:
+        streams.exchange(transfer)
+    streams.run(cost.forward if phase == "forward" else cost.backward, cost)
+    for transfer in exchanges[before:]:
+        streams.exchange(transfer)
 
 
 class Walk:
@@ -75,9 +88,8 @@ class Walk:
     def _run(self, streams: Streams, nodes: Sequence[Node]) -> None:
         for node in nodes:
             if isinstance(node, Op):
-                cost = op_cost(node)
-                streams.run(cost.forward, cost)
-                for value, of in zip(node.outputs, cost.footprint.aliases.views):
+                _run_op(streams, node, "forward")
+                for value, of in zip(node.outputs, op_cost(node).footprint.aliases.views):
                     if of is not None:
                         self._alias(value, node.inputs[of])
             elif isinstance(node, Release):
@@ -131,7 +143,8 @@ class Walk:
             return nodes
         # The compiler drops what backward does not read, such as a layer's last product.
         needed = needed_again(region)
-        return [node for node in nodes if not isinstance(node, Op) or not needed.isdisjoint(node.outputs)]
+        plain = {node for node in nodes if isinstance(node, Op) and not is_users(node)}
+        return [node for node in nodes if node not in plain or not needed.isdisjoint(node.outputs)]
 
     def _differentiate_op(self, streams: Streams, op: Op) -> None:
         cost = op_cost(op)
@@ -149,7 +162,7 @@ class Walk:
             sink = op.inputs[1]
             streams.move(local_bytes(op.inputs[0]) + 2 * local_bytes(sink), cost.backward.launches + 1)
         else:
-            streams.run(cost.backward, cost)
+            _run_op(streams, op, "backward")
         self._receive(streams, reached)
 
     def _receive(self, streams: Streams, values: Sequence[Value]) -> None:

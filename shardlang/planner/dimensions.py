@@ -89,7 +89,7 @@ class _Parts:
     dim: int
     spans: Sequence[tuple[Value, int, int]]
 
-    def alike(self, value: Value, placement: Placement) -> Placements | None:
+    def alike(self, value: Value, placement: Placement, ways: int) -> Placements | None:
         """Each part must be made of whole blocks, which is how a fused projection gets its blocks."""
         n = self.whole.shape[self.dim]
         cuts = {0, n, *(end for _, *span in self.spans for end in span)}
@@ -103,6 +103,20 @@ class _Parts:
             for part, start, stop in [(self.whole, 0, n), *self.spans]
             if start < stop
         ]
+
+
+@attrs.frozen
+class _Interleaved:
+    """A slice such as `x[..., 1::2]`, which takes one index from each step of a dimension."""
+
+    whole: Value
+    dim: int
+    part: Value
+
+    def alike(self, value: Value, placement: Placement, ways: int) -> Placements | None:
+        """Each rank must hold whole steps."""
+        fits = keeps_groups((Split("", ways, placement.blocks),), self.part.shape[self.dim])
+        return [(self.whole, placement), (self.part, placement)] if fits else None
 
 
 class Dimensions:
@@ -137,7 +151,7 @@ class Dimensions:
             carried = [(other, Placement("S", d, s[0].blocks)) for d, s in enumerate(found[0] if found else ()) if s]
             return [(value, placement), *carried] if carried else None
         if self._parts and self._parts.dim == placement.dim:
-            return self._parts.alike(value, placement)
+            return self._parts.alike(value, placement, ways)
         factor, factoring = self.factor(value, placement.dim), self.factoring
         if factor is None or (factoring and factor in factoring.whole):
             return None
@@ -169,11 +183,14 @@ class Dimensions:
         return summed or any(factor in factors for factors, _ in self.factoring.when_split)
 
 
-def _parts_of(node: Node, call: Call, rule: Rule | None) -> _Parts | None:
-    if rule is slices.slice_ and call.args.step == 1:
+def _parts_of(node: Node, call: Call, rule: Rule | None) -> _Parts | _Interleaved | None:
+    if rule is slices.slice_:
         dim = call.args.dim % call.x.ndim
         start, stop, _ = slice(call.args.start, call.args.end).indices(call.x.shape[dim])
-        return _Parts(node.inputs[0], dim, [(node.outputs[0], start, max(start, stop))])
+        if call.args.step == 1:
+            return _Parts(node.inputs[0], dim, [(node.outputs[0], start, max(start, stop))])
+        takes_every_step = stop == call.x.shape[dim] == call.out.shape[dim] * call.args.step
+        return _Interleaved(node.inputs[0], dim, node.outputs[0]) if takes_every_step else None
     if rule is not slices.split and rule is not slices.cat:
         return None
     (whole,), parts = (node.inputs, node.outputs) if rule is slices.split else (node.outputs, node.inputs)

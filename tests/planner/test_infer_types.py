@@ -123,6 +123,14 @@ def test_the_hidden_units_of_experts_are_split(name):
     assert_equals_one_device(model, batch, types)
 
 
+def test_interleaved_gates_are_split_in_whole_pairs():
+    model, batch, _ = build("gpt_oss", layers=1)
+    types = infer_types(model, batch := batch(2))
+    assert types["model.layers.*.mlp.experts.gate_up_proj"] == "<tp: S(2)>"
+    assert set(kinds(model, batch, types)) == {"all_reduce"}
+    assert_equals_one_device(model, batch, types)
+
+
 def test_a_fused_projection_with_too_few_key_heads_is_split_if_its_keys_and_values_are_narrow():
     model, batch, _ = build("phi3", layers=1, num_attention_heads=8, num_key_value_heads=2)
     types = TypeInference(model, batch := batch(2)).types(size=4)

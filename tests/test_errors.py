@@ -56,6 +56,13 @@ def attend(options):
     sl.shard_fn(lambda x: flex_attention(x, x, x, **options()))(sl.shard(torch.ones(1, 2, 4, 8), "<dp: S(1)>"))
 
 
+BIASES = torch.ones(2)
+
+
+def routed(fn, choice=0):
+    sl.route(fn, rows(), torch.full((4, 1), choice), rows(2))
+
+
 PROGRAMS = {
     "Expected a dimension after S": lambda: sl.Type("<dp: S>"),
     "so it has no dimension": lambda: sl.shard(torch.ones(2, 2), "<dp: S(5)>"),
@@ -88,6 +95,11 @@ PROGRAMS = {
     ),
     "A score or mask function cannot": lambda: attend(lambda: {"score_mod": lambda s, b, h, q, k: s if q > k else -s}),
     "that it did not ask for": lambda: sl.shard_fn(lambda x: x.softmax(0), collectives="explicit")(rows()),
+    "was given a choice outside": lambda: routed(lambda rows, *_: rows, choice=2),
+    "combines different rows": lambda: routed(lambda rows, *_: rows.softmax(0)),
+    "with a row for each of the": lambda: routed(lambda rows, counts, _: rows + BIASES.repeat_interleave(2)[0]),
+    "but out_like says": lambda: sl.local(lambda x: x[0], out_like=torch.ones(3))(rows()),
+    "so it needs sl.local": lambda: on_pieces(lambda x: sl.all_to_all(x, "dp", counts=[1, 1]), rows()),
     "matches no parameter or buffer": lambda: sl.shard_module(torch.nn.Linear(2, 2), {"wieght": "<dp: S(0)>"}),
     "Nothing has been loaded into": lambda: layer("meta")(rows()),
     "would take the norm of this process's shards": lambda: torch.nn.utils.clip_grad_norm_(layer().parameters(), 1),

@@ -11,7 +11,8 @@ import torch
 
 from shardlang.api.collectives import Axis, axis_names, row_counts, to_itself
 from shardlang.api.interception import interception
-from shardlang.errors import refuse
+from shardlang.communication.uneven import reordered
+from shardlang.errors import ShardTypeError, refuse
 from shardlang.language.mesh_shape import MeshShape
 from shardlang.tracing.closures import Closure
 
@@ -36,6 +37,8 @@ class EagerBody:
     def _intercept(self, peers: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         name = function.__name__
         if name == "__call__":
+            if args[0]._body.builtin or args[0]._body.plain_results:
+                raise self.found_sharded()
             return args[0]._body.function(*args[1:], **kwargs)
         if name == "axis_size":
             return self.mesh.size(*self._present(*args, **kwargs))
@@ -46,6 +49,10 @@ class EagerBody:
         others = ", sl.axis_index and sl.all_to_all with counts=" if peers else ""
         advice = f"Call it before or after sl.{self.name}. Inside there is only sl.axis_size{others}."
         raise refuse(f"sl.{name} cannot be called in the function of sl.{self.name}.", advice)
+
+    def found_sharded(self) -> ShardTypeError:
+        what = f"The function of sl.{self.name} uses a sharded value or a parallel module that it was not given."
+        return refuse(what, "Pass the tensors as arguments, or name them in the function itself.")
 
     def _present(self, axis: Axis) -> list[str]:
         return [found for name in axis_names(axis) if (found := self.mesh.find(name))]
@@ -67,15 +74,8 @@ class EagerBody:
         # The user numbers the ranks in the order in which the axes are named, and a group in that of the mesh.
         named = [mesh.rank(member, axes) for member in mesh.members(peers.coords, group)]
         if counts is not None:
-            x, counts = _in_order(x, counts, named)
-        rows, received = _in_order(
+            x, counts = reordered(x, counts, named)
+        rows, received = reordered(
             *peers.all_to_all(x, group, counts), sorted(range(len(named)), key=named.__getitem__)
         )
         return rows, torch.tensor(received, device="cpu" if rows.is_meta else rows.device)
-
-
-def _in_order(x: torch.Tensor, counts: list[int], order: list[int]) -> tuple[torch.Tensor, list[int]]:
-    if order == sorted(order):
-        return x, counts
-    parts = x.split(counts)
-    return torch.cat([parts[index] for index in order]), [counts[index] for index in order]

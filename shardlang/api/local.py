@@ -70,6 +70,8 @@ class _Region:
         if others := [type(result).__name__ for result in results if not is_tensor(result)]:
             what = f"The function of sl.local returns a {others[0]}, and can return only tensors."
             raise refuse(what, source=self.body.closure.source)
+        if any(isinstance(result, Sharded | DTensor) for result in results):
+            raise self.body.found_sharded()
         return results
 
 

@@ -45,10 +45,13 @@ class EagerCall(Joint, Generic[_Node]):
     def wire(self, axes: tuple[str, ...]) -> Wire:
         return Wire(self.backend, axes, self.backend.shape.rank(self.coords, axes))
 
-    @contextlib.contextmanager
-    def as_traced(self, streams: Any) -> Iterator[None]:
+    def as_traced(self, streams: Any) -> contextlib.AbstractContextManager[Any]:
         """The autocast state and the random stream for the user's function."""
         stream = self.draw(streams) if self.draw and streams is not None else contextlib.nullcontext()
+        return self._with_autocast(stream) if self.node.autocast else stream
+
+    @contextlib.contextmanager
+    def _with_autocast(self, stream: Any) -> Iterator[None]:
         with autocasting(dict(self.node.autocast)), stream:
             yield
 

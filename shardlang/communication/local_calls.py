@@ -89,7 +89,7 @@ def _exchange(axes: tuple[str, ...], members: Sequence[Any]) -> list[tuple[torch
         return list(zip(wire.send([x.detach() for x in tensors], sent, received, watcher("rows")), received))
     watchers = watcher("rows"), watcher("rows", "gradient: ")
     with torch.enable_grad():
-        moved = all_to_all(wire, sent, received, watchers, *tensors, *(peer.token for peer in peers))
+        moved = all_to_all(wire, sent, received, watchers, None, *tensors, *(peer.token for peer in peers))
     for peer, token in zip(peers, moved[len(peers) :]):
         peer.token = token
     return list(zip(moved, received))
@@ -97,6 +97,11 @@ def _exchange(axes: tuple[str, ...], members: Sequence[Any]) -> list[tuple[torch
 
 @attrs.frozen(eq=False, slots=False)
 class LocalRun(EagerCall[LocalCall]):
+    @property
+    def generator(self) -> torch.Generator:
+        device = self.node.outputs[0].device
+        return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+
     @classmethod
     def run(cls, calls: Sequence[LocalRun], streams: Any, inputs: Sequence[Tensors]) -> Tensors:
         flat = [tensor for own in inputs for tensor in own]
@@ -111,8 +116,7 @@ class LocalRun(EagerCall[LocalCall]):
         if len(calls) == 1:
             with calls[0].as_traced(streams):
                 return calls[0]._run_own(Peers(calls[0], None), inputs[0])
-        device, states = calls[0].node.outputs[0].device, []
-        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        device, generator, states = calls[0].node.outputs[0].device, calls[0].generator, []
         for call in calls:
             with call.as_traced(streams):
                 states.append(generator.get_state())
@@ -137,7 +141,11 @@ class LocalRun(EagerCall[LocalCall]):
                     x.grad_fn.metadata[_INPUT] = True
                 peers.token = attach(flowing[0].new_empty(0), *flowing)
             versions = list(map(version_of, inputs))
+            state = None if node.may_draw else self.generator.get_state()
             results = node.target(peers, *inputs)
+            if state is not None and not torch.equal(state, self.generator.get_state()):
+                what = 'The function of sl.local draws for a V value, which has no whole to draw for with rng="whole".'
+                raise refuse(what, 'Use rng="local", or draw outside sl.local.', node.source)
             if versions != list(map(version_of, inputs)):
                 what = "The function of sl.local writes into an argument, or into a tensor that it closes over."
                 raise refuse(what, "Write into a clone(), and return that.", node.source)

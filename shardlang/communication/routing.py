@@ -8,16 +8,16 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
 import torch
-import torch.nn.functional as F
 
 from shardlang import compat
 from shardlang.communication.bucket_buffer import Tensors
 from shardlang.communication.eager_calls import EagerCall
+from shardlang.communication.local_transfer import check_first_order
 from shardlang.communication.uneven import all_to_all, attach
 from shardlang.errors import ShardTypeError, Source, refuse
 from shardlang.graph.eager_ops import Route
@@ -40,7 +40,7 @@ class _Permutation:
         # A radix sort takes time in proportion to the keys' width.
         narrow = torch.uint8 if limit < 2**8 else torch.int32
         self.order = keys.to(narrow).argsort(stable=True)
-        places = torch.arange(len(keys), device=keys.device)
+        places = torch.arange(keys.numel(), device=keys.device)
         self.inverse = torch.empty_like(places).scatter_(0, self.order, places)
 
 
@@ -49,9 +49,12 @@ def _sum_of_rows(rows: torch.Tensor, places: torch.Tensor, gates: torch.Tensor |
     if rows.dtype not in _BAGGED or not rows.numel():
         taken = rows[places]
         return (taken if gates is None else taken * _spread(gates, taken)).sum(1)
-    flat = rows.detach().reshape(len(rows), -1)
-    summed = F.embedding_bag(places, flat, mode="sum", per_sample_weights=None if gates is None else gates.detach())
-    return summed if rows.ndim == 2 else summed.view(len(places), *rows.shape[1:]).clone()
+    if rows.ndim != 2:
+        # A view that is made inside an autograd function could not be written into.
+        return _sum_of_rows(rows.reshape(len(rows), -1), places, gates).view(len(places), *rows.shape[1:]).clone()
+    starts = torch.arange(0, places.numel(), places.shape[1], device=places.device)
+    weights = None if gates is None else gates.detach().reshape(-1)
+    return torch.embedding_bag(rows.detach(), places.view(-1), starts, False, 0, False, weights)[0]
 
 
 def _spread(gates: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
@@ -84,6 +87,7 @@ class _Repeat(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        check_first_order()
         return _sum_of_rows(gradient, *ctx.saved_tensors), None, None
 
 
@@ -97,13 +101,14 @@ class _Combine(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        check_first_order()
         rows, gates, order, places = ctx.saved_tensors
         of_rows, of_gates = gradient.contiguous().index_select(0, order // max(gates.shape[1], 1)), None
         if rows is not None:
-            n, width = len(rows), math.prod(rows.shape[1:])
+            n, width = rows.shape[0], math.prod(rows.shape[1:])
             of_gates = torch.bmm(of_rows.view(n, 1, width), rows.reshape(n, width, 1)).view(n)[places]
         scale = _spread(gates.reshape(-1)[order], of_rows)
-        return of_rows * scale if torch.is_grad_enabled() else of_rows.mul_(scale), of_gates, None, None
+        return of_rows.mul_(scale), of_gates, None, None
 
 
 _permute, _repeat, _combine = map(compat.apply_directly, (_Permute, _Repeat, _Combine))
@@ -128,16 +133,16 @@ class RouteCall(EagerCall[Route]):
         return any(split.ways > 1 and split.axis not in self.axes for split in self.node.splits)
 
     @functools.cached_property
-    def slots(self) -> torch.Tensor | None:
-        """Each expert's slot, or the one after the last if no member has it. None if those are 0, 1, 2 and so on."""
+    def slots(self) -> torch.Tensor:
+        """Each expert's slot, or the one after the last if no member has it. A last entry is for mistakes."""
         node, (ways, room) = self.node, self.grid
         with compat.plain_eager():
-            table = torch.full((node.experts,), ways * room, device="cpu")
+            table = torch.full((node.experts + 1,), ways * room, device="cpu")
+            table[-1] += 1
             for index, member in enumerate(node.members(self.coords)):
                 held = Held(node.experts, node.splits).at(member)
                 table[held] = torch.arange(len(held), device="cpu") + index * room
-            in_order = not self.leaves_out and table.tolist() == list(range(node.experts))
-            return None if in_order else table.to(node.inputs[0].device)
+            return table.to(node.inputs[0].device)
 
     def watching(self, exchange: int) -> tuple[Any, Any]:
         watchers = self.watchers or {}
@@ -146,8 +151,8 @@ class RouteCall(EagerCall[Route]):
     def apply(self, streams: Any, rows: torch.Tensor, counts: torch.Tensor, weights: Tensors) -> torch.Tensor:
         """The user's function. Its backward reaches the same inputs on every rank, whichever of them it has read."""
         node = self.node
-        shape, dtype = (len(rows), *self.shapes[0][1 if node.gated else 2 :]), node.outputs[0].dtype
-        if not len(rows):
+        shape, dtype = (rows.shape[0], *self.shapes[0][1 if node.gated else 2 :]), node.outputs[0].dtype
+        if not shape[0]:
             # A kernel may reject empty operands. The weights' gradients are zeros.
             return attach(rows.new_empty(shape, dtype=dtype), rows, *(attach(weight) for weight in weights))
         with self.as_traced(streams):
@@ -164,68 +169,84 @@ class RouteCall(EagerCall[Route]):
         members = [_Member(call, own) for call, own in zip(calls, inputs)]
         if not node.axes:
             (member,) = members
-            member.read(None)
-            return [member.unsorted(member.results(streams, member.rows()))]
-        wire = first.wire(node.axes)
-        for member, counts in zip(members, wire.swap([m.counts for m in members], first.watching(_COUNTS)[0])):
-            member.read(counts)
+            member.sort()
+            member.read(member.counts)
+            return [member.unsorted(member.results(streams, member.take_rows()))]
+        # The sorts run while the counts, and then the rows, are under way.
+        wire, counts = first.wire(node.axes), [member.counts for member in members]
+        for member, own in zip(members, wire.swap(counts, first.watching(_COUNTS)[0], _each(_Member.sort, members))):
+            member.read(own)
         sent, received = [member.sent for member in members], [member.received for member in members]
+        there = wire, sent, received, first.watching(_THERE), _each(_Member.regroup, members)
         # Each buffer is freed as soon as the next has been made from it.
-        rows = all_to_all(wire, sent, received, first.watching(_THERE), *[member.rows() for member in members])
+        rows = all_to_all(*there, *[member.take_rows() for member in members])
         rows = [member.by_expert(own) for member, own in zip(members, rows)]
         rows = [member.results(streams, own) for member, own in zip(members, rows)]
         rows = [member.by_sender(own) for member, own in zip(members, rows)]
-        rows = all_to_all(wire, received, sent, first.watching(_BACK), *rows)
+        rows = all_to_all(wire, received, sent, first.watching(_BACK), None, *rows)
         return [member.unsorted(own) for member, own in zip(members, rows)]
+
+
+def _each(step: Callable[[_Member], None], members: Sequence[_Member]) -> Callable[[], Any]:
+    return lambda: [step(member) for member in members]
 
 
 class _Member:
     """One rank's state during one call."""
 
+    sorting: _Permutation
+    regrouping: _Permutation | None = None
+    """From the order of the senders to that of the experts, where those differ."""
+    rows: torch.Tensor | None = None
+    sent: Sequence[int] = ()
+    received: Sequence[int] = ()
+
     def __init__(self, call: RouteCall, inputs: Tensors) -> None:
         node, slots = call.node, math.prod(call.grid)
         self.call, self.x, self.shape = call, inputs[0], inputs[1].shape
         self.gates, self.weights = inputs[2] if node.gated else None, inputs[node.first_weight :]
-        keys = inputs[1].reshape(-1).long()
+        keys = inputs[1].reshape(-1)
         # Without a read, only the GPU's own assertion in `scatter_add_` can notice a choice that is out of range.
         self.reads = bool(node.axes) or call.leaves_out or keys.is_cpu
+        self.keys = call.slots[keys.clamp(-1, node.experts)] if self.reads else keys.long()
+        counts = self.keys.new_zeros(slots + 2 * self.reads).scatter_add_(0, self.keys, torch.ones_like(self.keys))
         if self.reads:
-            given, keys = keys, keys.clamp(0, node.experts - 1)
-            invalid = (keys != given).any()
-        keys = keys if call.slots is None else call.slots[keys]
-        counts = keys.new_zeros(slots + call.leaves_out).scatter_add_(0, keys, torch.ones_like(keys))[:slots]
-        # Negative counts tell the whole group of a mistake, so that all its ranks raise.
-        self.counts = (counts.masked_fill_(invalid, -1) if self.reads else counts).view(call.grid)
-        self.sorting = _Permutation(keys, slots)
-        self.regrouping: _Permutation | None = None
-        self.sent: Sequence[int] = ()
-        self.received: Sequence[int] = ()
+            # Negative counts tell the whole group of a mistake, so that all its ranks raise.
+            counts = torch.sub(counts[:slots], counts[-1], alpha=self.keys.numel() + 1)
+        self.counts = counts.view(call.grid)
+        """For each member and each of its experts: the rows for it, and after `read` those from it."""
 
-    def read(self, received: torch.Tensor | None) -> None:
-        """Takes the counts from each member, if there are others, and keeps those of this rank's own experts."""
-        call, (ways, room) = self.call, self.call.grid
+    def sort(self) -> None:
+        self.sorting = _Permutation(self.keys, math.prod(self.call.grid) + 1)
+        if not self.call.leaves_out:
+            self.rows = _repeat(self.x, self._tokens(), self.sorting.inverse.view(self.shape))
+
+    def _tokens(self) -> torch.Tensor:
+        return self.sorting.order // max(self.shape[1], 1)
+
+    def read(self, received: torch.Tensor) -> None:
+        """Takes the counts from each member, and makes the one read by the host."""
         if self.reads:
-            totals = (self.counts if received is None else torch.cat([self.counts, received])).sum(1).tolist()
-            if min(totals) < 0:
-                raise out_of_range(call.node.experts, call.node.source)
-            self.sent, self.received = totals[:ways], totals[ways:]
-        if received is not None and call.held > 1:
-            experts = torch.arange(room, device=received.device).repeat(ways)
-            keys = experts.repeat_interleave(received.view(-1), output_size=sum(self.received))
+            self.sent, self.received = torch.stack([self.counts, received]).sum(2).tolist()
+            if min(self.received) < 0:
+                raise out_of_range(self.call.node.experts, self.call.node.source)
+        self.counts = received
+
+    def take_rows(self) -> torch.Tensor:
+        rows, self.rows = self.rows, None
+        return self.x.index_select(0, self._tokens()[: sum(self.sent)]) if rows is None else rows
+
+    def regroup(self) -> None:
+        if self.call.held > 1:
+            room = self.call.grid[1]
+            keys = torch.repeat_interleave(self.counts.view(-1), output_size=sum(self.received)) % room
             self.regrouping = _Permutation(keys, room)
-        self.counts = (self.counts if received is None else received).sum(0)[: call.held]
-
-    def rows(self) -> torch.Tensor:
-        tokens = self.sorting.order // max(self.shape[1], 1)
-        if self.call.leaves_out:
-            return self.x.index_select(0, tokens[: sum(self.sent)])
-        return _repeat(self.x, tokens, self.sorting.inverse.view(self.shape))
 
     def by_expert(self, rows: torch.Tensor) -> torch.Tensor:
         return _permute(rows, self.regrouping.order, self.regrouping.inverse) if self.regrouping else rows
 
     def results(self, streams: Any, rows: torch.Tensor) -> torch.Tensor:
-        return self.call.apply(streams, rows, self.counts, self.weights)
+        return self.call.apply(streams, rows, self.counts.sum(0)[: self.call.held], self.weights)
 
     def by_sender(self, rows: torch.Tensor) -> torch.Tensor:
         return _permute(rows, self.regrouping.inverse, self.regrouping.order) if self.regrouping else rows

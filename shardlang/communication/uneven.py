@@ -6,7 +6,6 @@ all of them in the simulator.
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,6 +23,20 @@ from shardlang.communication.local_transfer import check_first_order
 
 Sizes = Sequence[Sequence[int]]
 """For each local member, a number of rows for each member of the group."""
+Work = Callable[[], Any] | None
+"""What to do while a collective is under way."""
+
+_MOVABLE = {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32}
+"""Other dtypes travel as bytes, since Gloo and NCCL do not both take them."""
+
+
+def _options(is_async: bool) -> Any:
+    options: Any = dist.AllToAllOptions()
+    options.asyncOp = is_async
+    return options
+
+
+_OPTIONS = _options(False), _options(True)
 
 
 @attrs.frozen
@@ -42,11 +55,11 @@ class Wire:
     axes: tuple[str, ...]
     first: int
 
-    def swap(self, tables: Tensors, watcher: Watcher | None) -> Tensors:
+    def swap(self, tables: Tensors, watcher: Watcher | None, meanwhile: Work = None) -> Tensors:
         """An even all-to-all of tensors that have a row for each member."""
-        ones = [[1] * len(table) for table in tables]
+        ones = [[1] * len(tables[0])] * len(tables)
         # PyTorch's fake process group writes nothing, and the counts must still make sense.
-        return self.send(tables, ones, ones, watcher, lambda table, _: table.clone())
+        return self.send(tables, ones, ones, watcher, meanwhile, lambda table, _: table.clone())
 
     def send(
         self,
@@ -54,53 +67,69 @@ class Wire:
         sent: Sizes,
         received: Sizes,
         watcher: Watcher | None,
+        meanwhile: Work = None,
         allocate: Callable[[torch.Tensor, Any], torch.Tensor] = torch.Tensor.new_empty,
     ) -> Tensors:
-        x = tensors[0]
-        row_bytes = math.prod(x.shape[1:]) * x.itemsize
         if watcher:
-            watcher.before((len(x) - sent[0][self.first]) * row_bytes)
-        with record_function(watcher.label) if watcher and compat.is_profiling() else contextlib.nullcontext():
-            if not isinstance(self.backend, Distributed):
-                parts = [tensor.split(list(sizes)) for tensor, sizes in zip(tensors, sent)]
-                return [torch.cat([own[member] for own in parts]) for member in range(len(parts))]
-            group, sends, receives = self.backend.groups[self.axes], sent[0], received[0]
-            if not group.in_order:
-                members = sorted(range(len(sends)), key=group.order.__getitem__)
-                x, sends = _reordered(x, sends, members)
-                receives = [receives[member] for member in members]
-            x = x.resolve_conj().resolve_neg().contiguous()
-            out = allocate(x, (sum(receives), *x.shape[1:]))
-            splits = ([n * row_bytes for n in sizes] for sizes in (receives, sends))
-            dist.all_to_all_single(_as_bytes(out), _as_bytes(x), *splits, group=group.process_group)
-            return [out if group.in_order else _reordered(out, receives, group.order)[0]]
+            rows, *row = tensors[0].shape
+            watcher.before((rows - sent[0][self.first]) * math.prod(row) * tensors[0].itemsize)
+            if compat.is_profiling():
+                with record_function(watcher.label):
+                    return self.send(tensors, sent, received, None, meanwhile, allocate)
+        if not isinstance(self.backend, Distributed):
+            if meanwhile:
+                meanwhile()
+            parts = [tensor.split(list(sizes)) for tensor, sizes in zip(tensors, sent)]
+            return [torch.cat([own[member] for own in parts]) for member in range(len(parts))]
+        group, x, sends, receives = self.backend.groups[self.axes], tensors[0], list(sent[0]), list(received[0])
+        if not group.in_order:
+            members = sorted(range(len(sends)), key=group.order.__getitem__)
+            x, sends = reordered(x, sends, members)
+            receives = [receives[member] for member in members]
+        x = (x.resolve_conj().resolve_neg() if x.is_conj() or x.is_neg() else x).contiguous()
+        out = allocate(x, (sum(receives), *x.shape[1:]))
+        buffers = (out, x) if x.dtype in _MOVABLE else (_as_bytes(out), _as_bytes(x))
+        # The checks of `dist.all_to_all_single` would take a tenth of a small layer's time.
+        work = group.process_group.alltoall_base(*buffers, receives, sends, _OPTIONS[meanwhile is not None])
+        try:
+            if meanwhile:
+                meanwhile()
+        finally:
+            # NCCL gives no work for a call that runs on the current stream.
+            if work is not None:
+                work.wait()
+        return [out if group.in_order else reordered(out, receives, group.order)[0]]
 
 
 def _as_bytes(x: torch.Tensor) -> torch.Tensor:
-    return x.as_strided((x.numel(),), (1,)).view(torch.uint8)
+    width = math.prod(x.shape[1:])
+    return x.as_strided((len(x), width), (width, 1)).view(torch.uint8)
 
 
-def _reordered(x: torch.Tensor, sizes: Sequence[int], order: Sequence[int]) -> tuple[torch.Tensor, list[int]]:
+def reordered(x: torch.Tensor, sizes: Sequence[int], order: Sequence[int]) -> tuple[torch.Tensor, list[int]]:
+    """Puts the parts of `x`, which have `sizes` rows, in another order. Returns their new sizes too."""
+    if list(order) == sorted(order):
+        return x, list(sizes)
     parts = x.split(list(sizes))
     return torch.cat([parts[index] for index in order]), [sizes[index] for index in order]
 
 
 class _AllToAll(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, wire: Wire, sent: Sizes, received: Sizes, watchers: Any, *tensors: torch.Tensor) -> Any:
+    def forward(ctx: Any, wire: Wire, sent: Sizes, received: Sizes, watchers: Any, work: Work, *tensors: Any) -> Any:
         ctx.dual = wire, received, sent, watchers[1]
-        return *wire.send(tensors[: len(sent)], sent, received, watchers[0]), *tensors[len(sent) :]
+        return *wire.send(tensors[: len(sent)], sent, received, watchers[0], work), *tensors[len(sent) :]
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
         check_first_order()
         wire, sent, received, watcher = ctx.dual
         moved = wire.send(gradients[: len(sent)], sent, received, watcher)
-        return None, None, None, None, *moved, *gradients[len(sent) :]
+        return None, None, None, None, None, *moved, *gradients[len(sent) :]
 
 
 all_to_all = compat.apply_directly(_AllToAll)
-"""Takes a `Wire`, the sizes sent and received, a watcher for each phase, and each local member's rows.
+"""Takes a `Wire`, the sizes sent and received, a watcher for each phase, `Work`, and each local member's rows.
 
 Further tensors pass through, so that whatever reads them makes backward run this collective.
 """

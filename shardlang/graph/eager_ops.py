@@ -90,6 +90,8 @@ class LocalCall(EagerOp):
 
     grad_enabled: bool
     """Whether gradients were on where the function made the call."""
+    may_draw: bool
+    """False for pieces under `rng="whole"`, which have no whole to draw for."""
 
 
 @attrs.frozen

@@ -105,6 +105,7 @@ def trace_local(trace: Trace, closure: Closure, bind: Bind, args: Sequence[Any],
             axes=trace.mesh.real(varying),
             grad_enabled=torch.is_grad_enabled(),
             random="whole" if trace.options.whole_rng and not varying else "local",
+            may_draw=not (trace.options.whole_rng and varying),
             gathered=trace.mesh.real([axis for value in values for axis in value.layout.axes("S")]),
         )
         trace.add(node)
@@ -138,14 +139,21 @@ class _Routing:
         inner = {axis for weight in self.weights for nest in weight.layout.splits[1:] for axis in _axes(nest)}
         self.inner = trace.mesh.real(list(inner.difference(self.varying, _axes(self.splits))))
         """The axes that split the inside of each expert."""
+        dividing = [axis for value in (*self.tokens, *self.weights) for axis in _axes(value.layout.splits[0])]
+        self.is_divided = bool(trace.mesh.real(dividing))
+        """Whether a rank's function may get only some of the rows or experts that one device's would."""
 
     def inner_splits(self, weight: Value, axes: Sequence[str]) -> list[Splits]:
         others = [axis for axis in self.trace.mesh.axes if axis not in axes]
         return [_without(nest, others, n) for n, nest in zip(weight.shape[1:], weight.layout.splits[1:])]
 
-    def example(self, inner: Sequence[str], as_local: bool = False) -> ExpertTrace:
-        """The function's trace on the first rank's experts: split over `inner`, or whole with those local shapes."""
+    def example(self, inner: Sequence[str], as_local: bool = False, again: bool = False) -> ExpertTrace:
+        """The function's trace on the first rank's experts: split over `inner`, or whole with those local shapes.
+
+        Traced `again`, it gets more rows, and one more expert if there is one.
+        """
         trace, held = self.trace, local_size(self.experts, self.splits, dict.fromkeys(self.trace.mesh.axes, 0))
+        held = min(held + again, self.experts)
 
         def stand_in(like: Any, shape: Shape, *splits: Splits) -> Value:
             flows = like.requires_grad and torch.is_grad_enabled()
@@ -158,7 +166,7 @@ class _Routing:
         weights = [stand_in(w, (held, *w.shape[1:]), (), *self.inner_splits(w, inner)) for w in self.weights]
         others = [stand_in(tensor, tuple(tensor.shape)) for tensor in self.closure.tensors]
         row = stand_in(self.tokens[0], self.tokens[0].shape)
-        traced = trace_experts(trace, self.bind(self.closure.tensors), row, weights, others)
+        traced = trace_experts(trace, self.bind(self.closure.tensors), row, weights, others, again)
         self.closure.keep_own_changes()
         return traced
 
@@ -174,7 +182,8 @@ class _Routing:
             return None
         return split if split.is_local_form_of(whole) and not split.outside() else None
 
-    def check(self, traced: ExpertTrace, captured: Sequence[Value], is_divided: bool) -> None:
+    def check(self, traced: ExpertTrace, other: ExpertTrace, captured: Sequence[Value]) -> None:
+        """`other` is a trace with other numbers of rows and experts."""
         trace, splits_experts = self.trace, self.trace.mesh.real(_axes(self.splits))
         for value in traced.outside():
             if value.requires_grad or value not in trace.inputs or trace.mesh.real(value.layout.axes("SPV")):
@@ -183,14 +192,21 @@ class _Routing:
         if splits_experts and any(v.shape[:1] == (self.experts,) for v in (*captured, *traced.outside())):
             what = f"The function of sl.route closes over a tensor with a row for each of the {self.experts} experts."
             raise trace.error(what, "A rank is given only its own experts, so pass that tensor as a weight.")
-        if is_divided and (op := traced.mixing_op()):
+        if self.is_divided and (op := traced.mixing_op()):
             what = f"The function of sl.route combines different rows in {op.name}, at {op.source}."
             raise trace.error(what, "A rank has only some of the rows, so each result must follow from its own row.")
-        if is_divided and traced.draws and trace.options.whole_rng:
+        if self.is_divided and traced.per_row() != other.per_row():
+            what = (
+                "What the function of sl.route does to a row depends on its expert's number, or on the number of rows."
+            )
+            raise trace.error(
+                what, "A rank numbers its own experts from 0. Pass what differs between them as a weight."
+            )
+        if (self.is_divided or self.varying) and traced.draws and trace.options.whole_rng:
             what = 'The function of sl.route draws random numbers, which cannot be those of one device (rng="whole").'
             raise trace.error(what, 'Draw them outside sl.route, or use rng="local".')
 
-    def add(self, traced: ExpertTrace, inner: Sequence[str]) -> Value:
+    def add(self, traced: ExpertTrace, other: ExpertTrace, inner: Sequence[str]) -> Value:
         trace, x, read = self.trace, self.tokens[0], traced.read()
         count = 1 + len(self.weights)
         used = [value in read for value in traced.graph.inputs[count:]]
@@ -204,7 +220,7 @@ class _Routing:
         rows = _without(next(filter(None, (v.layout.splits[0] for v in self.tokens)), ()), inner, x.shape[0])
         own = [*_axes(rows), *self.varying]
         working = [*own, *_axes(self.splits), *inner]
-        self.check(traced, captured, bool(trace.mesh.real([*_axes(rows), *_axes(self.splits)])))
+        self.check(traced, other, captured)
 
         def operand(value: Value, subject: str, *splits: Splits) -> Value:
             return _converted(trace, value, _layout(value, working, *splits), self.varying, f"{subject} of sl.route")
@@ -232,7 +248,7 @@ class _Routing:
             target=self.bind(closed),
             reaches=(tuple(index for index, flag in enumerate(flows) if flag),),
             axes=trace.mesh.real([axis for axis in _axes(self.splits) if axis in own]),
-            random=("whole" if trace.options.whole_rng and not self.varying else "local") if traced.draws else "",
+            random=("whole" if trace.options.whole_rng else "local") if traced.draws else "",
             gathered=tuple(axis for axis in self.inner if axis not in inner),
             gated=gated,
             experts=self.experts,
@@ -251,7 +267,9 @@ def trace_route(trace: Trace, closure: Closure, bind: Bind, tokens: Sequence[Any
     with trace:
         routing = _Routing(trace, closure, bind, tokens, weights)
     split = routing.tensor_parallel() if routing.inner else None
-    traced = split or routing.example(())
+    inner = routing.inner if split else ()
+    traced = split or routing.example(inner)
+    other = routing.example(inner, again=True) if routing.is_divided else traced
     trace.note_autocast()
     with trace:
-        return Tracer.of(trace, routing.add(traced, routing.inner if split else ()))
+        return Tracer.of(trace, routing.add(traced, other, inner))

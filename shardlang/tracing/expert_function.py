@@ -24,7 +24,8 @@ from shardlang.planning.ordering import relabels
 from shardlang.rules.factoring import dims_of, named
 from shardlang.tracing.builder import Trace
 from shardlang.tracing.call_hook import observed
-from shardlang.tracing.tracer import Tracer
+from shardlang.tracing.data_dependent.reads import Read, Reads
+from shardlang.tracing.tracer import Tracer, needs_data
 
 _PRIMES = (101, 103, 107, 109, 113)
 """Each expert gets one of these numbers of example rows, so that a dimension of rows can be told from the others."""
@@ -77,6 +78,14 @@ class ExpertTrace:
             if len(self._row_dims(node.outputs[0])) != 1 or _works_along(node, dims[0]):
                 return node
         return None
+
+    def per_row(self) -> tuple[Any, ...]:
+        """What must not change with the number of experts or of rows: a row's form, and the tensors and numbers used."""
+        read, numbers = self.read(), set[Any]()
+        for op in self.ops:
+            if torch.Tag.pointwise in getattr(op.target, "tags", ()) and op.outputs[0].dtype.is_floating_point:
+                numbers.update((op.name, arg) for arg in op.args if type(arg) in (int, float) and arg == arg)
+        return hinted(self.result.shape[1:]), [value in read for value in self.graph.inputs], numbers, self.outside()
 
     def is_local_form_of(self, whole: ExpertTrace) -> bool:
         """Whether every rank would run the ops of `whole`, which is a trace on whole tensors of the local shapes."""
@@ -135,16 +144,42 @@ def _works_along(op: Op, dim: int) -> bool:
     return along and dim in dims_of(args.get("dim", args.get("dims")), len(op.inputs[0].shape))
 
 
+def _reads_of_constants(trace: Trace) -> Reads:
+    """Lets an op read the sizes of its results, if they follow from the example counts."""
+    latest: list[torch.Tensor] = []
+
+    def answer(read: Read) -> torch.Tensor:
+        if Tracer.of(trace, read.value) not in trace.constants:
+            raise needs_data(read.what)
+        with compat.plain_eager():
+            latest[:] = [trace.constants.compute(read.value).cpu()]
+        return latest[0]
+
+    def integers(_: int | None) -> list[Any]:
+        with compat.plain_eager():
+            return latest[0].flatten().tolist()
+
+    return Reads(answer, integers, trace.depth)
+
+
 def trace_experts(
-    trace: Trace, function: Callable[..., Any], row: Value, weights: Sequence[Value], others: Sequence[Value]
+    trace: Trace,
+    function: Callable[..., Any],
+    row: Value,
+    weights: Sequence[Value],
+    others: Sequence[Value],
+    again: bool,
 ) -> ExpertTrace:
-    """Traces `function(rows, counts, *weights, *others)` on new values like these. `row` may have any length."""
+    """Traces `function(rows, counts, *weights, *others)` on new values like these.
+
+    `row` may have any length. If it is traced `again`, each expert gets another number of rows.
+    """
     sizes = hinted([n for value in (*weights, *others) for n in value.shape] + list(row.shape[1:]))
-    per_expert = next((prime for prime in _PRIMES if all(n % prime for n in sizes if n)), _PRIMES[0])
+    per_expert = [*(prime for prime in _PRIMES if all(n % prime for n in sizes if n)), *_PRIMES][again]
     experts, start = weights[0].shape[0], len(trace.nodes)
     inputs = [attrs.evolve(row, shape=(experts * per_expert, *row.shape[1:])), *map(attrs.evolve, (*weights, *others))]
     before = trace.reads, trace.keeps, trace.selections
-    trace.reads = trace.keeps = trace.selections = None
+    trace.reads, trace.keeps, trace.selections = _reads_of_constants(trace), None, None
     try:
         counts: Any = torch.full((experts,), per_expert, device=row.device)
         tracers = [Tracer.of(trace, value, owner=_OWNER * bool(index)) for index, value in enumerate(inputs)]

@@ -53,7 +53,7 @@ def check_invalid_counts(mesh):
 
         return sl.local(fn, out_like=x)(x)
 
-    with mesh, pytest.raises(sl.ShardTypeError, match="counts of sl.all_to_all on rank 2 along dp are invalid"):
+    with mesh, pytest.raises(sl.ShardTypeError, match="all_to_all on rank 2 along dp are invalid"):
         miscounted(sl.shard(torch.ones(16), "<dp: S(0)>"))
 
 

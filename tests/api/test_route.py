@@ -33,6 +33,11 @@ def kernel(rows, counts, up, down):
     return F.grouped_mm(F.silu(gate) * value, down, offs=offsets)
 
 
+def repeated(rows, counts, up, down):
+    gate, value = torch.einsum("nd,ndh->nh", rows, up.repeat_interleave(counts, 0)).chunk(2, -1)
+    return torch.einsum("nh,nhd->nd", F.silu(gate) * value, down.repeat_interleave(counts, 0))
+
+
 def dense(x, choices, gates, up, down):
     gate, value = torch.einsum("td,tkdh->tkh", x, up[choices]).chunk(2, -1)
     return (torch.einsum("tkh,tkhd->tkd", F.silu(gate) * value, down[choices]) * gates[..., None]).sum(1)
@@ -173,7 +178,7 @@ def test_one_device(function):
     assert torch.equal(seen[0], x[tokens]) and seen[1].tolist() == [int((choices == e).sum()) for e in range(8)]
 
 
-@pytest.mark.parametrize("fn", [grouped, looped, kernel])
+@pytest.mark.parametrize("fn", [grouped, looped, kernel, repeated])
 def test_ranks_that_share_an_expert_keep_its_weights_split_under_sequence_parallelism(fn):
     mesh, function = sl.Mesh.simulated({"ep": 2, "tp": 2}), functools.partial(mixture, fn=fn)
     types = "<ep: S(0), tp: S(0)>", f"<ep: S(0), {COLUMNS}>", f"<ep: S(0), {ROWS}>"
@@ -198,6 +203,13 @@ def test_weights_are_gathered_if_the_function_would_be_wrong_on_shards(fn, up):
     function, up = functools.partial(mixture, fn=fn), f"<{up.strip('<>')}>"
     plan, _ = compare(sl.Mesh.simulated({"tp": 2}), "", up, f"<{ROWS}>", function)
     assert "cannot keep the split over tp" in plan.fallbacks[0]
+
+
+@pytest.mark.parametrize("trained", [0, 2, 3])
+def test_only_the_gradients_that_are_needed_travel(trained):
+    given = [tensor.detach().requires_grad_(index == trained) for index, tensor in enumerate(operands())]
+    plan, _ = compare(sl.Mesh.simulated({"ep": 2}), "<ep: S(0)>", "<ep: S(0)>", given=given)
+    assert len(sent(plan, "backward")) == {0: 2, 2: 0, 3: 1}[trained]
 
 
 def test_ragged_pieces_are_routed():
@@ -357,6 +369,8 @@ def test_selected_rows_are_routed():
         (lambda rows, *_: rows - rows.mean(0), "combines different rows in mean"),
         (lambda rows, *_: rows.softmax(0), "combines different rows in softmax"),
         (lambda rows, *_: rows @ rows.T @ rows, "combines different rows in matmul"),
+        (lambda rows, *_: rows / len(rows), "or on the number of rows"),
+        (lambda rows, n, _: torch.cat([r * e for e, r in enumerate(rows.split(n.tolist()))]), "its expert's number"),
         (lambda rows, *_: rows[1:], "returns shape"),
         (lambda rows, *_: rows if rows.sum() > 0 else -rows, "reads the values of rows"),
         (lambda rows, *_: sl.all_reduce(rows, "ep"), "sl.all_reduce cannot be called"),

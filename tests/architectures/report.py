@@ -20,7 +20,7 @@ def fails(result):
 def falls_short(result):
     """Whether a model that was built has failed a check, or has not had them all."""
     right = result.get("verdict") == RIGHT and result["batches"] == len(SIZES)
-    return result["built"] and not (right and (result["experts"] or result.get("scaling") == FLAT))
+    return result["built"] and not (right and result.get("scaling") == FLAT)
 
 
 def _having(results, key, *values):
@@ -38,7 +38,7 @@ def summary(results):
     parts = [
         f"Built: {built} of {len(results)} architectures.",
         _table(results, "verdict", (RIGHT, REFUSED, CRASHED, WRONG), "compared with one device"),
-        _table(results, "scaling", (FLAT, GROWS, NOT_PLANNED), "without experts, from dp=2 to dp=64"),
+        _table(results, "scaling", (FLAT, GROWS, NOT_PLANNED), "planned from dp=2 to dp=64"),
     ]
     return "\n\n".join(filter(None, parts))
 
@@ -74,9 +74,7 @@ def render(results):
     unplanned = _having(results, "scaling", NOT_PLANNED)
     stopped = [name for name in unplanned if results[name]["growth"] == STOPPED]
     unfinished = [
-        name
-        for name in built
-        if results[name].get("batches") != len(SIZES) or not (results[name]["experts"] or "scaling" in results[name])
+        name for name in built if results[name].get("batches") != len(SIZES) or "scaling" not in results[name]
     ]
     facts = (
         f"These are the results with transformers {transformers.__version__} and torch {torch.__version__} on a CPU. "

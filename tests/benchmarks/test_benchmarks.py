@@ -8,7 +8,19 @@ import torch
 
 import shardlang as sl
 from shardlang.passes.pipeline import PASSES
-from tests.benchmarks import boundary, call, compiled, data_parallel, harness, optimizer, passes, peers, simulator, step
+from tests.benchmarks import (
+    boundary,
+    call,
+    compiled,
+    data_parallel,
+    experts,
+    harness,
+    optimizer,
+    passes,
+    peers,
+    simulator,
+    step,
+)
 from tests.benchmarks.__main__ import PAGE, RUNS, caption, with_table
 from tests.benchmarks.work import Contender, check, make_work
 from tests.memory import peak_memory
@@ -122,9 +134,20 @@ def check_compiled():
         check(*compiled.contenders("cpu", 64))
 
 
+def check_experts():
+    figures, counted = experts.measure(argparse.Namespace(device="cpu", rounds=0), 64)
+    assert len(set(counted.values())) == 1 and counted[experts.OURS][1] == 1
+    assert figures.peaks[experts.OURS] == min(figures.peaks.values())
+
+
 def test_the_compiled_contenders_equal_one_device():
     with Ranks(2) as pool:
         pool.run(check_compiled)
+
+
+def test_routing_equals_one_device_with_the_bytes_of_its_peers_and_no_more_memory():
+    with Ranks(2) as pool:
+        pool.run(check_experts)
 
 
 @pytest.mark.parametrize("benchmark", [call, boundary])

@@ -23,7 +23,7 @@ def kinds(notebook):
 
 
 def test_the_notebooks_are_numbered_in_order():
-    assert [path.name[:2] for path in NOTEBOOKS] == ["01", "02", "03", "04", "05", "06"]
+    assert [path.name[:2] for path in NOTEBOOKS] == [f"{n:02}" for n in range(1, max(len(NOTEBOOKS), 7) + 1)]
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)

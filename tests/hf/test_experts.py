@@ -107,6 +107,14 @@ def test_each_process_may_bring_a_batch_of_its_own_size(ranks):
     ranks.run(own_batches)
 
 
+def test_new_sizes_need_no_new_trace():
+    plain, inputs = tiny("deepseek_v3"), dict.fromkeys(batch(), "<ep: S(0)>")
+    model = sl.parallelize(copy.deepcopy(plain), EXPERTS, inputs, mesh=sl.Mesh.simulated({"ep": 2}))
+    for rows in (4, 6, 8):
+        torch.testing.assert_close(model(**batch(rows)).loss, plain(**batch(rows)).loss)
+    assert set(sl.plan(model, **batch(10)).symbolic_sizes.values()) == {10}
+
+
 def test_a_mixture_generates():
     plain = tiny("mixtral").eval()
     plain.config.output_router_logits = False

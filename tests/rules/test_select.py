@@ -47,3 +47,9 @@ def test_as_strided_may_slide_a_window_by_the_tensors_own_strides(merged):
 
     _, plan = agrees(windows, sl.Mesh.simulated({"dp": 2}), (randn(8, 4, 2), "<dp: S(1)>"))
     assert not plan.collectives
+
+
+@pytest.mark.parametrize(("size", "moves"), [(12, False), (8, True)])
+def test_every_second_element_of_a_split_dimension_stays_on_its_rank_if_the_chunks_are_even(size, moves):
+    _, plan = agrees(lambda x: x[:, ::2] * x[:, 1::2], MESH, (randn(3, size), "tp: S(1)"))
+    assert bool(plan.collectives) == moves

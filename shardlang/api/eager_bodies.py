@@ -75,7 +75,6 @@ class EagerBody:
         named = [mesh.rank(member, axes) for member in mesh.members(peers.coords, group)]
         if counts is not None:
             x, counts = reordered(x, counts, named)
-        rows, received = reordered(
-            *peers.all_to_all(x, group, counts), sorted(range(len(named)), key=named.__getitem__)
-        )
+        rows, received = peers.all_to_all(x, group, counts)
+        rows, received = reordered(rows, received, sorted(range(len(named)), key=named.__getitem__))
         return rows, torch.tensor(received, device="cpu" if rows.is_meta else rows.device)

@@ -433,7 +433,7 @@ class _Writer:
             draw = operator.methodcaller(method, *arguments, node.outputs[0].device)
         maker = self.makers[name] = EagerCallMaker(node, self.backend, self.coords, draw)
         if self.opaque_calls:
-            hidden = self.opaque_calls.eager_op(maker, self.backend.coords.index(self.coords), name)
+            hidden = self.opaque_calls.eager_op(maker, self.backend.coords.index(dict(self.coords)), name)
             self.makers[name := self.fresh(f"opaque_{name}")] = hidden
         slot = self.slot(node.outputs) if self.needed is not None and is_kept(node) else "None"
         reached = {index for own in node.reaches for index in own if any(self.sources[v] for v in node.outputs)}

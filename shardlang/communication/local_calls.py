@@ -138,7 +138,7 @@ class LocalRun(EagerCall[LocalCall]):
             inputs = [attach(x) if x.requires_grad else x for x in inputs]
             if flowing := [x for x in inputs if x.requires_grad]:
                 for x in flowing:
-                    x.grad_fn.metadata[_INPUT] = True
+                    x.grad_fn.metadata[_INPUT] = True  # type: ignore[union-attr,index]
                 peers.token = attach(flowing[0].new_empty(0), *flowing)
             versions = list(map(version_of, inputs))
             state = None if node.may_draw else self.generator.get_state()

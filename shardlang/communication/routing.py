@@ -187,7 +187,7 @@ class RouteCall(EagerCall[Route]):
         return [member.unsorted(own) for member, own in zip(members, rows)]
 
 
-def _each(step: Callable[[_Member], None], members: Sequence[_Member]) -> Callable[[], Any]:
+def _each(step: Callable[[_Member], object], members: Sequence[_Member]) -> Callable[[], Any]:
     return lambda: [step(member) for member in members]
 
 

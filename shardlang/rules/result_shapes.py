@@ -46,15 +46,6 @@ def full(a: Args) -> Shape | None:
     return tuple(a.size) if all(n >= 0 for n in a.size) else None
 
 
-@_shape_for(aten.scatter.value, aten.scatter.src, aten.scatter_add.default)
-def scatter(a: Args) -> Shape | None:
-    index, source = a.index.shape, getattr(a, "src", a.index).shape
-    if not len(index) == len(source) == a.self.ndim > 0:
-        return None
-    within = (n <= m for dim, (n, m) in enumerate(zip(index, a.self.shape)) if dim != a.dim % len(index))
-    return a.self.shape if all(within) and all(n <= m for n, m in zip(index, source)) else None
-
-
 @_shape_for(aten.linear.default)
 def linear(a: Args) -> Shape | None:
     if a.weight.ndim != 2 or a.input.shape[-1] != a.weight.shape[1]:

@@ -162,5 +162,5 @@ def scatter(call: Call) -> Factoring:
     dim = dims[call.args.dim]
     # A smaller index does not broadcast: it covers only the first rows.
     uneven: list[Factor] = [d for d in dims if d != dim and any(other.shape[d] != x.shape[d] for other in others)]
-    pick = _pick(call) if not uneven and len({other.shape for other in others}) == 1 else None
+    pick = _pick(call) if not uneven and others[0].shape == others[-1].shape else None
     return _writing(call, {other: [pick if d == dim else d for d in dims] for other in others}, uneven)

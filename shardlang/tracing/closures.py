@@ -40,7 +40,7 @@ _open = _Open()
 @contextlib.contextmanager
 def settling_closures() -> Iterator[None]:
     """Surrounds a trace. At its end, each closure notes what has changed since it was passed."""
-    _open.closures = closures = []
+    _open.closures = closures = list[Closure]()
     try:
         yield
     finally:
@@ -165,7 +165,8 @@ class _Copier:
     def copy(self, thing: Any) -> Any:
         if id(thing) in self.made or id(thing) not in self.copies or isinstance(thing, torch.Tensor):
             return self.made.get(id(thing), thing)
-        kind = type(thing)
+        kind: Any = type(thing)
+        made: Any
         if kind is Size:
             return thing.as_traced
         if kind is types.CellType:

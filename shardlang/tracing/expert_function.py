@@ -80,7 +80,7 @@ class ExpertTrace:
         return None
 
     def per_row(self) -> tuple[Any, ...]:
-        """What must not change with the number of experts or of rows: a row's form, and the tensors and numbers used."""
+        """A row's shape, and the tensors and numbers used. None may depend on how many experts or rows there are."""
         read, numbers = self.read(), set[Any]()
         for op in self.ops:
             if torch.Tag.pointwise in getattr(op.target, "tags", ()) and op.outputs[0].dtype.is_floating_point:

@@ -155,6 +155,15 @@ def test_on_real_ranks(ranks, check):
     ranks.run(check, "distributed")
 
 
+def compiled_on_ranks():
+    with torch.compiler.set_stance(force_backend="aot_eager"):
+        compare(sl.Mesh.distributed({"ep": 4}), "<ep: S(0)>", "<ep: S(0)>", given=operands(only=5), compile=True)
+
+
+def test_a_compiled_rank_that_is_sent_nothing_joins_backward(ranks):
+    ranks.run(compiled_on_ranks)
+
+
 def with_ranks_out_of_order():
     from torch.distributed.device_mesh import DeviceMesh
 

@@ -21,10 +21,10 @@ FIELDS = {
 EXPERTS = {"*.experts.*": "<ep: S(0)>"}
 
 
-def tiny(name, **options):
+def tiny(name, experts_implementation="eager"):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(name, **SIZES, **HEADS, **FIELDS[name], initializer_range=0.3)
-    model = transformers.AutoModelForCausalLM.from_config(config, **options)
+    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation=experts_implementation)
     for key, parameter in model.named_parameters():
         if key.endswith("bias"):
             parameter.data.normal_()
@@ -77,6 +77,7 @@ def test_on_real_ranks(ranks):
     ranks.run(check_stored_over_both_axes, "distributed")
 
 
+@pytest.mark.filterwarnings("ignore:The plan's style 'mla_kv_a_proj'")
 @pytest.mark.parametrize(("name", "implementation"), [("gpt_oss", "eager"), ("deepseek_v3", "grouped_mm")])
 def test_the_models_own_plans_compose(name, implementation):
     plain, mesh = tiny(name, experts_implementation=implementation), sl.Mesh.simulated({"ep": 2, "cp": 2, "tp": 2})

@@ -55,5 +55,5 @@ def _whole(leaf: Any) -> Any:
         x = compat.unbatched(leaf)[0]
         x = from_dtensor(x) if isinstance(x, DTensor) else x
         if isinstance(x, Sharded):
-            x = x.in_layout(x.spec.layout.with_kind(x.spec.layout.axes("SP"), "I"))
+            x = x.in_layout(x.spec.layout.with_kind(x.spec.layout.axes("SPA"), "I"))
         return x.detach()

@@ -11,6 +11,7 @@ from shardlang.communication import backend, simulator
 from shardlang.graph.nodes import Bucket, Finish, Graph, Op, Regather, Release, Reshard, Start
 from shardlang.graph.transfers import Transfer
 from shardlang.graph.tuning import Tuning
+from shardlang.language.placement import Placement
 
 sys.modules.update({"shardlang.runtime.backend": backend, "shardlang.runtime.simulator": simulator})
 
@@ -22,5 +23,5 @@ def _default_missing_fields(kind: Any) -> None:
     kind.__setstate__ = lambda self, state: set_state(self, defaults | state)
 
 
-for _kind in (Graph, Op, Reshard, Bucket, Start, Finish, Release, Regather, Transfer, Tuning):
+for _kind in (Graph, Op, Reshard, Bucket, Start, Finish, Release, Regather, Transfer, Tuning, Placement):
     _default_missing_fields(_kind)

@@ -107,7 +107,7 @@ def to_placements(type: str | Type, device_mesh: DeviceMesh) -> tuple[Any, ...]:
         if placement.kind == "V":
             advice = f"A DTensor is one value on all of its mesh. Use a DeviceMesh without {name!r}."
             raise refuse(f"<{name}: V> has no placement.", advice)
-        if placement.blocks != ONE_BLOCK:
+        if placement.blocks != ONE_BLOCK or placement.kind == "A":
             raise refuse(f"<{name}: {placement}> has no placement.", "sl.to_dtensor reshards such a value.")
     dims = sorted({placement.dim for _, placement in present if placement.kind == "S"})
     if dims and dims[0] < 0 <= dims[-1] and _may_nest(present, grid.axes):

@@ -20,7 +20,7 @@ from shardlang.communication.checksums import checksum, neighbours
 from shardlang.communication.distributed import Distributed
 from shardlang.errors import public, refuse
 from shardlang.language.layout import Layout, Shape, resolve
-from shardlang.language.mesh_shape import MeshShape
+from shardlang.language.mesh_shape import Coords, MeshShape
 from shardlang.language.types import Type
 from shardlang.runtime.mesh import Mesh, required_mesh
 from shardlang.runtime.sharded import Sharded
@@ -57,14 +57,21 @@ def from_local(pieces: Any, type: str | Type, mesh: Mesh | None = None, shape: S
         raise refuse("sl.from_local takes local tensors, but got a Sharded.", "Pass its .local, or use sl.reinterpret.")
     if isinstance(first, DTensor):
         raise refuse("sl.from_local takes local tensors, but got a DTensor.", "Use sl.from_dtensor.")
-    # Blocks divide a size of 0, and are checked against the real sizes below.
-    layout = resolve(wanted, Layout.whole(grid, first.ndim), (0,) * first.ndim, "The piece")
     claimed = None if shape is None else tuple(shape)
+    is_staged = any(p.kind == "A" and grid.real([grid.find(axis) or ""]) for axis, p in wanted.entries)
+    if is_staged and claimed is None:
+        advice = "Pass shape=, and an empty tensor on each rank at another stage."
+        raise refuse(f"sl.from_local needs the shape of a value that is {wanted}.", advice)
+    ndim = len(claimed or ()) if is_staged else first.ndim
+    # Blocks divide a size of 0, and are checked against the real sizes below.
+    layout = resolve(wanted, Layout.whole(grid, ndim), (0,) * ndim, "The piece")
+    if is_staged:
+        shards = [_at_stage(s, layout, claimed or (), coords) for s, coords in zip(shards, backend.coords)]
     compares = (backend.lock_step or mesh.check_ranks) and bool(grid.real(layout.axes("IR")))
     mine = [
         _Piece(
             tuple(s.shape),
-            f"{s.ndim}-dimensional {s.dtype} on {s.device.type}" + " with a gradient" * s.requires_grad,
+            f"{ndim if is_staged else s.ndim}-dimensional {s.dtype} on {s.device.type}" + " with a gradient" * s.requires_grad,
             checksum(s) if compares else "",
             claimed,
         )
@@ -81,11 +88,21 @@ def from_local(pieces: Any, type: str | Type, mesh: Mesh | None = None, shape: S
         known = dict(enumerate(backend.share(mine))) if everyone else dict(zip(backend.ranks, mine))
         if everyone:
             _check_agreement(known, layout, grid)
-        by_rank = _global_shapes(known, layout, wanted)
+        by_rank = dict.fromkeys(known, claimed or ()) if is_staged else _global_shapes(known, layout, wanted)
         shapes = [by_rank[rank] for rank in backend.ranks]
     shards = [s.to(backend.device) if not s.is_meta and backend.device.type != "cpu" else s for s in shards]
     spec = Spec.of(backend, layout, shapes, first.dtype, shards[0].device)
     return Sharded(mesh, spec, _distinct(shards, layout, backend.coords), join=False)
+
+
+def _at_stage(piece: torch.Tensor, layout: Layout, shape: Shape, coords: Coords) -> torch.Tensor:
+    """Checks the piece of a value that is `At` a stage. On the other ranks any empty tensor will do."""
+    resolve(layout.type, layout, shape, "The value")
+    wanted, held = layout.local_shape(shape, coords), layout.is_held_at(coords)
+    if piece.shape != wanted and (held or piece.numel()):
+        what = f"Rank {layout.mesh.rank(coords)} gives a piece of shape {list(piece.shape)}"
+        raise refuse(f"{what}, but of a {list(shape)} value that is {layout} it holds {list(wanted)}.")
+    return piece if piece.shape == wanted else piece.detach().reshape(wanted).requires_grad_(piece.requires_grad)
 
 
 def _check_agreement(pieces: dict[int, _Piece], layout: Layout, grid: MeshShape) -> None:
@@ -93,7 +110,7 @@ def _check_agreement(pieces: dict[int, _Piece], layout: Layout, grid: MeshShape)
         x, y, kind = pieces[a], pieces[b], layout.kind(axis)
         if x.form != y.form:
             raise refuse(f"The pieces differ: rank {a}'s is {x.form}, and rank {b}'s is {y.form}.")
-        dims = [d for d in range(len(x.shape)) if kind != "S" or d != layout.split(axis)[0]]
+        dims = [d for d in range(len(x.shape)) if kind in "IRP" or (kind == "S" and d != layout.split(axis)[0])]
         if kind != "V" and (x.claimed != y.claimed or any(x.shape[d] != y.shape[d] for d in dims)):
             shapes = (x.claimed, y.claimed) if x.claimed != y.claimed else (x.shape, y.shape)
             what = f"Ranks {a} and {b} give shapes {shapes[0]} and {shapes[1]}, which do not fit {layout}."
@@ -150,7 +167,7 @@ def _global_shapes(pieces: dict[int, _Piece], layout: Layout, wanted: Type) -> d
 
 def _distinct(shards: list[torch.Tensor], layout: Layout, ranks: Sequence[Any]) -> list[torch.Tensor]:
     """Gives each simulated rank a tensor of its own, where one with a gradient is listed more than once."""
-    places = [(id(s), *(c[axis] for axis in layout.axes("RPSV"))) for s, c in zip(shards, ranks)]
+    places = [(id(s), *(c[axis] for axis in layout.axes("RPSVA"))) for s, c in zip(shards, ranks)]
     uses = collections.Counter(place[0] for place in set(places))
     distinct, seen = [], set()
     for tensor, place in zip(shards, places):

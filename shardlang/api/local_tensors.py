@@ -25,7 +25,7 @@ _REPLACED = "_replaced_by_parallelize"
 
 
 def is_split(x: Sharded) -> bool:
-    return bool(x.spec.layout.mesh.real(x.spec.layout.axes("S")))
+    return bool(x.spec.layout.mesh.real(x.spec.layout.axes("SA")))
 
 
 def parameters_in(tree: Any, caller: str) -> list[Any]:

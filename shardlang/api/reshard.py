@@ -123,7 +123,7 @@ def _import_mesh(dt: DTensor, wanted: Type, target: Mesh | None) -> Mesh:
 
 
 def _check_exportable(layout: Layout, dt: DTensor, path: str) -> None:
-    if exportable(layout, tuple(dt.shape), layout.axes("IRPS")).splits != layout.splits:
+    if exportable(layout, tuple(dt.shape), layout.axes("IRPSA")).splits != layout.splits:
         raise refuse(
             f"{path} is a DTensor, which has no placements for {layout} at the shape {list(dt.shape)}.",
             "Convert it with sl.from_dtensor first, and keep it as a Sharded.",

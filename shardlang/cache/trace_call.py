@@ -24,6 +24,7 @@ from shardlang.language.layout import Layout, Shape
 from shardlang.language.sizes import NeedsNumbers, SizeEnv, hides_size, hinted
 from shardlang.language.types import Type
 from shardlang.passes.eliminate_dead_code import eliminate_dead_code
+from shardlang.passes.end_checkpoints_at_stages import end_checkpoints_at_stages
 from shardlang.passes.merge_autocasts import merge_autocasts
 from shardlang.passes.pipeline import optimise
 from shardlang.passes.weights.free_gathered import free_gathered
@@ -171,10 +172,13 @@ def trace_rank(
         kept = [backend.shape.find(axis) for axis, placement in (wanted or Type()).entries if placement.kind == "P"]
         pending = [axis for axis in value.layout.axes("P") if axis not in kept and not body.keeps_pending]
         layout, trace.source = value.layout.with_kind(pending, "I"), trace.origins[value]
-        apart = layout.mesh.real(layout.axes("SP" if backend.kind == "distributed" else "SPV"))
+        if body.plain_results and not value.shape:
+            # A loss goes to every stage. Logits and caches stay where they are.
+            layout = layout.with_kind(layout.axes("A"), "I")
+        apart = layout.mesh.real(layout.axes("SPA" if backend.kind == "distributed" else "SPAV"))
         if plain := body.plain_results and not apart:
             # A plain tensor's gradient is whole on every rank, as that of an I value is.
-            layout = layout.with_kind(layout.axes("R"), "I")
+            layout = layout.with_kind(layout.axes("RA"), "I")
             if value.requires_grad:
                 # But where each process uses it with a batch of its own, their gradients are summed.
                 layout = layout.with_kind([axis for axis in body.piece_axes if layout.kind(axis) == "I"], "R")
@@ -187,7 +191,7 @@ def trace_rank(
     def checked(graph: Graph) -> Graph:
         graph = attrs.evolve(graph, tuning=body.tuning)
         check_explicit(graph, name)
-        graph = split_at_source(graph, body.options)
+        graph = split_at_source(end_checkpoints_at_stages(graph), body.options)
         graph = merge_autocasts(set_gradient_dtypes(graph, len(arguments), trace.gradient_dtypes), trace.under_autocast)
         graph = free_gathered(graph, len(arguments))
         paths = [argument.path for argument in arguments]

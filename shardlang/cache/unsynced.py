@@ -61,7 +61,7 @@ def _redirected(
     arguments, place = len(places) - len(traced.closed_over), dict(zip(graph.inputs, places))
     # A frozen weight has no sum, but a trained one may be computed with it.
     found = weight_inputs(graph, arguments).intersection(place)
-    weights = {v for v in found if not v.requires_grad or (place[v] in leaves and set(v.layout.kinds) <= {"I", "S"})}
+    weights = {v for v in found if not v.requires_grad or (place[v] in leaves and not v.layout.axes("RPV"))}
     moved = reduce_at_weights(graph, derived_from(graph, weights, arguments))
     graph, redirects = redirect_gradients(traced.graph if moved is graph else optimise(moved), weights)
     by_step: dict[Node, list[Redirect]] = collections.defaultdict(list)

@@ -48,7 +48,7 @@ def save(state: dict[str, Any], folder: str | os.PathLike[str], mesh: Mesh, keep
 def placement(tensor: torch.Tensor) -> str:
     """What `Checkpoint.empty` needs to place a tensor again: the splits of a `Sharded`, or the kind of device."""
     if isinstance(tensor, Sharded):
-        return str(tensor.spec.layout.type_on(tensor.spec.layout.axes("S")))
+        return str(tensor.spec.layout.type_on(tensor.spec.layout.axes("SA")))
     return tensor.device.type
 
 

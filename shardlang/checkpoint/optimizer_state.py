@@ -168,7 +168,7 @@ def _is_array(entry: Any) -> bool:
 
 
 def _is_split(value: Sharded) -> bool:
-    return bool(value.spec.layout.mesh.real(value.spec.layout.axes("S")))
+    return bool(value.spec.layout.mesh.real(value.spec.layout.axes("SA")))
 
 
 def _like(value: Sharded, shards: list[torch.Tensor]) -> Sharded:

@@ -17,7 +17,6 @@ from shardlang.checkpoint.lazy_tensors import Contents, contents_of
 from shardlang.checkpoint.safetensors_files import DTYPES
 from shardlang.checkpoint.save_folder import on_every_rank
 from shardlang.communication.distributed import Distributed
-from shardlang.language.chunks import held_ranges
 from shardlang.runtime.boxes import Box, boxes
 from shardlang.runtime.mesh import Mesh
 from shardlang.runtime.sharded import Sharded
@@ -80,7 +79,7 @@ def _is_spread(value: Any) -> bool:
     """Whether other processes hold some of it."""
     if not isinstance(value, Sharded) or value.spec.backend.kind != "distributed":
         return False
-    return bool(value.spec.layout.mesh.real(value.spec.layout.axes("S")))
+    return bool(value.spec.layout.mesh.real(value.spec.layout.axes("SA")))
 
 
 def _overlap(first: _Index, second: _Index) -> list[_Index]:
@@ -98,7 +97,8 @@ def _gather(value: Any, index: _Index, target: Box | None) -> None:
     layout, device, size = value.spec.layout, value.mesh.device, value.dtype.itemsize
     backend: Distributed = value.spec.backend
     grid, group = layout.mesh, backend.everyone
-    senders = {grid.rank(coords): coords for coords in grid.members(grid.coords(0), grid.real(layout.axes("S")))}
+    first = grid.coords(0) | layout.holder
+    senders = {grid.rank(coords): coords for coords in grid.members(first, grid.real(layout.axes("S")))}
     sent, got, parts = [0] * grid.ranks, [0] * grid.ranks, []
     outgoing = value.shards[0].new_empty(0)
     if backend.ranks[0] in senders:
@@ -106,7 +106,7 @@ def _gather(value: Any, index: _Index, target: Box | None) -> None:
         outgoing = torch.cat([outgoing, *pieces])
         sent[group.order[0]] = outgoing.numel() * size
     for rank in sorted(senders, key=group.order.__getitem__) if target else ():
-        sides = [[slice(*r) for r in held_ranges(n, s, senders[rank])] for n, s in zip(value.shape, layout.splits)]
+        sides = [[slice(*r) for r in ranges] for ranges in layout.held_ranges(value.shape, senders[rank])]
         theirs = [common for held in itertools.product(*sides) for common in _overlap(held, index)]
         got[group.order[rank]] = sum(math.prod(side.stop - side.start for side in common) for common in theirs) * size
         parts += theirs

@@ -74,13 +74,13 @@ class BucketBuffer:
         return [part.local(x) for part, x in zip(self.parts, tensors)]
 
     def send(self, tensors: Tensors) -> torch.Tensor:
-        """A contiguous buffer. That of an all-reduce, which works in place, is one that nothing else reads."""
+        """A contiguous buffer. That of a collective which works in place is one that nothing else reads."""
         first = self.first
         if len(tensors) > 1:
             flat = as_flat(tensors, self._sizes) if self._may_lie_flat else None
             return self._packed(tensors) if flat is None else flat.to(first.wire_dtype)
         buffer = first.send(tensors[0])
-        if buffer is tensors[0] and first.action == "all_reduce" and not self.may_overwrite():
+        if buffer is tensors[0] and first.action in ("all_reduce", "broadcast") and not self.may_overwrite():
             return buffer.clone(memory_format=torch.contiguous_format)
         return buffer.contiguous()
 

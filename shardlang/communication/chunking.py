@@ -108,6 +108,10 @@ def chunker_for(layout: Layout, shape: Sequence[int], axes: Sequence[str], coord
 
 def chunk_of(whole: torch.Tensor, layout: Layout, coords: Coords) -> torch.Tensor:
     """A rank's local tensor for a whole one. It may be a view. The first rank holds all of a pending sum."""
+    if not layout.is_held_at(coords):
+        # A slice keeps it in the autograd graph.
+        whole = torch.atleast_1d(whole)
+        return whole[(slice(0),) * whole.ndim]
     for dim, splits in enumerate(layout.splits):
         if splits:
             ranges = held_ranges(whole.shape[dim], splits, coords) or [(0, 0)]

@@ -59,13 +59,18 @@ def _all_to_all(group: Group, part: LocalTransfer, buffer: torch.Tensor, early: 
 
 def _ppermute(group: Group, part: LocalTransfer, buffer: torch.Tensor, early: bool) -> tuple[torch.Tensor, Any]:
     # One all-to-all with empty parts, because NCCL's first send or receive in a group needs every rank.
-    out, sent = buffer.new_zeros(buffer.shape), _flat(buffer)
+    out, sent = buffer if part.action == "send" else buffer.new_zeros(buffer.shape), _flat(buffer)
     sends, receives = [0] * len(group.order), [0] * len(group.order)
-    for start, to in part.transfer.pairs:
+    for start, to in part.pairs or ():
         sends[group.order[to]] += len(sent) * (start == part.member)
         receives[group.order[start]] += len(sent) * (to == part.member)
-    buffers = _flat(out)[: sum(receives)], sent[: sum(sends)]
+    buffers = [x if sum(sizes) else x.new_empty(0) for x, sizes in ((_flat(out), receives), (sent, sends))]
     return out, dist.all_to_all_single(*buffers, receives, sends, group.process_group, early)
+
+
+def _broadcast(group: Group, part: LocalTransfer, buffer: torch.Tensor, early: bool) -> tuple[torch.Tensor, Any]:
+    source = group.order[part.transfer.source.holder[part.group[0]]]
+    return buffer, dist.broadcast(_flat(buffer), group=group.process_group, async_op=early, group_src=source)
 
 
 _COLLECTIVES = {
@@ -74,6 +79,8 @@ _COLLECTIVES = {
     "reduce_scatter": _reduce_scatter,
     "all_to_all": _all_to_all,
     "ppermute": _ppermute,
+    "send": _ppermute,
+    "broadcast": _broadcast,
 }
 
 

@@ -5,6 +5,8 @@ Both backends run this same code around their collectives, which see only contig
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 
 from shardlang.communication.chunking import chunker_for
@@ -21,16 +23,19 @@ class LocalTransfer:
         self.combine = transfer.combine
         self.as_bits = self.combine != "sum" and transfer.dtype.is_floating_point
         self.member = transfer.source.mesh.rank(coords, self.group)
-        self.pairs = transfer.pairs if self.action == "ppermute" else None
+        self.pairs = _pairs(transfer)
         """The (from, to) members, if the step only copies tensors between ranks."""
-        moves = self.action != "none"
+        self.gives, self.gets = transfer.source.is_held_at(coords), transfer.target.is_held_at(coords)
+        """False where the value is at another stage, before the step and after it."""
+        moves = self.action != "none" and (self.gives or self.gets)
         self.old = chunker_for(transfer.source, transfer.shape, self.group, coords) if moves else None
         self.new = chunker_for(transfer.target, transfer.shape, self.group, coords) if moves else None
 
     @property
     def piece(self) -> list[int]:
         """The shape of one member's part of a buffer."""
-        shape = list(self.transfer.source.local_shape(self.transfer.shape, self.coords))
+        source = self.transfer.source
+        shape = list(source.local_shape(self.transfer.shape, {**self.coords, **source.holder}))
         for chunker in (self.old, self.new):
             if chunker:
                 shape[chunker.dim] = chunker.chunk
@@ -38,14 +43,24 @@ class LocalTransfer:
 
     def local(self, x: torch.Tensor) -> torch.Tensor:
         """The whole of a transfer that does not communicate."""
+        if not self.gets:
+            return self._nothing(x)
+        if not self.gives:
+            return x.new_zeros(self.piece)
         if self.new:
             return self.new.take(x, self.member).to(self.result_dtype)
         if self.old:
             return self.old.embed(x, self.member)
-        return torch.zeros_like(x) if self.member and self.action == "keep_one" else x
+        drops = self.member and self.action == "keep_one" and not self.transfer.changes_stage
+        return torch.zeros_like(x) if drops else x
+
+    def _nothing(self, like: torch.Tensor) -> torch.Tensor:
+        return like.new_empty(self.transfer.target.local_shape(self.transfer.shape, self.coords), dtype=self.result_dtype)
 
     def chunks(self, x: torch.Tensor) -> torch.Tensor:
         """What `send` gives, but not yet cast."""
+        if not self.gives:
+            return x.new_empty(self.piece)
         if self.as_bits:
             return _ordered_bits(x, self.wire_dtype, self.combine)
         if self.old:
@@ -61,6 +76,8 @@ class LocalTransfer:
 
     def receive(self, x: torch.Tensor) -> torch.Tensor:
         """It is contiguous, so that a tensor that is gathered again lies as it did the first time."""
+        if not self.gets:
+            return self._nothing(x)
         if self.as_bits:
             x = _from_ordered_bits(x)
         if x.dtype != self.result_dtype:
@@ -68,6 +85,14 @@ class LocalTransfer:
         if self.old:
             x = self.old.join(x)
         return (self.new.trim(x, self.member) if self.new else x).contiguous()
+
+
+def _pairs(transfer: Transfer) -> Sequence[tuple[int, int]] | None:
+    if transfer.action not in ("send", "broadcast"):
+        return transfer.pairs if transfer.action == "ppermute" else None
+    (axis,) = transfer.group
+    receivers = [transfer.target.holder[axis]] if transfer.action == "send" else range(transfer.source.mesh.size(axis))
+    return [(transfer.source.holder[axis], receiver) for receiver in receivers]
 
 
 def _flip_negatives(bits: torch.Tensor) -> torch.Tensor:

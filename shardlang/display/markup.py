@@ -20,7 +20,7 @@ INK = "#1b2230"
 """The colour of text on a rank's tile. Tiles are light in both themes."""
 
 BLUE, GREEN, ORANGE, VIOLET, GREY, RED = "#2f81f7", "#12a37f", "#e8790c", "#a35cf0", "#808894", "#e5484d"
-KIND_COLOURS = {"I": GREY, "R": GREEN, "P": ORANGE, "S": BLUE, "V": VIOLET}
+KIND_COLOURS = {"I": GREY, "R": GREEN, "P": ORANGE, "S": BLUE, "V": VIOLET, "A": BLUE}
 
 # Notebooks stripe and right-align every table.
 _RESETS = {

@@ -93,7 +93,7 @@ class Tiling:
 
     def ranks(self, coords: Coords) -> list[int | None]:
         """The ranks that hold copies of the chunk at `coords`."""
-        origin = dict.fromkeys(self.mesh.axes, 0) | dict(coords)
+        origin = dict.fromkeys(self.mesh.axes, 0) | self.layout.holder | dict(coords)
         copies = self._positions(self.axes("IR"), 4)
         return [None if copy is None else self.mesh.rank({**origin, **copy}) for copy in copies]
 
@@ -131,6 +131,8 @@ class Tiling:
                     meaning += f"; {empty:,} of {math.prod(split.ways for split in splits):,} empty"
             elif placement.kind == "P":
                 meaning = f"{counted(ways, 'term')} of a sum not yet taken"
+            elif placement.kind == "A":
+                meaning = f"stage {placement.stage}, held only at {axis}={placement.rank}"
             elif placement.kind == "V":
                 meaning = f"{counted(ways, 'piece')}, each a value of its own"
                 meaning += "; drawn with this rank's shape" * (len(self.shapes) < self.mesh.ranks and ways > 1)

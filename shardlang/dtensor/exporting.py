@@ -77,7 +77,7 @@ class _Export(torch.autograd.Function):
 
 def without_varying(layout: Layout, device_meshes: Sequence[DeviceMesh]) -> DeviceMesh | None:
     """The sub-mesh of the axes that are not `V`, sliced from the first of `device_meshes` that has them all."""
-    axes = layout.axes("IRPS")
+    axes = layout.axes("IRPSA")
     if not axes:
         return None
     return sub_mesh(next(mesh for mesh in device_meshes if set(axes) <= set(axes_in(mesh, layout.mesh))), axes)

@@ -71,7 +71,7 @@ def _strides_express(n: int, splits: Splits, axes: tuple[str, ...]) -> bool:
 
 def exportable(layout: Layout, shape: Shape, axes: tuple[str, ...]) -> Layout:
     """The closest layout that a DTensor on `axes` can express, and that distributed checkpoints save correctly."""
-    layout = layout.with_kind([a for a in layout.axes("RPS") if a not in axes or layout.kind(a) == "R"], "I")
+    layout = layout.with_kind([*layout.axes("RA"), *(a for a in layout.axes("PS") if a not in axes)], "I")
     splits = []
     for n, nest in zip(shape, layout.splits):
         nest = tuple(attrs.evolve(split, blocks=ONE_BLOCK) for split in nest)

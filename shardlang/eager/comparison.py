@@ -66,7 +66,7 @@ def _compare(op: Any, x: Sharded, other: Any, identity: bool) -> Any:
         return op(x, other)
     if isinstance(result, Sharded):
         spec = result.spec
-        unreadable = spec.layout.mesh.real(spec.layout.axes("SV" if len(spec.shapes) > 1 else "S"))
+        unreadable = spec.layout.mesh.real(spec.layout.axes("SAV" if len(spec.shapes) > 1 else "SA"))
         if math.prod(spec.shapes[0]) != 1 or spec.device.type == "meta" or unreadable:
             vars(result)["truth"] = identity
     return result

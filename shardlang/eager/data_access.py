@@ -32,7 +32,7 @@ def read_scalar(function: Function, args: Sequence[Any], kwargs: Mapping[str, An
         return vars(x)["truth"]
     layout = x.spec.layout
     if not x.spec.is_whole:
-        if apart := layout.mesh.real(layout.axes("SP")):
+        if apart := layout.mesh.real(layout.axes("SPA")):
             advice = "Call .full().item() on every rank, or return the value as I."
             raise refuse(f"item() never communicates, and this value is {layout.type_on(apart)}.", advice)
         _check_one_piece(x)
@@ -47,7 +47,7 @@ def read_all(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any])
     x, *rest = args
     _check_one_piece(x)
     layout = Layout.whole(x.spec.layout.mesh, x.ndim).with_kind(x.spec.layout.axes("V"), "V")
-    if x.spec.layout.mesh.real(x.spec.layout.axes("SP")):
+    if x.spec.layout.mesh.real(x.spec.layout.axes("SPA")):
         whole = x.detach().to(x.mesh.device).in_layout(layout).shards[0].to(x.device)
     else:
         whole = x.shards[0].detach().clone()
@@ -66,7 +66,7 @@ def memory(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     """`data_ptr()`, the storage and their kin, which exist only where one local tensor is all of the value."""
     x, *rest = args
     layout = x.spec.layout
-    if len(x.spec.shapes) > 1 or layout.mesh.real(layout.axes("SP")):
+    if len(x.spec.shapes) > 1 or layout.mesh.real(layout.axes("SPA")):
         advice = "Use .local or .shards for this process's part, or .full() for a whole copy. To save a model, use "
         advice += "sl.save_checkpoint or shardlang.hf.save_pretrained."
         what = f"{function.__name__}() needs one block of memory, and this value is {layout} on {x.mesh}."

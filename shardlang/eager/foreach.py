@@ -145,7 +145,7 @@ def norms(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     alike = all(
         type(x) is Sharded
         and (x.spec.backend, x.dtype, x.spec.device) == (lead.spec.backend, lead.dtype, lead.spec.device)
-        and set(x.spec.layout.kinds) <= {"S", "I"}
+        and not x.spec.layout.axes("RPV")
         and 0 not in x.spec.shapes[0]
         and not (x.requires_grad and torch.is_grad_enabled())
         for x in tensors
@@ -153,7 +153,7 @@ def norms(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     if not alike or not order > 0:
         return tensor_by_tensor(function, args, kwargs)
     backend, grid = lead.spec.backend, lead.spec.layout.mesh
-    split = {spec: spec.layout.axes("S") for spec in {x.spec for x in tensors}}
+    split = {spec: spec.layout.axes("SA") for spec in {x.spec for x in tensors}}
     axes = grid.real([axis for own in split.values() for axis in own])
     dtype = (args[2] if len(args) > 2 else kwargs.get("dtype")) or lead.dtype
     wide = torch.promote_types(dtype, torch.float32)

@@ -114,10 +114,10 @@ def run_on_pieces(op: Callable[..., Any], args: Any, kwargs: Any, marked: Sharde
             return x
         layout = x.spec.layout
         shared = [axis for axis in axes if layout.kind(axis) != "V"]
-        return x.in_layout(layout.with_kind(layout.axes("SPR"), "I").with_kind(shared, "R")).local
+        return x.in_layout(layout.with_kind(layout.axes("SPRA"), "I").with_kind(shared, "R")).local
 
     def plain_if_own(x: Any) -> Any:
-        own = type(x) is Sharded and x is not target and not x.spec.layout.mesh.real(x.spec.layout.axes("SP"))
+        own = type(x) is Sharded and x is not target and not x.spec.layout.mesh.real(x.spec.layout.axes("SPA"))
         return local(x) if own else x
 
     with plain_tensors_are_whole():

@@ -15,7 +15,7 @@ import torch
 
 from shardlang import compat
 from shardlang.eager.views import note_write
-from shardlang.language.chunks import Ranges, ceil_div, held_ranges
+from shardlang.language.chunks import Ranges, ceil_div
 from shardlang.runtime.mesh import current_mesh
 from shardlang.runtime.sharded import Sharded
 
@@ -55,7 +55,7 @@ def _fill_shards(x: Sharded, draw: Callable[[torch.Tensor, torch.Generator], Any
             continue
         tile, generator = shard.new_empty(_tile_shape(shape)), torch.Generator(shard.device)
         piece = layout.mesh.rank(coords, layout.axes("V"))
-        sides = [_overlaps(held_ranges(n, s, coords), side) for n, s, side in zip(shape, layout.splits, tile.shape)]
+        sides = list(map(_overlaps, layout.held_ranges(shape, coords), tile.shape))
         for position in itertools.product(*sides):
             draw(tile, generator.manual_seed(hash((*seed, piece, *position)) % 2**63))
             for parts in itertools.product(*(side[index] for side, index in zip(sides, position))):

@@ -101,6 +101,9 @@ class _OneOp:
         keeps = keeps_pending or any(memory is leaf.memory for memory, _, _ in self.before)
         kept = {axis for _, _, layout in self.before for axis in layout.axes("P") if keeps}
         layout = leaf.sharding.with_kind(set(leaf.sharding.axes("P")) - kept, "I")
+        if not keeps and not leaf.ndim:
+            # So is a reduction to one number at a stage made whole, which `item()` can then read.
+            layout = layout.with_kind(layout.axes("A"), "I")
         return self.output(leaf, layout, f"the result of {name}")
 
 

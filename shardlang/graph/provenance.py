@@ -44,7 +44,7 @@ class Provenance:
                 self._names[value], self._depends[value] = f"{name}.{index}" if index else name, depends
 
     def of(self, value: Value) -> str:
-        """A hash of the ops and inputs behind a value. It does not look behind `V` pieces, which may differ."""
+        """A hash of the ops and inputs behind a value. It does not look behind what only some ranks hold."""
         return "a piece" if self._is_piece(value) else self._names.get(value, "")
 
     def inputs_of(self, value: Value) -> str:
@@ -52,7 +52,7 @@ class Provenance:
         return hex(self._depends.get(value, 0))
 
     def _is_piece(self, value: Value) -> bool:
-        return any(value.layout.kind(axis) == "V" for axis in self._axes)
+        return any(axis in self._axes for axis in value.layout.axes("VA"))
 
     def _name(self, node: Node) -> str:
         if not isinstance(node, Op) or (node.name in _SAME_ELEMENTS and node.inputs):

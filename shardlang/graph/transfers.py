@@ -14,7 +14,7 @@ from shardlang.language.chunks import ceil_div
 from shardlang.language.layout import Layout, Shape
 from shardlang.language.sizes import structure
 
-COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "ppermute")
+COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "ppermute", "send", "broadcast")
 
 # The action for each (source kind, target kind). A step's backward is the step from the dual of its target to the dual
 # of its source, so this table gives both directions. A pair that is absent changes only the type.
@@ -31,11 +31,17 @@ _ACTIONS = {
     ("R", "P"): "keep_one",
     ("S", "P"): "pad",
     ("V", "V"): "ppermute",
+    ("A", "A"): "send",
+    ("A", "I"): "broadcast",
+    ("I", "A"): "keep_one",
+    ("R", "A"): "keep_one",
+    ("A", "P"): "keep_one",
 }
 
 
 def action(source: Layout, target: Layout, axis: str) -> str:
-    return _ACTIONS.get((source.kind(axis), target.kind(axis)), "none")
+    found = _ACTIONS.get((source.kind(axis)[0], target.kind(axis)[0]), "none")
+    return "none" if found == "send" and source.holder[axis] == target.holder[axis] else found
 
 
 @attrs.frozen(cache_hash=True)
@@ -70,6 +76,10 @@ class Transfer:
     def communicates(self) -> bool:
         return self.action in COLLECTIVES
 
+    @property
+    def changes_stage(self) -> bool:
+        return self.source.stages != self.target.stages
+
     @functools.cached_property
     def dual(self) -> Transfer:
         """The transfer that is the backward of this one."""
@@ -100,7 +110,7 @@ class Transfer:
     @property
     def buffer_bytes(self) -> int:
         """The size of the collective's input buffer or of its output buffer, whichever is larger."""
-        whole = not self.communicates or self.action in ("all_reduce", "ppermute")
+        whole = not self.communicates or self.action in ("all_reduce", "ppermute", "send", "broadcast")
         return self.piece_bytes * (1 if whole else self.source.mesh.size(*self.group))
 
     @property
@@ -116,4 +126,6 @@ def bytes_sent(transfers: Sequence[Transfer]) -> int:
         return ceil_div(2 * (ways - 1) * piece, ways)
     if first.action == "ppermute":
         return piece if any(start != to for start, to in first.pairs) else 0
+    if first.action in ("send", "broadcast"):
+        return piece
     return (ways - 1) * piece if first.communicates else 0

@@ -83,7 +83,7 @@ def _plain(x: Any) -> Any:
     if len(x.shards) > 1 and (varying := layout.mesh.real(layout.axes("V"))):
         what = f"generate cannot take a value that is {layout.type_on(varying)} on a simulated mesh."
         raise refuse(what, "Pass all the prompts as one plain tensor.")
-    return backend.fan_in(x.in_layout(layout.with_kind(layout.axes("SPR"), "I")).shards)
+    return backend.fan_in(x.in_layout(layout.with_kind(layout.axes("SPRA"), "I")).shards)
 
 
 def _with_whole_logits(result: Any) -> Any:
@@ -91,7 +91,7 @@ def _with_whole_logits(result: Any) -> Any:
     if isinstance(logits := getattr(result, "logits", None), Tracer):
         trace, layout = logits.builder, logits.sharding
         trace.source = trace.origins[logits.value]
-        whole = convert(trace, logits.value, layout.with_kind(layout.axes("SP"), "I"), "the logits for generate")
+        whole = convert(trace, logits.value, layout.with_kind(layout.axes("SPA"), "I"), "the logits for generate")
         result.logits = Tracer.of(trace, whole)
     return result
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
 
 import attrs
 
 from shardlang.errors import refuse
-from shardlang.language.chunks import Split, Splits, local_size, local_sizes
+from shardlang.language.chunks import Ranges, Split, Splits, held_ranges, local_size, local_sizes
 from shardlang.language.equal_blocks import EqualBlocks
 from shardlang.language.mesh_shape import Coords, MeshShape
 from shardlang.language.parser import point_at
@@ -17,11 +18,16 @@ from shardlang.language.types import Type
 Shape = tuple[int, ...]
 
 
+def at_stage(stage: int) -> str:
+    """The kind of an axis on which a value is `At` this stage."""
+    return f"A{stage}"
+
+
 @attrs.frozen(cache_hash=True)
 class Layout:
     mesh: MeshShape
     kinds: tuple[str, ...]
-    """`I`, `R`, `P`, `S` or `V` for each axis, in mesh order."""
+    """`I`, `R`, `P`, `S`, `V`, or `A` and the number of a stage, for each axis in mesh order."""
     splits: tuple[Splits, ...]
     """The splits of each dimension."""
 
@@ -34,13 +40,28 @@ class Layout:
 
     def axes(self, kinds: str) -> tuple[str, ...]:
         """The axes whose kind is one of the letters of `kinds`."""
-        return tuple(axis for axis, kind in zip(self.mesh.axes, self.kinds) if kind in kinds)
+        return tuple(axis for axis, kind in zip(self.mesh.axes, self.kinds) if kind[0] in kinds)
+
+    @functools.cached_property
+    def stages(self) -> dict[str, int]:
+        """The stage on each axis where the value is `At` one."""
+        return {axis: int(kind[1:]) for axis, kind in zip(self.mesh.axes, self.kinds) if kind[0] == "A"}
+
+    @functools.cached_property
+    def holder(self) -> dict[str, int]:
+        """On each of those axes, the position of the ranks that hold the value."""
+        return {axis: stage % self.mesh.size(axis) for axis, stage in self.stages.items()}
+
+    def is_held_at(self, coords: Coords) -> bool:
+        return not self.stages or all(coords[axis] == position for axis, position in self.holder.items())
 
     def split(self, axis: str) -> tuple[int, Split]:
         """The dimension that an `S` axis splits, and how."""
         return next((d, s) for d, splits in enumerate(self.splits) for s in splits if s.axis == axis)
 
     def placement(self, axis: str) -> Placement:
+        if axis in self.stages:
+            return Placement.at(self.stages[axis], self.mesh.size(axis))
         if self.kind(axis) != "S":
             return Placement(self.kind(axis))
         dim, split = self.split(axis)
@@ -61,14 +82,23 @@ class Layout:
     @property
     def dual(self) -> Layout:
         """The layout of this value's gradient."""
-        return Layout(self.mesh, tuple(DUAL[kind] for kind in self.kinds), self.splits)
+        return Layout(self.mesh, tuple(DUAL.get(kind, kind) for kind in self.kinds), self.splits)
 
     def local_shape(self, shape: Sequence[int], coords: Coords) -> Shape:
+        """A rank at another stage holds an empty tensor, which for a scalar has one dimension."""
+        if not self.is_held_at(coords):
+            return (0,) * (len(shape) or 1)
         return tuple(local_size(n, splits, coords) if splits else n for n, splits in zip(shape, self.splits))
 
+    def held_ranges(self, shape: Sequence[int], coords: Coords) -> list[Ranges]:
+        """The indices of each dimension that a rank holds. They match its `local_shape`."""
+        if not self.is_held_at(coords):
+            return [[] for _ in shape or (0,)]
+        return [held_ranges(n, splits, coords) for n, splits in zip(shape, self.splits)]
+
     def largest_shape(self, shape: Sequence[int]) -> Shape:
-        """The first rank's local shape, which no other rank's exceeds."""
-        return self.local_shape(shape, dict.fromkeys(self.mesh.axes, 0))
+        """The local shape of the first rank that holds the value, which no other rank's exceeds."""
+        return self.local_shape(shape, dict.fromkeys(self.mesh.axes, 0) | self.holder)
 
     @property
     def type(self) -> Type:
@@ -125,6 +155,9 @@ def resolve(wanted: Type, current: Layout, shape: Sequence[int], subject: str) -
             continue
         touched.add(axis)
         kinds[mesh.axes.index(axis)] = placement.kind
+        if placement.kind == "A":
+            _check_stage(name, placement, mesh.size(axis), subject)
+            kinds[mesh.axes.index(axis)] = at_stage(placement.stage)
         if placement.kind == "S":
             named[placement.dim].append(Split(axis, mesh.size(axis), placement.blocks))
     nests = (_nest(old, new, touched) for old, new in zip(current.splits, named))
@@ -137,6 +170,17 @@ def resolve(wanted: Type, current: Layout, shape: Sequence[int], subject: str) -
                 "The blocks must divide the dimension, or each chunk that outer axes leave of it.",
             )
     return layout
+
+
+def _check_stage(axis: str, placement: Placement, ways: int, subject: str) -> None:
+    """An axis of one rank runs all stages, as an absent axis does."""
+    if ways > 1 and placement.rank >= ways:
+        what = f"{subject} cannot be <{axis}: {placement}>, because {axis!r} has only {ways} ranks."
+        several = f"For a further stage on one of them, write {Placement.at(placement.stage, ways)}."
+        raise refuse(what, f"They are At(0) to At({ways - 1}). {several}")
+    if ways > 1 and placement.stage % ways != placement.rank:
+        what = f"{subject} cannot be <{axis}: {placement}>, because stages go round the {ways} ranks of {axis!r}."
+        raise refuse(what, f"Write {Placement.at(placement.stage, ways)}.")
 
 
 def _nest(old: Splits, named: list[Split], touched: set[str]) -> Splits:

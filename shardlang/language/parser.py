@@ -19,12 +19,14 @@ _SPELLINGS = {
     "P": ("p", "partial"),
     "V": ("v", "varying"),
     "S": ("s", "shard", "sharded"),
+    "A": ("at",),
     "*": ("*",),
 }
 _KINDS = {spelling: kind for kind, spellings in _SPELLINGS.items() for spelling in spellings}
 _EXAMPLE = "A type reads like <dp: V, tp: S(0)>."
-_PLACEMENTS = "The placements are I, R, P, V, S(0), S(0, blocks=3) and *."
+_PLACEMENTS = "The placements are I, R, P, V, S(0), S(0, blocks=3), At(0) and *."
 _SPLIT = "Write the dimension as a number, as in S(0), S(-1) or S(0, blocks=3)."
+_AT = "Write the rank's position along the axis as a number, as in At(0)."
 _BLOCKS = "Write a count, blocks=3, or proportions, blocks=(4, 1, 1)."
 # What word processors and web pages put into pasted text.
 _PASTED = str.maketrans({"\u2212": "-", "\u2013": "-", "\ufeff": " ", "\u200b": " "})
@@ -91,6 +93,8 @@ class _Parser:
         if kind is None:
             raise self.expected("a placement", _PLACEMENTS)
         self.at += 1
+        if kind == "A":
+            return self.stage()
         if kind != "S":
             if self.take("(") and not self.take(")"):
                 raise self.expected("')'", f"Only S takes a dimension: write {kind}.")
@@ -108,6 +112,19 @@ class _Parser:
         if not self.take(")"):
             raise self.expected("')'", _SPLIT)
         return Placement("S", dim, blocks)
+
+    def stage(self) -> Placement:
+        if not self.take("("):
+            raise self.expected("a rank after At", _AT)
+        rank = stage = self.integer("a rank", _AT, 0, limits.STAGES - 1)
+        if self.take(",") and self.token != ")":
+            if not (self.take("stage") and self.take("=")):
+                raise self.expected("'stage='", "Where a rank runs several stages, write At(1, stage=5).")
+            stage = self.integer("a stage", _AT, rank, limits.STAGES - 1)
+            self.take(",")
+        if not self.take(")"):
+            raise self.expected("')'", _AT)
+        return Placement("A", rank=rank, stage=stage)
 
     def blocks(self) -> tuple[int, ...]:
         if not self.take("(", "["):

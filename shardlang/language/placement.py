@@ -9,8 +9,8 @@ import attrs
 
 ONE_BLOCK: tuple[int, ...] = (1,)
 
-DUAL = {"I": "I", "R": "P", "P": "R", "S": "S", "V": "V"}
-"""The kind of a value's gradient, by the kind of the value."""
+DUAL = {"R": "P", "P": "R"}
+"""The kind of a value's gradient, where it is not the kind of the value."""
 
 
 def proportions(sizes: Iterable[int]) -> tuple[int, ...]:
@@ -24,13 +24,24 @@ def proportions(sizes: Iterable[int]) -> tuple[int, ...]:
 
 @attrs.frozen(repr=False)
 class Placement:
-    """One of `I`, `R`, `P`, `V`, `*`, or `S` with its dimension and the proportions of its blocks."""
+    """One of `I`, `R`, `P`, `V`, `*`, `S` with its dimension and the proportions of its blocks, or `A` for `At`."""
 
     kind: str
     dim: int = 0
     blocks: tuple[int, ...] = ONE_BLOCK
+    rank: int = 0
+    """For `At`, the position along the axis of the rank that holds the value."""
+    stage: int = 0
+    """For `At`, the stage of the pipeline. It is `rank`, unless each rank runs several stages."""
+
+    @staticmethod
+    def at(stage: int, ways: int) -> Placement:
+        """Stages go round the `ways` ranks of an axis."""
+        return Placement("A", rank=stage % ways, stage=stage)
 
     def __repr__(self) -> str:
+        if self.kind == "A":
+            return f"At({self.rank})" if self.stage == self.rank else f"At({self.rank}, stage={self.stage})"
         if self.kind != "S":
             return self.kind
         if self.blocks == ONE_BLOCK:

@@ -14,11 +14,9 @@ from shardlang.communication.backend import Backend, Shards
 from shardlang.communication.call_stacks import innermost, users_stack
 from shardlang.communication.distributed import Distributed
 from shardlang.communication.recording import add_record
-from shardlang.language.chunks import held_ranges
 from shardlang.language.mesh_shape import Coords
 from shardlang.optim.owners import Matrix, Owners, choose_owners
 from shardlang.runtime.cross_mesh import Selection
-from shardlang.runtime.mesh import Mesh
 
 Tensors = Mapping[int, torch.Tensor]
 """One rank's tensor for each of some matrices, by the matrix's index."""
@@ -86,8 +84,7 @@ def _legs(backend: Backend, matrices: Sequence[Matrix], owners: Owners, coords: 
 
     @functools.cache
     def held(matrix: Matrix, member: int) -> Selection:
-        dims = zip(matrix.shape, matrix.layout.splits)
-        return Selection([held_ranges(n, splits, team[member]) for n, splits in dims])
+        return Selection(matrix.layout.held_ranges(matrix.shape, team[member]))
 
     legs = []
     for owned in owners.rounds:
@@ -127,7 +124,8 @@ def _all_to_all(backend: Backend, axes: tuple[str, ...], legs: Sequence[_Leg], s
             return [reply]
 
         return wait
-    grid, pieces = backend.shape, [buffer.split_with_sizes(leg.sends.counts) for buffer, leg in zip(sent, legs)]
+    grid = backend.shape
+    pieces = {rank: buffer.split_with_sizes(leg.sends.counts) for rank, buffer, leg in zip(backend.ranks, sent, legs)}
     replies = [
         torch.cat([pieces[grid.rank(member)][leg.position] for member in grid.members(coords, axes)])
         for coords, leg in zip(backend.coords, legs)
@@ -136,7 +134,8 @@ def _all_to_all(backend: Backend, axes: tuple[str, ...], legs: Sequence[_Leg], s
 
 
 def map_on_owners(
-    mesh: Mesh,
+    backend: Backend,
+    checks: bool,
     matrices: Sequence[Matrix],
     shards_of: Callable[[int], Shards],
     function: Callable[[int, torch.Tensor], torch.Tensor],
@@ -147,20 +146,21 @@ def map_on_owners(
     """Yields each matrix's index, and the local shards of `function(index, whole matrix)`. Every rank must exhaust it.
 
     Args:
-        matrices: They are split over the same axes.
+        backend: That of the local ranks that hold the matrices.
+        matrices: They are split over the same axes, and are at the same stage.
         shards_of: Gives a matrix's local shards. It is asked only when they are about to be sent.
         function: Keeps the shape, and may overwrite its argument.
         like: Has the dtype and the device in which matrices travel.
         purpose: Names the exchange in records and errors.
         details: A hash of anything else that ranks must agree on.
     """
-    backend, stack = mesh.backend, users_stack()
+    stack = users_stack()
     owners, routes = _routes(backend, tuple(matrices))
     if not owners.axes:
         for index in range(len(matrices)):
             yield index, [function(index, shard.to(like.dtype, copy=True)) for shard in shards_of(index)]
         return
-    if mesh.checks and isinstance(backend, Distributed):
+    if checks and isinstance(backend, Distributed):
         what = f"the all_to_all of {len(matrices)} matrices for {purpose} (hash {details % 10**8})"
         backend.groups[owners.axes].expect(what, stack)
 

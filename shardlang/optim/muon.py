@@ -11,6 +11,7 @@ import torch
 
 from shardlang import compat
 from shardlang.communication.agreement import digest
+from shardlang.communication.holders import holders
 from shardlang.optim.exchange import map_on_owners
 from shardlang.optim.owners import Matrix
 from shardlang.runtime.sharded import Sharded, wrap
@@ -64,8 +65,8 @@ class Muon(torch.optim.Muon):
         for update in self._updates():
             update.momentum.lerp_(update.gradient, 1 - update.group["momentum"])
             if update.can_have_owner():
-                x = update.parameter
-                owned[x.mesh, x.device, x.spec.layout.mesh.real(x.spec.layout.axes("S"))].append(update)
+                x, layout = update.parameter, update.parameter.spec.layout
+                owned[x.mesh, x.device, layout.mesh.real(layout.axes("S")), *layout.holder.items()].append(update)
             else:
                 update.apply(compat.newton_schulz(update.direction().to(torch.bfloat16, copy=True), *update.settings))
         for updates in owned.values():
@@ -97,14 +98,20 @@ def _on_owners(updates: Sequence[_Update]) -> None:
         matrices.append(Matrix(update.parameter.spec.layout, shape, work))
     mesh, like = updates[0].parameter.mesh, torch.empty(0, dtype=torch.bfloat16, device=updates[0].parameter.device)
     details = digest([(u.place, m.shape, str(m.layout), repr(u.settings)) for u, m in zip(updates, matrices)])
+    backend, places = holders(mesh.backend, matrices[0].layout)
+    if not places:
+        return
     results = map_on_owners(
-        mesh,
+        backend,
+        mesh.checks,
         matrices,
-        lambda index: updates[index].direction().shards,
+        lambda index: [shard for place, shard in enumerate(updates[index].direction().shards) if place in places],
         lambda index, whole: compat.newton_schulz(whole, *updates[index].settings),
         like,
         "Muon.step()",
         details,
     )
     for index, shards in results:
+        own = dict(zip(places, shards))
+        shards = [own.get(place, like.view(0, 0)) for place in range(len(mesh.backend.ranks))]
         updates[index].apply(wrap(mesh, updates[index].parameter.spec.with_dtype_of(like), shards))

@@ -91,10 +91,15 @@ def _next_step(current: Layout, target: Layout) -> tuple[str, Layout]:
         for axis, pair in zip(current.mesh.axes, zip(current.kinds, target.kinds)):
             if pair == change:
                 return axis, current.with_kind([axis], pair[1])
+    for axis, have, want in zip(current.mesh.axes, current.kinds, target.kinds):
+        # A value comes to a stage from `I`, `R` or another stage. It leaves for `I`, `P` or another stage.
+        if have != want and "A" in (have[0], want[0]) and have != "S":
+            direct = have != "P" and want not in "RS"
+            return axis, current.with_kind([axis], want if direct else "I")
     if surplus:
         # An axis that will split again may still get there by an all-to-all, so it is gathered last.
         axis = min(surplus, key=lambda a: target.kind(a) == "S")
-        return axis, current.with_kind([axis], "I" if target.kind(axis) == "S" else target.kind(axis))
+        return axis, current.with_kind([axis], "I" if axis in target.axes("SA") else target.kind(axis))
     axis = next(a for a in current.mesh.axes if current.kind(a) != target.kind(a))
     return axis, current.with_kind([axis], target.kind(axis))
 
@@ -105,4 +110,5 @@ def _can_merge(before: Layout, middle: Layout, after: Layout, axes: tuple[str, .
     def change(old: Layout, new: Layout, name: str) -> list[tuple[str, int]]:
         return [(p.kind, p.dim) for p in (old.placement(name), new.placement(name))]
 
-    return axis not in axes and change(before, middle, axes[0]) == change(middle, after, axis)
+    same_stage = before.stages == middle.stages == after.stages
+    return axis not in axes and same_stage and change(before, middle, axes[0]) == change(middle, after, axis)

@@ -8,7 +8,7 @@ import attrs
 
 from shardlang.graph.per_rank import Extent
 from shardlang.language.chunks import Split, Splits, local_sizes
-from shardlang.language.layout import Layout
+from shardlang.language.layout import Layout, at_stage
 from shardlang.language.mesh_shape import MeshShape
 from shardlang.rules.factoring import Assignment, Call, Factor, Factoring, Operand, Solution
 
@@ -34,6 +34,10 @@ def solve(call: Call, factoring: Factoring, mesh: MeshShape) -> Solution:
 class _Solver:
     def __init__(self, call: Call, factoring: Factoring, mesh: MeshShape) -> None:
         self.call, self.rule, self.mesh = call, factoring, mesh
+        self.stages: dict[str, int] = {}
+        """An op runs at the latest stage among its operands."""
+        for operand in call.operands:
+            self.stages |= {axis: max(k, self.stages.get(axis, 0)) for axis, k in operand.layout.stages.items()}
         given = [tuple(factoring.operands.get(o, (None,) * o.ndim)) for o in call.operands]
         shapes = [tensor.shape for tensor in call.operands] + [tensor.shape for tensor in call.results]
         sized = [pair for fs, shape in zip([*given, *factoring.results], shapes) for pair in zip(fs, shape)]
@@ -56,7 +60,7 @@ class _Solver:
         modes = [self.mode(axis, splits) for axis in self.mesh.axes]
         # If ranks do different work along an axis, an operand that is whole there must be R, so that its gradient is
         # summed.
-        others = ["I" if mode == "I" else "R" for mode in modes]
+        others = ["R" if mode in "RPSV" else mode for mode in modes]
         operands = []
         for operand in self.call.operands:
             kinds = [
@@ -64,7 +68,7 @@ class _Solver:
                 for have, mode, other in zip(operand.layout.kinds, modes, others)
             ]
             layout = self.layout(kinds, [splits.get(f, ()) for f in self.factors[operand]])
-            operands.append(operand.layout if operand in self.rule.unread else layout)
+            operands.append(self.at_its_stage(operand.layout) if operand in self.rule.unread else layout)
         pending = ["P" if mode == "S" else mode for mode in modes]
         results = tuple(self.layout(pending, dims) for dims in self.result_splits(splits) or ())
         summed = {s.axis for f in splits for s in splits[f] if any(r.kind(s.axis) == "P" for r in results)}
@@ -76,11 +80,17 @@ class _Solver:
         }
         return Solution(splits, tuple(operands), results, tuple(contracted))
 
+    def at_its_stage(self, layout: Layout) -> Layout:
+        """An operand that is not read stays as it is, provided that the op's ranks see its shape."""
+        for axis, stage in self.stages.items():
+            layout = layout if layout.kind(axis) in "IR" else layout.with_kind([axis], at_stage(stage))
+        return layout
+
     def choose_splits(self) -> Assignment:
         """Gives each axis its best candidate split that is compatible with those already chosen, outermost splits
         first.
         """
-        queues = [queue for axis in self.mesh.axes if (queue := self.candidates(axis))]
+        queues = [queue for axis in self.mesh.axes if axis not in self.stages and (queue := self.candidates(axis))]
         splits: dict[Factor, Splits] = {}
         for queue in sorted(queues, key=lambda queue: (queue[0].priority, queue[0].depth)):
             for candidate in queue:
@@ -123,9 +133,11 @@ class _Solver:
         return [[splits.get(factor, ()) for factor in factors] for factors in self.rule.results]
 
     def mode(self, axis: str, splits: Assignment) -> str:
-        """How the op runs along an axis: on shards (`S`), on pieces (`V`), on terms of a sum (`P`), or whole (`R`,
-        `I`).
+        """How the op runs along an axis: on shards (`S`), on pieces (`V`), on terms of a sum (`P`), whole (`R`, `I`),
+        or at one stage.
         """
+        if axis in self.stages:
+            return at_stage(self.stages[axis])
         if any(split.axis == axis for nest in splits.values() for split in nest):
             return "S"
         if any(operand.layout.kind(axis) == "V" for operand in self.call.operands):

@@ -71,6 +71,8 @@ def _spans(spec: Spec) -> list[tuple[int, _Span]]:
 
 
 def _spans_of_rank(spec: Spec, coords: Coords) -> list[_Span]:
+    if not spec.layout.is_held_at(coords):
+        return []
     dims = []
     for size, splits in zip(spec.shapes[0], spec.layout.splits):
         ranges = held_ranges(size, splits, coords) if size else [(0, 0)]

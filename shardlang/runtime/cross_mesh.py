@@ -16,7 +16,7 @@ from shardlang.communication.distributed import Distributed
 from shardlang.communication.local_transfer import check_first_order
 from shardlang.communication.recording import add_record, logs
 from shardlang.errors import refuse
-from shardlang.language.chunks import Ranges, held_ranges
+from shardlang.language.chunks import Ranges
 from shardlang.language.layout import Layout
 from shardlang.runtime.mesh import Mesh
 from shardlang.runtime.sharded import Sharded
@@ -66,7 +66,7 @@ class Selection:
 
 
 class _Route:
-    """Who sends what, between two specs that are only `S` and `I`.
+    """Who sends what, between two specs that are only `S`, `At` and `I`.
 
     A rank gets its data from the ranks that differ from it only along the axes that split the source. They hold
     the value exactly once between them, and include itself, so replicas share the sending evenly.
@@ -75,17 +75,17 @@ class _Route:
     def __init__(self, source: Spec, target: Spec) -> None:
         self.source, self.target = source, target
         grid, processes = source.layout.mesh, _processes(source.backend)
-        self.axes = grid.real(source.layout.axes("S"))
+        self.axes = grid.real(source.layout.axes("SA"))
         in_target = {process: rank for rank, process in enumerate(_processes(target.backend))}
         shape = source.shapes[0]
 
         def held(layout: Layout, rank: int) -> list[Ranges]:
-            return [held_ranges(n, splits, layout.mesh.coords(rank)) for n, splits in zip(shape, layout.splits)]
+            return layout.held_ranges(shape, layout.mesh.coords(rank))
 
         @functools.cache
         def common(sender: int, receiver: int) -> tuple[Selection, Selection]:
             have, want = held(source.layout, sender), held(target.layout, in_target[processes[receiver]])
-            pairs = list(map(_overlap, have, want))
+            pairs = list(map(_overlap, have, want)) if all(have + want) else [([], [])]
             return Selection([pair[0] for pair in pairs]), Selection([pair[1] for pair in pairs])
 
         self.common = common

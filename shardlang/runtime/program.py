@@ -20,6 +20,7 @@ from shardlang.graph.flow import draws
 from shardlang.graph.nodes import Graph
 from shardlang.graph.source_map import point_anomalies_at_user, point_error_at_user
 from shardlang.language.sizes import Values
+from shardlang.planning.stages import as_run_by
 from shardlang.runtime.monitor import Monitor
 from shardlang.runtime.random import RandomState
 from shardlang.runtime.replicas import ReplicaCheck
@@ -40,6 +41,7 @@ class Program:
         `labels` names the first graph's inputs. A `builtin` program is an op outside the user's functions.
         """
         self.random = any(map(draws, set(graphs)))
+        graphs = as_run_by(graphs, backend.coords)
         monitor = Monitor(backend, graphs[0], name, labels, builtin)
         self._monitor = monitor if monitor.communicates else None
         self._values: Sequence[Values] = [()] * len(graphs)

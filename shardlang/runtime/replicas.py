@@ -23,7 +23,8 @@ class ReplicaCheck:
     def __init__(self, backend: Backend, graphs: Sequence[Graph], labels: Sequence[str]) -> None:
         self._calls, self._seen = 0, dict[int, object]()
         grid, read = backend.shape, inputs_read(graphs[0])
-        lines = {axis: grid.groups([axis]) for axis in grid.real(grid.axes)}
+        self._places = {rank: place for place, rank in enumerate(backend.ranks)}
+        lines = {a: [line for line in grid.groups([a]) if set(line) <= set(self._places)] for a in grid.real(grid.axes)}
         self._inputs = [
             (index, label, [(axis, line) for axis in axes for line in lines[axis]])
             for index, (label, value) in enumerate(zip(labels, graphs[0].inputs))
@@ -50,7 +51,7 @@ class ReplicaCheck:
         with compat.plain_eager():
             for axis, (first, *others) in lines:
                 for other in others:
-                    a, b = shards[first], shards[other]
+                    a, b = shards[self._places[first]], shards[self._places[other]]
                     if a.data_ptr() == b.data_ptr() or (has_equal and torch.equal(a, b)):
                         continue
                     if not are_close(sketch(a), sketch(b), *tolerances(a, self._calls)):

@@ -331,7 +331,7 @@ class Sharded(Checkpointable, torch.Tensor):
         if self.spec.backend.kind != "distributed":
             state = {"mesh": self.mesh, "shards": self.shards, "spec": self.spec}
             return Sharded, (), (self._users_attributes(), state)
-        if self.spec.layout.mesh.real(self.spec.layout.axes("SPV")):
+        if self.spec.layout.mesh.real(self.spec.layout.axes("SPVA")):
             advice = "Give it to torch.distributed.checkpoint, or save .full()."
             raise refuse("A Sharded on a distributed mesh cannot be pickled, since it is one rank's part.", advice)
         # Process groups cannot be pickled, and a whole value needs none.
@@ -367,7 +367,7 @@ class Sharded(Checkpointable, torch.Tensor):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         layout, first = self.spec.layout, (vars(self).get("shards") or self.stored_shards)[0]
-        known = not layout.mesh.real(layout.axes("SPV")) and first.numel() == 1 and not first.is_meta
+        known = not layout.mesh.real(layout.axes("SPVA")) and first.numel() == 1 and not first.is_meta
         number = f"{self.item()}, " if known and self.present_shards() else ""
         return f"Sharded({number}{self.spec}{', requires_grad=True' * first.requires_grad})"
 

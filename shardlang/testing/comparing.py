@@ -47,7 +47,7 @@ class Comparison:
                 if first != rank and (found := self._difference(got, rank, got.shards[rank], got.shards[first], slack)):
                     what = f"has replicas that differ along {axis!r}: {_name(layout, rank)} from rank {first}."
                     raise self.fail(subject, layout, f"{what}\n{found}")
-            if found := self._difference(got, rank, got.summed(rank), chunk(whole, layout.splits, coords), slack):
+            if found := self._difference(got, rank, got.summed(rank), chunk(whole, layout, coords), slack):
                 terms = got.terms(rank)
                 where = f"on {_name(layout, rank)}" + f", summed over ranks {terms}" * (len(terms) > 1)
                 raise self.fail(subject, layout, f"differs from one device's {where}.\n{found}")

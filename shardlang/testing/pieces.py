@@ -39,8 +39,10 @@ def indices(n: int, splits: Splits, coords: Coords, device: torch.device) -> tor
     return torch.tensor(held, dtype=torch.int64, device=device)
 
 
-def chunk(whole: torch.Tensor, splits: Sequence[Splits], coords: Coords) -> torch.Tensor:
-    for dim, nest in enumerate(splits):
+def chunk(whole: torch.Tensor, layout: Layout, coords: Coords) -> torch.Tensor:
+    if not layout.is_held_at(coords):
+        return whole.new_empty(layout.local_shape(whole.shape, coords))
+    for dim, nest in enumerate(layout.splits):
         if nest:
             whole = whole.index_select(dim, indices(whole.shape[dim], nest, coords, whole.device))
     return whole
@@ -64,7 +66,7 @@ def scatter(pieces: Pieces, layout: Layout, mesh: Mesh, requires_grad: bool = Fa
     shards = []
     for whole, coords in zip(wholes, mesh.backend.coords):
         term = _term(whole, grid.size(*pending), grid.rank(coords, pending), whole.numel()) if pending else whole
-        local = chunk(term, layout.splits, coords).to(mesh.device, copy=True, memory_format=torch.contiguous_format)
+        local = chunk(term, layout, coords).to(mesh.device, copy=True, memory_format=torch.contiguous_format)
         shards.append(local.requires_grad_(requires_grad))
     spec = Spec.of(mesh.backend, layout, [tuple(whole.shape) for whole in wholes], shards[0].dtype, shards[0].device)
     return Sharded(mesh, spec, shards)
@@ -95,10 +97,10 @@ class Everywhere:
     def pieces(self) -> Pieces:
         """Reassembles the whole tensor of each `V` piece. Of several replicas, it uses the first."""
         layout, pieces = self.layout, dict[Place, torch.Tensor]()
-        for coords in layout.mesh.members(dict.fromkeys(layout.mesh.axes, 0), layout.axes("SV")):
+        for coords in layout.mesh.members(dict.fromkeys(layout.mesh.axes, 0), layout.axes("SVA")):
             rank = layout.mesh.rank(coords)
             shape, local = self.shapes[rank], self.summed(rank)
             whole = pieces.setdefault(place(layout, coords), local.new_zeros(shape))
-            flat = chunk(torch.arange(whole.numel(), device="cpu").view(shape), layout.splits, coords)
+            flat = chunk(torch.arange(whole.numel(), device="cpu").view(shape), layout, coords)
             whole.view(-1)[flat.flatten()] = local.flatten()
         return pieces

@@ -94,7 +94,7 @@ class Piece:
     def as_piece(self, x: torch.Tensor, have: Layout, wanted: Type) -> torch.Tensor:
         """This position's chunk along each axis that `have` splits and `wanted` calls `V`."""
         axes = self._along([name for name, placement in wanted.entries if placement.kind == "V"])
-        return chunk(x, [tuple(split for split in nest if split.axis in axes) for nest in have.splits], self.coords)
+        return chunk(x, have.with_kind(set(have.mesh.axes).difference(axes), "I"), self.coords)
 
     def reinterpret(self, x: torch.Tensor, have: Layout, wanted: Type, size: int | None) -> torch.Tensor:
         x = self.as_piece(x, have, wanted)

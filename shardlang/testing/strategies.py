@@ -63,13 +63,13 @@ def meshes(
 def types(mesh: Mesh, ndim: int | Sequence[int], *, kinds: str = "IRPS") -> SearchStrategy[Type]:
     """Types that place every axis of `mesh` on a tensor of `ndim` dimensions, with splits nested in any order.
 
-    `kinds` has the letters of the placements to draw. Given a shape in place of `ndim`, it also draws `blocks`
+    `kinds` has the letters of the placements to draw, with `A` for `At`. Given a shape in place of `ndim`, it also draws `blocks`
     that fit the shape.
     """
     st, mesh = _hypothesis(), required_mesh(mesh)
     sizes: Sequence[int | None] = [None] * _shape(ndim)[0] if isinstance(ndim, int) else _shape(ndim)
-    if not set(kinds) <= set("IRPSV"):
-        raise refuse(f'kinds takes letters of "IRPSV", but is {kinds!r}.')
+    if not set(kinds) <= set("IRPSVA"):
+        raise refuse(f'kinds takes letters of "IRPSVA", but is {kinds!r}.')
     if not kinds or (set(kinds) == {"S"} and not sizes):
         raise refuse(f"No placement of kinds={kinds!r} fits a tensor of {len(sizes)} dimensions.")
 
@@ -86,13 +86,15 @@ def chosen_type(
     entries, nests, axes = [], dict[int, tuple[Split, ...]](), list(ways)
     while axes:
         axes.remove(axis := choose(axes.copy()))
-        placement = Placement(choose([kind for kind in "ISRSPVS" if kind in kinds and (sizes or kind != "S")]))
+        placement = Placement(choose([kind for kind in "ISRSPVSA" if kind in kinds and (sizes or kind != "S")]))
         if placement.kind == "S":
             dim, split = choose(list(range(len(sizes)))), functools.partial(Split, axis, ways[axis])
             nest, size = nests.get(dim, ()), sizes[dim]
             fitting = [b for b in _BLOCKS if size is not None and local_sizes(size, (*nest, split(b)))]
             blocks = choose([ONE_BLOCK] * (2 * len(fitting) or 1) + fitting)
             placement, nests[dim] = Placement("S", dim, blocks), (*nest, split(blocks))
+        if placement.kind == "A":
+            placement = Placement.at(choose(list(range(ways[axis] + 1))), ways[axis])
         entries.append((axis, placement))
     return Type(entries)
 

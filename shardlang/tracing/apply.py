@@ -160,7 +160,7 @@ class _OpCall:
         if decision.random and trace.options.whole_rng:
             if decision.has("V"):
                 raise trace.error(f'{decision.name} of a V value has no whole to draw for with rng="whole".')
-            return self.emit(decision.gathered)
+            return self.on_all_stages() if decision.has("A") else self.emit(decision.gathered)
         choice = decision.by_rule
         if choice is None:
             is_view = decision.call.out.view_of is not None
@@ -186,7 +186,17 @@ class _OpCall:
         taken = [min(self.trace.versions(t.value), key=lambda v: v.layout.kinds.count("P")) for t in self.tracers]
         if all(value is tracer.value for value, tracer in zip(taken, self.tracers)):
             return None
-        tracers = [Tracer.of(self.trace, value, t.strides) for value, t in zip(taken, self.tracers)]
+        return self.on(taken)
+
+    def on_all_stages(self) -> list[Value]:
+        """Traces the op on every stage, each of which must advance the generator that stands for one device's."""
+        reason, fix = 'rng="whole" draws on every stage', "Reshard the operands to I."
+        layouts = [t.sharding.with_kind(t.sharding.axes("A"), "I") for t in self.tracers]
+        return self.on([self.trace.convert(t.value, layout, reason, fix) for t, layout in zip(self.tracers, layouts)])
+
+    def on(self, values: Sequence[Value]) -> list[Value]:
+        """Traces the op with `values` in place of its operands."""
+        tracers = [Tracer.of(self.trace, value, t.strides) for value, t in zip(values, self.tracers)]
         returned = apply(self.trace, self.decision.call.op, *_with_tracers(self.decision.call.given, tracers))
         return [tracer.value for tracer in _tensors(returned)]
 

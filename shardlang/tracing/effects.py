@@ -14,7 +14,7 @@ from shardlang.errors import refuse
 from shardlang.graph.nodes import Effect, Op, Ref, Value
 from shardlang.graph.per_rank import PerRank
 from shardlang.language.chunks import Split
-from shardlang.language.layout import Layout
+from shardlang.language.layout import Layout, at_stage
 from shardlang.language.mesh_shape import Coords
 from shardlang.tracing.builder import Trace
 from shardlang.tracing.lifting import lift
@@ -28,7 +28,10 @@ _PASSED = (torch.Tensor, torch.Size, int)
 
 def add_effect(trace: Trace, name: str, effect: Effect, inputs: Sequence[Value], args: Sequence[Any]) -> None:
     """Has each rank call `effect(*args)` at this point of every call."""
-    token = Value((), torch.bool, _CPU, Layout.whole(trace.mesh, 0), False)
+    layout = Layout.whole(trace.mesh, 0)
+    for axis, stage in inputs[0].layout.stages.items() if inputs else ():
+        layout = layout.with_kind([axis], at_stage(stage))
+    token = Value((), torch.bool, _CPU, layout, False)
     place: dict[str, Any] = {"source": trace.source, "region": trace.region}
     trace.add(Op(inputs=(*inputs,), outputs=(token,), name=name, target=effect, args=(*args,), reaches=((),), **place))
 
@@ -139,6 +142,6 @@ def trace_print(trace: Trace, text: str, args: Sequence[Any], kwargs: Mapping[st
 
 def _whole(trace: Trace, x: Any) -> Value:
     """The value without splits or pending sums. It is detached first, so the rest of the program stays as it was."""
-    known = [version for version in trace.versions(x.value) if not version.layout.axes("SP")]
+    known = [version for version in trace.versions(x.value) if not version.layout.axes("SPA")]
     value = (x.of(trace, known[0]) if known else x).detach().value
-    return convert(trace, value, value.layout.with_kind(value.layout.axes("SP"), "I"), "sl.debug.print")
+    return convert(trace, value, value.layout.with_kind(value.layout.axes("SPA"), "I"), "sl.debug.print")

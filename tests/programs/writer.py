@@ -125,7 +125,7 @@ class Writer:
     def full_type(self, shape, varying=()):
         """The entries of a type that places every axis but `varying`."""
         ways = {axis: size for axis, size in self.mesh.shape.items() if axis not in varying}
-        return list(chosen_type(self.choice, ways, shape, "IRPS").entries)
+        return list(chosen_type(self.choice, ways, shape, "IRPSA" if "pp" in self.grid.axes else "IRPS").entries)
 
     def some_type(self, shape, varying=()):
         """A type that a value of `shape` can be given, whatever its layout."""

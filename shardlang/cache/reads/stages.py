@@ -84,7 +84,7 @@ class Stage:
         for node in self.checked.nodes:
             result, axes = node.outputs[0], tuple[str, ...]()
             if isinstance(node, Op) and node.random:
-                axes = self.checked.mesh.real(result.layout.axes("IRPS"))
+                axes = self.checked.mesh.real(result.layout.axes("IRPSA"))
             elif isinstance(node, Reshard) and (node.transfer.communicates or result.requires_grad):
                 axes = () if relabels(node) else node.transfer.group
             for axis in axes:

@@ -54,8 +54,8 @@ def _compatible_groups(graph: Graph) -> list[dict[Reshard, Place]]:
             # All parts must get their gradients from the same outputs, so that a backward from only some outputs
             # reaches either all parts of a bucket or none.
             phases = (node.transfer, node.transfer.dual)[: 1 + result.requires_grad]
-            calls = tuple((t.action, t.group, t.wire_dtype, t.combine) for t in phases)
-            groups[calls, result.device, sources[result], node.region, depth][node] = place
+            calls = tuple((t.action, t.group, t.wire_dtype, t.combine, *t.source.stages.items()) for t in phases)
+            groups[calls, (*result.layout.stages.items(),), result.device, sources[result], node.region, depth][node] = place
     return list(groups.values())
 
 

@@ -39,7 +39,8 @@ def regather(graph: Graph) -> Graph:
     entries, sources = with_regions(graph), gradient_sources(graph)
     chains: dict[Any, list[_Gather]] = collections.defaultdict(list)
     for gather in _gathers(graph, entries, sources):
-        chains[gather.parts[0].transfer.group, gather.weights].append(gather)
+        transfer = gather.parts[0].transfer
+        chains[transfer.group, gather.weights, *transfer.source.holder.items()].append(gather)
     if not chains:
         return graph
     ragged = ragged_axes(graph)

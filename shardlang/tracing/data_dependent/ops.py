@@ -62,7 +62,7 @@ def _size(trace: Trace, count: Any, what: str, assumed: int | None = None) -> in
 
 def _whole(trace: Trace, x: Tracer, name: str, shared: Sequence[str] = ()) -> Any:
     """`x` with no axis split or pending. Along the `shared` axes it meets pieces, so its gradient is their sum."""
-    layout = x.sharding.with_kind(x.sharding.axes("SPR"), "I")
+    layout = x.sharding.with_kind(x.sharding.axes("SPRA"), "I")
     layout = layout.with_kind([axis for axis in shared if layout.kind(axis) != "V"], "R")
     changed = x.sharding.differing(layout)
     reason = f"{name} reads it: {x.sharding.type_on(changed)} to {layout.type_on(changed)}"
@@ -230,7 +230,7 @@ def _with_shapes_read(trace: Trace, op: Any, args: Sequence[Any], kwargs: Mappin
         outputs.append(Value(shape, _DTYPES[dtype - 1], given[0].device, layout(len(shape)), flows and has_gradient))
     if len(outputs) != len(returns):
         return NotImplemented
-    is_split = any(x.sharding.axes("S") for x in given)
+    is_split = any(x.sharding.axes("SA") for x in given)
     add(_Kernel(op), outputs, picks=tuple(range(len(outputs))) if len(outputs) > 1 else None, fallback=is_split)
     results = tuple(Tracer.of(trace, value) for value in outputs)
     return results if len(results) > 1 else results[0]
@@ -253,5 +253,5 @@ def trace_assertion(trace: Trace, op: Any, args: Sequence[Any]) -> Any:
         raise RuntimeError("Boolean value of Tensor with no values or more than one value is ambiguous")
     # Its purpose is to keep the host from waiting, so it is no read.
     holds = x.all()
-    whole = holds.with_sharding(holds.sharding.with_kind(holds.sharding.axes("SP"), "I"))
+    whole = holds.with_sharding(holds.sharding.with_kind(holds.sharding.axes("SPA"), "I"))
     return add_effect(trace, "assert_async", _AssertAsync(), [whole.value], [Ref(0), *args[1:]])

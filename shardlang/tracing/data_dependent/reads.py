@@ -101,7 +101,7 @@ def values_of(trace: Trace, value: Value, what: str, assumed: Any = None, privat
         assumed = True if value in reads.holding else assumed
         # Python is about to see how many elements there are, and how they nest.
         pinned(value.shape)
-        apart = value.layout.axes("SP")
+        apart = value.layout.axes("SPA")
         whole = value.layout.with_kind(apart, "I")
         reason = f"{what} reads it: {value.layout.type_on(apart)} to {whole.type_on(apart)}"
         value = trace.convert(value, whole, reason, f'Read sl.reshard(..., "{whole.type_on(apart)}").')

@@ -81,7 +81,7 @@ class Selections:
             return NotImplemented
         if not any(x.sharding.splits[dim:stop]) and others.intersection(axes):
             return NotImplemented
-        base = mask.sharding.with_kind(mask.sharding.axes("SP"), "I")
+        base = mask.sharding.with_kind(mask.sharding.axes("SPA"), "I")
         selection = self._selection(mask, _split_from(base, 0, nests))
         value = self._converted(x.value, _split_from(x.sharding, dim, nests))
         layout = _rows_layout(value.layout, dim, stop, selection.splits)
@@ -100,7 +100,7 @@ class Selections:
         splits = tuple(Split(split.axis, split.ways) for nest in layout.splits for split in nest)
         varying = Layout(trace.mesh, layout.with_kind(layout.axes("S"), "V").kinds, ((),))
         total = given.sum().value
-        total = self._converted(total, total.layout.with_kind(total.layout.axes("P"), "I"))
+        total = self._converted(total, total.layout.with_kind(total.layout.axes("PA"), "I"))
         counts = Value((2,), torch.int64, mask.device, varying, False)
         self._add(count_rows, (mask.value, total), counts, Ref(0), Ref(1))
         most = [mask.numel(), math.prod(layout.local_shape(mask.shape, trace.coords))]

@@ -62,7 +62,7 @@ class ShardingDecision:
         return self._choose(Factoring({}, results, opaque=not self.is_aten or self.call.op.namespace != "aten"))
 
     def has(self, kinds: str) -> bool:
-        return any(kind in kinds for operand in self.call.operands for kind in operand.layout.kinds)
+        return any(operand.layout.axes(kinds) for operand in self.call.operands)
 
     @functools.cached_property
     def random(self) -> bool:
@@ -96,13 +96,13 @@ class ShardingDecision:
         kwargs = {name: refs(arg) for name, arg in local.kwargs.items()}
         target = look_up(KERNEL_WRAPPERS, local.target) or local.target
         split = {axis for operand in self.call.operands for axis in operand.layout.axes("S")}
-        gathered = self.mesh.real(list(split.difference(*(layout.axes("S") for layout in solution.operands))))
+        gathered = self.mesh.real(list(split.difference(*(layout.axes("SA") for layout in solution.operands))))
         return Choice(factoring, solution, Local(target, refs(local.args), kwargs), gathered)
 
     def _check_varying(self) -> None:
         for axis in self.mesh.axes:
-            layouts = {operand.layout.kind(axis): operand.layout for operand in self.call.operands}
-            if "V" in layouts and (other := layouts.get("S") or layouts.get("P")):
+            layouts = {operand.layout.kind(axis)[0]: operand.layout for operand in self.call.operands}
+            if "V" in layouts and (other := layouts.get("S") or layouts.get("P") or layouts.get("A")):
                 chunk = f', or sl.reinterpret(..., "<{axis}: V>") for each rank\'s chunk' * ("S" in layouts)
                 raise refuse(
                     f"{self.name} mixes <{axis}: V> with {other.type_on([axis])}.",

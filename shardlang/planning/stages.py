@@ -1,0 +1,98 @@
+"""The part of a graph that the ranks of one pipeline stage run in a plain call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import attrs
+
+from shardlang.graph.flow import reached_by
+from shardlang.graph.nodes import Graph, Node, Op, Reshard, ReshardGroup, Value
+from shardlang.graph.per_rank import Extent
+from shardlang.language.mesh_shape import Coords
+from shardlang.planning.alias_analysis import aten
+
+_NOTHING = Extent(0, ())
+
+
+def stage_axes(graph: Graph) -> set[str]:
+    """The axes on which some value is `At` a stage."""
+    layouts = {value.layout for node in graph.nodes for value in node.outputs}
+    return {axis for layout in layouts.union(value.layout for value in graph.inputs) for axis in layout.stages}
+
+
+def as_run_by(graphs: Sequence[Graph], ranks: Sequence[Coords]) -> list[Graph]:
+    """Each rank's graph without the nodes of other stages. Ranks of one stage share theirs."""
+    axes = {graph: graph.mesh.real(list(stage_axes(graph))) for graph in set(graphs)}
+    known: dict[tuple[object, ...], Graph] = {}
+    own = []
+    for graph, coords in zip(graphs, ranks):
+        if (key := (graph, *(coords[axis] for axis in axes[graph]))) not in known:
+            known[key] = _without_other_stages(graph, coords) if axes[graph] else graph
+        own.append(known[key])
+    return own
+
+
+def runs_at(node: Node, coords: Coords) -> bool:
+    """Every rank along an axis joins the steps over that axis, whichever stages they move a value between."""
+    if not isinstance(node, Reshard | ReshardGroup):
+        return node.outputs[0].layout.is_held_at(coords)
+    transfer = node.parts[0].transfer
+    held = transfer.source.holder.items()
+    return all(coords[axis] == at for axis, at in held if axis not in transfer.axes or transfer.action == "none")
+
+
+def _without_other_stages(graph: Graph, coords: Coords) -> Graph:
+    """Each value of another stage that the rank reads becomes one empty op on the values that it came from.
+
+    That op has the autograd edges of the nodes that it stands for, so backward reaches the same sends on every rank.
+    """
+    origins: dict[Value, tuple[Node, int, int]] = {}
+    """For a value of another stage: its node, and bit masks of the `known` values that it reads and differentiates."""
+    known: dict[Value, int] = {}
+    nodes: list[Node] = []
+
+    def bits(values: Sequence[Value], kind: int) -> int:
+        mask = 0
+        for value in values:
+            mask |= origins[value][kind] if value in origins else 1 << known.setdefault(value, len(known))  # type: ignore[operator]
+        return mask
+
+    def stand_in(values: Sequence[Value], region: int) -> None:
+        for value in values:
+            if value in origins:
+                node, read, reached = origins.pop(value)
+                inputs = [v for v, bit in known.items() if read >> bit & 1]
+                reaches = tuple(i for i, v in enumerate(inputs) if reached >> known[v] & 1)
+                nodes.append(_empty_op(node, tuple(inputs), value, reaches, region))
+
+    for node in (*(node for node in graph.constants if not runs_at(node, coords)), *graph.nodes):
+        if runs_at(node, coords):
+            stand_in(node.inputs, node.region)
+            nodes.append(node)
+            continue
+        if isinstance(node, Op) and node.random:
+            # Random ops are numbered, and every stage must count those of the others.
+            blank = attrs.evolve(node.outputs[0], requires_grad=False)
+            nodes.append(attrs.evolve(_empty_op(node, (), blank, (), nodes[-1].region if nodes else 0), random="local"))
+        for index, value in enumerate(node.outputs):
+            flows = [v for v in reached_by(node, index) if v.requires_grad and value.requires_grad]
+            origins[value] = node, bits(node.inputs, 1), bits(flows, 2)
+    stand_in(graph.outputs, 0)
+    constants = tuple(node for node in graph.constants if runs_at(node, coords))
+    return attrs.evolve(graph, nodes=tuple(nodes), constants=constants)
+
+
+def _empty_op(node: Node, inputs: tuple[Value, ...], result: Value, reaches: tuple[int, ...], region: int) -> Op:
+    """A rank skips an op that contracts nothing, and makes its result's empty shard."""
+    return Op(
+        inputs=inputs,
+        outputs=(result,),
+        source=node.source,
+        region=region,
+        name="other_stage",
+        target=aten.empty.memory_format,
+        args=([0],),
+        reaches=(reaches,),
+        contracted=(_NOTHING,),
+    )

@@ -8,6 +8,7 @@ import functools
 import sys
 import threading
 import traceback
+import types
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
@@ -542,6 +543,19 @@ def new_group(ranks: list[int], name: str, backend: str, timeout: datetime.timed
         world.bound_device_id = bound
     c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
     return group
+
+
+def pipeline_order(schedule: str, ranks: int, stages: int, microbatches: int) -> list[list[tuple[str, int]]]:
+    """Each rank's actions under a class of `torch.distributed.pipelining`, as the action's letter and its stage."""
+    from torch.distributed.pipelining import schedules
+
+    kind = getattr(schedules, schedule)
+    facts = {"num_stages": stages, "group_size": ranks, "group_rank": 0, "submod": torch.nn.Identity()}
+    own = [types.SimpleNamespace(stage_index=index, **facts) for index in range(0, stages, ranks)]
+    # Only the order is wanted, and adding the sends to it takes time that grows with the square of its length.
+    ordering = type(schedule, (kind,), {"_prepare_schedule_with_comms": lambda *args, **kwargs: None})
+    order = ordering(own[0] if issubclass(kind, schedules.PipelineScheduleSingle) else own, microbatches).pipeline_order
+    return [[(a.computation_type.value, a.stage_index) for a in order[rank] if a] for rank in range(ranks)]
 
 
 class InspectingReader(FileSystemReader):

@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
 import torch
 from torch.distributed.tensor import DTensor
 
+from shardlang.api.deferred import Deferred, Recording
 from shardlang.api.no_sync import entered
 from shardlang.api.plan import Plan
 from shardlang.api.step_plan import Rehearsal
 from shardlang.api.values import as_sharded, outside_a_trace
 from shardlang.errors import public, refuse
+from shardlang.pipelines.schedules import SCHEDULES
+from shardlang.pipelines.step import run_step
 from shardlang.runtime.pending_gradients import Block, in_no_sync
 from shardlang.runtime.sharded import Sharded, wrap
 from shardlang.runtime.spec import Spec
 
-SCHEDULES = ("1f1b", "gpipe", "interleaved", "zero-bubble")
 _END = object()
 
 
@@ -31,12 +35,20 @@ class Step:
 
     @public
     def __call__(self, batches: Iterable[Any]) -> list[torch.Tensor]:
-        block, results = Block(), []
+        block, results, put_off = Block(), list[Any](), list[list[Deferred]]()
         for batch, is_last in _marking_the_last(batches):
             with contextlib.nullcontext() if is_last else entered(block):
-                loss = self._loss(batch)
-                loss.backward()
-            results.append(loss.detach())
+                with Recording() as recording:
+                    loss = self._loss(batch)
+                if recording.microbatch is None:
+                    loss.backward()
+                else:
+                    put_off.append(recording.finish(loss))
+            results.append(loss if recording.microbatch else loss.detach())
+        if put_off:
+            microbatches: Any = [kept[0].recording.microbatch for kept in put_off]
+            _fill(list(itertools.chain(*put_off)), list(itertools.chain(*run_step(microbatches, self.schedule))))
+            results = [x.value if type(x) is Deferred else x for x in results]
         # The last microbatch may have used none of the weights that the others did.
         for reducer in block.reducers.values():
             reducer.current().reduce()
@@ -84,17 +96,36 @@ def _marking_the_last(batches: Iterable[Any]) -> Iterator[tuple[Any, bool]]:
         yield batch, following is _END
 
 
+def _on_every_rank(values: Sequence[Any]) -> list[Any]:
+    """Sums the scalars that are pending, and sends those of one stage to all. Those of one type share a collective."""
+    found, alike = list(values), collections.defaultdict[Spec, list[int]](list)
+    for index, x in enumerate(values):
+        if isinstance(x, Sharded) and not x.ndim and x.spec.layout.axes("PA"):
+            alike[x.spec].append(index)
+    for spec, indices in alike.items():
+        mesh, whole = values[indices[0]].mesh, spec.layout.with_kind(spec.layout.axes("PA"), "I")
+        shards = [torch.cat([x.reshape(-1) for x in own]) for own in zip(*(values[i].shards for i in indices))]
+        layout, shapes = attrs.evolve(spec.layout, splits=((),)), [(len(indices),)] * len(shards)
+        stacked = wrap(mesh, Spec.of(spec.backend, layout, shapes, spec.dtype, spec.device), shards)
+        rows = stacked.in_layout(attrs.evolve(whole, splits=((),))).shards
+        for index, own in zip(indices, zip(*map(torch.unbind, rows))):
+            found[index] = wrap(mesh, spec.with_layout(whole), own)
+    return found
+
+
+def _fill(deferred: Sequence[Deferred], values: Sequence[Sharded]) -> None:
+    """Gives the results of a pipeline their values, as its call would have returned them, but detached."""
+    for x, value in zip(deferred, _on_every_rank(values)):
+        layout, backend = value.spec.layout, value.spec.backend
+        if value.ndim:
+            value = value.in_layout(layout := x.result.spec.layout)
+        apart = layout.mesh.real(layout.axes("SPA" if backend.kind == "distributed" else "SPAV"))
+        x.value, x.recording.microbatch = backend.fan_in(value.shards) if x.plain and not apart else value, None
+
+
 def _whole(losses: list[Any]) -> list[torch.Tensor]:
-    """Pending sums of one type share one all-reduce. A value that is `V` has no whole, so it stays as its pieces."""
-    losses = [as_sharded(loss) if isinstance(loss, DTensor) else loss for loss in losses]
-    first = losses[0] if losses else None
-    if isinstance(first, Sharded) and first.spec.is_pending and not first.ndim and "V" not in first.spec.layout.kinds:
-        spec = first.spec
-        if all(isinstance(loss, Sharded) and loss.spec is spec for loss in losses):
-            terms = [torch.stack(own) for own in zip(*(loss.shards for loss in losses))]
-            layout, shapes = attrs.evolve(spec.layout, splits=((),)), [(len(losses),)] * len(terms)
-            stacked = wrap(first.mesh, Spec.of(spec.backend, layout, shapes, spec.dtype, spec.device), terms)
-            return list(stacked.full().unbind())
+    """A value that is `V` has no whole, so it stays as its pieces."""
+    losses = _on_every_rank([as_sharded(loss) if isinstance(loss, DTensor) else loss for loss in losses])
     return [x.full() if isinstance(x, Sharded) and not x.spec.layout.axes("V") else x for x in losses]
 
 
@@ -111,7 +142,7 @@ def accumulate(fn: Callable[[Any], Any], schedule: str = "1f1b") -> Step:
     """
     if not callable(fn):
         raise refuse(f"sl.accumulate takes a function of one microbatch, but got a {type(fn).__name__}.")
-    if not isinstance(schedule, str) or (name := schedule.strip().lower()) not in SCHEDULES:
-        what = f"schedule must be {', '.join(map(repr, SCHEDULES[:-1]))} or {SCHEDULES[-1]!r}, but is {schedule!r}."
-        raise refuse(what)
+    if not isinstance(schedule, str) or (name := "-".join(schedule.lower().replace("_", " ").split())) not in SCHEDULES:
+        *others, last = map(repr, SCHEDULES)
+        raise refuse(f"schedule must be {', '.join(others)} or {last}, but is {schedule!r}.")
     return Step(fn, name)

@@ -71,7 +71,8 @@ def from_local(pieces: Any, type: str | Type, mesh: Mesh | None = None, shape: S
     mine = [
         _Piece(
             tuple(s.shape),
-            f"{ndim if is_staged else s.ndim}-dimensional {s.dtype} on {s.device.type}" + " with a gradient" * s.requires_grad,
+            f"{ndim if is_staged else s.ndim}-dimensional {s.dtype} on {s.device.type}"
+            + " with a gradient" * s.requires_grad,
             checksum(s) if compares else "",
             claimed,
         )

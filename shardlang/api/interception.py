@@ -1,4 +1,7 @@
-"""A per-thread hook with which `shardlang.testing` replaces mesh-dependent calls by single-device references."""
+"""A per-thread hook with which `shardlang.testing` replaces mesh-dependent calls by single-device references.
+
+`sl.accumulate` uses it too, to plan calls or to put them off.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +16,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 class _Interception(threading.local):
     handler: Callable[..., Any] | None = None
     """Called with the undecorated function, and then its arguments."""
+    defer: Callable[..., Any] | None = None
+    """Within `sl.accumulate`, this is given a call that has stages: its cache entry, its mesh and its tensors."""
 
 
 interception = _Interception()

@@ -86,10 +86,19 @@ class ShardFn:
         try:
             if mesh.check_ranks:
                 check_call(entry, tensors)
+            if entry.has_stages and interception.defer is not None and not has_dtensors:
+                return interception.defer(entry, mesh, tensors)
             return entry.run(mesh, tensors)
         except Exception as error:
             shorten_traceback(error)
             raise error
+
+    def look_up(self, args: Any, kwargs: Any, runs: bool) -> tuple[Any, Any, list[Any]]:
+        """The cache entry of a call, its mesh and its tensors. Without a mesh, or with DTensors, the entry is None."""
+        mesh, key, tensors, has_dtensors = _inspect(args, kwargs)
+        if mesh is None or has_dtensors:
+            return None, mesh, tensors
+        return self._entry(mesh, key, tensors, args, kwargs, False, runs), mesh, tensors
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """The `Plan` of this call. Nothing runs or communicates, except what the function's reads of values need."""

@@ -28,6 +28,7 @@ from shardlang.errors import Source, refuse
 from shardlang.graph.flow import draws
 from shardlang.language.layout import Shape
 from shardlang.language.sizes import SizeEnv, SizeGuard, Template, Values, hinted, is_symbolic, pinned, structure
+from shardlang.planning.stages import stage_axes
 from shardlang.runtime.mesh import Mesh
 from shardlang.runtime.pending_gradients import Reducer, in_use, reducer_for
 from shardlang.runtime.program import Program
@@ -131,7 +132,7 @@ class CacheEntry:
             """For each local rank. Ranks whose pieces have the same shapes, and that read equal values, share one."""
         self.rounds = call.rounds_of(self.traces)
         """The reads that lead to this entry. Their stages have the answers for which it is right."""
-        self._taken = [list(traced.taken) for traced in self.traces]
+        self.taken = [list(traced.taken) for traced in self.traces]
         self.draws = any(draws(traced.graph) for traced in set(self.traces))
         if draws(self.traces[0].checked) and ((snapshot and snapshot.seeds()) or mesh.random is not random):
             what = f"{self.name}() seeds a generator, which would happen only once, when it is traced."
@@ -180,6 +181,15 @@ class CacheEntry:
             and not argument.value.is_meta
         }
         """The mesh's device, for each plain argument that is on another."""
+        self.builtin, self.plain_results, self.piece_axes = body.builtin, body.plain_results, body.piece_axes
+        self.differentiable = [value.requires_grad for value in first.graph.outputs]
+        self.updated = [picks[0][update.index] for update in first.updates]
+        """The places of the tensors that it writes into."""
+        whole_draws = any(getattr(node, "random", "") == "whole" for node in first.checked.nodes)
+        self.has_stages = not whole_draws and bool(first.graph.mesh.real(list(stage_axes(first.checked))))
+        """Whether a schedule can run it. Under `rng="whole"`, all stages follow one generator, and so run in turn."""
+        self.pipelines: dict[Any, Any] = {}
+        """What `sl.accumulate` has cut from the microbatches that begin with this call."""
         self.dropped = tuple(name for name in first.named_axes if name not in self.backend.shape.axes)
         self._warn_of_dropped_axes(body.signature.source)
 
@@ -195,9 +205,21 @@ class CacheEntry:
             warnings.warn_explicit(message, UserWarning, source.file, source.line)
 
     @functools.cached_property
+    def labels(self) -> list[str]:
+        return input_labels(self._body.function, self.name, self.paths, self.traces)
+
+    @functools.cached_property
     def program(self) -> Program:
-        labels = input_labels(self._body.function, self.name, self.paths, self.traces)
-        return Program(self.backend, [traced.graph for traced in self.traces], self.name, labels, self._body.builtin)
+        return Program(self.backend, [traced.graph for traced in self.traces], self.name, self.labels, self.builtin)
+
+    def on_their_devices(self, tensors: Sequence[Any]) -> list[Any]:
+        """The arguments, with the plain ones on the mesh's device."""
+        return [x.to(self._moved[i]) if i in self._moved else x for i, x in enumerate(tensors)]
+
+    def picked(self, rank: int, operands: Sequence[Any]) -> tuple[Any, ...]:
+        """A rank's inputs, out of the arguments, the closed-over tensors, and then what the reads hand on."""
+        handed = operands[len(self.paths) + len(self.closed_over) :]
+        return (*(operands[place] for place in self._places[rank]), *handed[: len(self.taken[rank])])
 
     def unsynced(self, tensors: Sequence[Any]) -> Unsynced | None:
         """The form of this call that leaves its weights' gradients pending, if it has any weights."""
@@ -216,7 +238,7 @@ class CacheEntry:
 
     def unsynced_program(self, form: Unsynced) -> Program:
         if form not in self._unsynced_programs:
-            labels = input_labels(self._body.function, self.name, self.paths, self.traces)
+            labels = list(self.labels)
             # Where simulated ranks differ in their last inputs, the labels end early.
             if len(labels) + len(form.routes) == len(form.graphs[0].inputs):
                 labels += [f"gradient sink {index}" for index in range(len(form.routes))]
@@ -279,7 +301,7 @@ class CacheEntry:
         if updates := self._updates:
             given = [*tensors, *self.closed_over]
         if self._moved:
-            tensors = _moved(tensors, self._moved)
+            tensors = self.on_their_devices(tensors)
         # Before Python 3.12 a comprehension is a call, which is a noticeable part of a small function's time.
         columns: list[Any] = []
         values: list[Any] = []
@@ -294,7 +316,7 @@ class CacheEntry:
         if self._picks:
             inputs = [[own[place] for place in picks] for own, picks in zip(inputs, self._picks)]
         if call:
-            inputs = [[*own, *call.hand_over(rank, self._taken[rank])] for rank, own in enumerate(inputs)]
+            inputs = [[*own, *call.hand_over(rank, self.taken[rank])] for rank, own in enumerate(inputs)]
         if in_use and (reducer := reducer_for(self.backend, [*tensors, *self.closed_over])):
             program, inputs = self._with_sinks(reducer, tensors, inputs)
         else:
@@ -315,10 +337,6 @@ class CacheEntry:
 def _repeats(tensors: Sequence[Any]) -> list[int]:
     firsts: dict[int, int] = {}
     return [firsts.setdefault(id(tensor), index) for index, tensor in enumerate(tensors)]
-
-
-def _moved(tensors: Sequence[Any], devices: dict[int, torch.device]) -> list[Any]:
-    return [tensor.to(devices[i]) if i in devices else tensor for i, tensor in enumerate(tensors)]
 
 
 def _builder(tree: Any) -> Callable[[list[Any]], Any]:

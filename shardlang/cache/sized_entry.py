@@ -24,7 +24,7 @@ class SizedEntry(CacheEntry):
     def __init__(self, entry: CacheEntry, values: Sequence[Values]) -> None:
         vars(self).update(vars(entry), values=values, _unsynced={}, _unsynced_programs={})
         del self.traces, self.keys
-        self._entry = entry
+        self.symbolic = entry
         if len(set(zip(entry.traces, values))) > 1:
             check_traces(self.name, self.backend.shape, self.traces)
         self.program, self.specs = entry.program.at(values), list(entry.specs)
@@ -39,21 +39,21 @@ class SizedEntry(CacheEntry):
     @functools.cached_property
     def traces(self) -> list[RankTrace]:  # type: ignore[override]
         """The traces with plain numbers. Only plans and checks need them."""
-        pairs = list(zip(self._entry.traces, self.values))
+        pairs = list(zip(self.symbolic.traces, self.values))
         plain = {pair: _with_numbers(*pair) for pair in set(pairs)}
         return [plain[pair] for pair in pairs]
 
     @functools.cached_property
     def keys(self) -> dict[str, Any]:  # type: ignore[override]
         integers = self.symbols.integers if self.symbols else {}
-        return self._entry.keys | {path: (int, self.values[0][i]) for path, i in integers.items()}
+        return self.symbolic.keys | {path: (int, self.values[0][i]) for path, i in integers.items()}
 
     def symbolic_sizes(self, rank: int) -> dict[str, int]:
-        traced, values = self._entry.traces[rank], self.values[rank]
+        traced, values = self.symbolic.traces[rank], self.values[rank]
         return {label: n for label, n, free in zip(traced.sizes.labels, values, traced.sizes.free()) if free}
 
     def _make_unsynced(self, leaves: tuple[int, ...]) -> Unsynced | None:
-        entry = self._entry
+        entry = self.symbolic
         # Passes run again, and may ask more of the sizes than this call's satisfy.
         with contextlib.ExitStack() as stack:
             for traced in set(entry.traces):

@@ -24,7 +24,7 @@ _COMBINE = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.Redu
 _MOVABLE = {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.uint8}
 
 
-def _flat(buffer: torch.Tensor) -> torch.Tensor:
+def movable(buffer: torch.Tensor) -> torch.Tensor:
     """A flat view that Gloo and NCCL can move: other dtypes go as bytes."""
     flat = buffer.view(-1)
     return flat if flat.dtype in _MOVABLE else flat.as_strided(flat.shape, (1,)).view(torch.uint8)
@@ -44,7 +44,7 @@ def _all_reduce(group: Group, part: LocalTransfer, buffer: torch.Tensor, early: 
 
 def _all_gather(group: Group, part: LocalTransfer, buffer: torch.Tensor, early: bool) -> tuple[torch.Tensor, Any]:
     out = buffer.new_empty(len(group.order), *buffer.shape)
-    return out, getattr(dist, compat.ALL_GATHER)(_flat(out), _flat(buffer), group.process_group, early)
+    return out, getattr(dist, compat.ALL_GATHER)(movable(out), movable(buffer), group.process_group, early)
 
 
 def _reduce_scatter(group: Group, part: LocalTransfer, buffer: torch.Tensor, early: bool) -> tuple[torch.Tensor, Any]:
@@ -54,23 +54,23 @@ def _reduce_scatter(group: Group, part: LocalTransfer, buffer: torch.Tensor, ear
 
 def _all_to_all(group: Group, part: LocalTransfer, buffer: torch.Tensor, early: bool) -> tuple[torch.Tensor, Any]:
     out = buffer.new_empty(buffer.shape)
-    return out, dist.all_to_all_single(_flat(out), _flat(buffer), group=group.process_group, async_op=early)
+    return out, dist.all_to_all_single(movable(out), movable(buffer), group=group.process_group, async_op=early)
 
 
 def _ppermute(group: Group, part: LocalTransfer, buffer: torch.Tensor, early: bool) -> tuple[torch.Tensor, Any]:
     # One all-to-all with empty parts, because NCCL's first send or receive in a group needs every rank.
-    out, sent = buffer if part.action == "send" else buffer.new_zeros(buffer.shape), _flat(buffer)
+    out, sent = buffer if part.action == "send" else buffer.new_zeros(buffer.shape), movable(buffer)
     sends, receives = [0] * len(group.order), [0] * len(group.order)
     for start, to in part.pairs or ():
         sends[group.order[to]] += len(sent) * (start == part.member)
         receives[group.order[start]] += len(sent) * (to == part.member)
-    buffers = [x if sum(sizes) else x.new_empty(0) for x, sizes in ((_flat(out), receives), (sent, sends))]
+    buffers = [x if sum(sizes) else x.new_empty(0) for x, sizes in ((movable(out), receives), (sent, sends))]
     return out, dist.all_to_all_single(*buffers, receives, sends, group.process_group, early)
 
 
 def _broadcast(group: Group, part: LocalTransfer, buffer: torch.Tensor, early: bool) -> tuple[torch.Tensor, Any]:
     source = group.order[part.transfer.source.holder[part.group[0]]]
-    return buffer, dist.broadcast(_flat(buffer), group=group.process_group, async_op=early, group_src=source)
+    return buffer, dist.broadcast(movable(buffer), group=group.process_group, async_op=early, group_src=source)
 
 
 _COLLECTIVES = {

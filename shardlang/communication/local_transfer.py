@@ -55,7 +55,9 @@ class LocalTransfer:
         return torch.zeros_like(x) if drops else x
 
     def _nothing(self, like: torch.Tensor) -> torch.Tensor:
-        return like.new_empty(self.transfer.target.local_shape(self.transfer.shape, self.coords), dtype=self.result_dtype)
+        return like.new_empty(
+            self.transfer.target.local_shape(self.transfer.shape, self.coords), dtype=self.result_dtype
+        )
 
     def chunks(self, x: torch.Tensor) -> torch.Tensor:
         """What `send` gives, but not yet cast."""

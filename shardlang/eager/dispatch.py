@@ -16,6 +16,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shardlang import compat, trees
+from shardlang.api.deferred import Deferred
 from shardlang.eager import adam, autograd, comparison, data_access, foreach, hooks, local, pieces, random_fills, views
 from shardlang.eager.gathered import gathered
 from shardlang.eager.traced import traced
@@ -263,6 +264,8 @@ def _on_pieces(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any
 
 
 def _torch_function(cls: Any, function: Function, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+    if len(types) > 1 and Deferred in types:
+        return NotImplemented
     may_be_marked = pieces.OwnBatch.in_use and active.trace is None and _computes_from_operands(function)
     if may_be_marked and (marked := pieces.marked_operand(args, kwargs or {})) is not None:
         return _on_pieces(function, args, kwargs or {}, marked)

@@ -57,6 +57,10 @@ class Effect:
     def run(self, *args: Any) -> None:
         raise NotImplementedError
 
+    def on_one_stage(self, axis: str) -> Effect:
+        """The same effect, where only the ranks of one stage along `axis` will run it."""
+        return self
+
     def __call__(self, *args: Any) -> torch.Tensor:
         self.run(*args)
         return torch.empty((), dtype=torch.bool, device="cpu")

@@ -36,6 +36,7 @@ class Member:
     numel: int
     """The elements of its largest shard."""
     gathered_bytes: int
+    layout: Layout
 
     @staticmethod
     def of(name: str, tensor: torch.Tensor | Value, layout: Layout, uses: Sequence[Type]) -> Member:
@@ -43,7 +44,7 @@ class Member:
         whole = {mesh.find(axis) for use in uses for axis, placement in use.entries if placement.kind == "R"}
         axes = mesh.real([axis for axis in layout.axes("S") if axis in whole])
         size = numel * mesh.size(*axes) * tensor.dtype.itemsize
-        return Member(name, tensor.dtype, len(tensor.shape), tensor.requires_grad, axes, numel, size)
+        return Member(name, tensor.dtype, len(tensor.shape), tensor.requires_grad, axes, numel, size, layout)
 
 
 def buckets_of(members: Iterable[Member], bucket_mb: float | None) -> list[list[Member]]:
@@ -57,7 +58,7 @@ def buckets_of(members: Iterable[Member], bucket_mb: float | None) -> list[list[
         # A large element of a list, such as a stage of a ResNet, is taken apart into the lists that it holds.
         names = layers_of(member.name) or [member.name]
         layer = next((name for name in names if sizes[name] <= gather_limit(total)), names[-1])
-        kinds[member.axes, member.dtype].setdefault(layer, []).append(member)
+        kinds[member.axes, member.dtype, tuple(member.layout.stages.items())].setdefault(layer, []).append(member)
     # Where a layer is cut, its norms go with the first part, since they may be registered last and used first.
     for weights in (weights for layers in kinds.values() for weights in layers.values()):
         weights.sort(key=lambda member: member.ndim > 1)
@@ -91,7 +92,7 @@ class BucketStorage:
     """One allocation for each bucket and local rank, which is made when the bucket's first parameter needs it."""
 
     def __init__(self, buckets: Iterable[Sequence[Member]], mesh: Mesh) -> None:
-        self._device = mesh.device
+        self._device, self._ranks = mesh.device, mesh.backend.coords
         self._places: dict[str, tuple[Sequence[Member], int, list[FlatStorage]]] = {}
         for bucket in buckets:
             if len(bucket) > 1 and _has_memory(mesh):
@@ -106,5 +107,6 @@ class BucketStorage:
         self, bucket: Sequence[Member], index: int, storages: list[FlatStorage], shapes: Sequence[Shape], fill: float
     ) -> list[torch.Tensor]:
         if not storages:
-            storages += [FlatStorage([m.numel for m in bucket], bucket[0].dtype, self._device) for _ in shapes]
+            sizes = ([m.numel * m.layout.is_held_at(coords) for m in bucket] for coords in self._ranks)
+            storages += [FlatStorage(own, bucket[0].dtype, self._device) for own in sizes]
         return [storage.tensor(index, shape, fill) for storage, shape in zip(storages, shapes)]

@@ -20,6 +20,7 @@ from shardlang.modules.mixed_precision import Casts
 from shardlang.modules.patterns import Boundary
 from shardlang.modules.remat import checkpointed, checkpoints_hooked
 from shardlang.modules.retrace import Retrace
+from shardlang.modules.stages import Stage, StageInForce
 from shardlang.modules.weights import named_tensors
 from shardlang.runtime.weight import Weight
 from shardlang.signatures.body import verbatim
@@ -107,6 +108,8 @@ class Forward:
     param_dtype: torch.dtype | None = None
     remat: Mapping[nn.Module, Any] = attrs.field(factory=dict)
     """The policy of each submodule that is checkpointed."""
+    stages: Mapping[nn.Module, Stage] = attrs.field(factory=dict)
+    """The stage that runs each layer of a pipeline."""
 
     def run(self, trace: Trace, call: Callable[..., Any], args: Any, kwargs: Any, seen: dict[int, Any]) -> Any:
         """Runs `call`, which is the module or its `forward`.
@@ -114,11 +117,13 @@ class Forward:
         `seen` gains an entry for each tracer that stands for a weight: its `id`, and the tracer with that weight.
         """
         own, name = self.boundaries.get(""), type(self.module).__name__
+        stage = StageInForce(trace, self.stages, typed)
         with (
             _swapping,
-            self._weights_swapped(trace, seen),
+            self._weights_swapped(trace, seen, stage),
             self._boundaries_hooked(trace),
             checkpoints_hooked(trace, self.remat),
+            stage.hooked(self.module),
             checkpointed(trace, self.remat.get(self.module)),
             _conversions_caught(trace),
         ):
@@ -135,7 +140,7 @@ class Forward:
             )
 
     @contextlib.contextmanager
-    def _weights_swapped(self, trace: Trace, seen: dict[int, Any]) -> Iterator[None]:
+    def _weights_swapped(self, trace: Trace, seen: dict[int, Any], stage: StageInForce) -> Iterator[None]:
         known = set(trace.closed_over).union(id(weight.value) for weight in self.weights)
         tracers = {name: lift(trace, weight.value) for weight in self.weights for name in weight.names}
         originals = named_tensors(self.module)
@@ -155,6 +160,7 @@ class Forward:
 
         def read(x: Any) -> Any:
             if weight := by_tracer.get(id(x)):
+                x = x if weight.is_buffer else stage.weight(x, weight.value, weight.names[0])
                 for wanted in weight.uses:
                     x = typed(trace, x, wanted, f"the weight {weight.names[0]}")
                 x = x if weight.is_buffer else casts(x)

@@ -25,6 +25,7 @@ from shardlang.language.types import Type
 from shardlang.modules.forward import Forward, is_being_traced
 from shardlang.modules.patterns import Boundary, type_for
 from shardlang.modules.settings import Settings
+from shardlang.modules.stages import Stage
 from shardlang.modules.traced_call import TracedCall
 from shardlang.modules.weights import Attribute, attributes, check_ties, one_type, saved_names, splits_of, tied, uses_of
 from shardlang.runtime.blank import is_blank
@@ -74,7 +75,7 @@ def called_by_a_library(
 class Part:
     """One submodule's share of a `parallelize`. It is stored as the method that `module(...)` runs."""
 
-    __slots__ = ("_calls", "_filled", "_forward", "boundary", "module", "path", "remat", "settings", "types")
+    __slots__ = ("_calls", "_filled", "_forward", "boundary", "module", "path", "remat", "settings", "stage", "types")
 
     def __init__(
         self,
@@ -84,10 +85,13 @@ class Part:
         types: dict[str, Type],
         boundary: Boundary | None,
         remat: Any = None,
+        stage: Stage | None = None,
     ) -> None:
         self.module, self.settings, self.boundary = module, settings, boundary
         self.remat = remat
         """Its policy, if it is checkpointed."""
+        self.stage = stage
+        """The stage that runs it, if it is a layer of a pipeline."""
         self.path = path
         """Its name in the module that `parallelize` was given."""
         self.types = types
@@ -150,7 +154,7 @@ class Part:
         return result if _thread.finish is None or active.trace is not None else _thread.finish(result)
 
     def __getstate__(self) -> Any:
-        return self.module, self.settings, self.path, self.types, self.boundary, self.remat
+        return self.module, self.settings, self.path, self.types, self.boundary, self.remat, self.stage
 
     def __setstate__(self, state: Any) -> None:
         Part.__init__(self, *state)
@@ -175,7 +179,7 @@ def _blank_copy(make: Callable[..., nn.Module], arguments: Any) -> nn.Module:
         own["__reduce_ex__"] = types.MethodType(_reduce, copied)
         # In a deep copy the part is the copy's own already, or is still being made.
         if (part := part_of(copied)) and (original := getattr(part, "module", copied)) is not copied:
-            own[compat.CALL] = new = Part(copied, part.settings, part.path, part.types, part.boundary, part.remat)
+            own[compat.CALL] = new = Part(copied, *part.__getstate__()[1:])
             for name, method in list(own.items()):
                 if isinstance(method, types.MethodType) and method.__self__ is original:
                     own[name] = types.MethodType(method.__func__, copied)
@@ -292,4 +296,5 @@ def _describe(part: Part, settings: Settings) -> Forward:
     parts = {path: each for path, submodule in module.named_modules() if (each := part_of(submodule))}
     boundaries = {path: each.boundary for path, each in parts.items() if each.boundary}
     remat = {each.module: each.remat for each in parts.values() if each.remat is not None}
-    return Forward(module, weights, boundaries, settings.param_dtype, remat)
+    stages = {each.module: each.stage for each in parts.values() if each.stage}
+    return Forward(module, weights, boundaries, settings.param_dtype, remat, stages)

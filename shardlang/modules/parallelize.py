@@ -20,6 +20,7 @@ from shardlang.modules.parallel import ON_PARALLELIZE, Part, derived_types, part
 from shardlang.modules.patterns import match_types
 from shardlang.modules.remat import match_remat
 from shardlang.modules.settings import Settings
+from shardlang.modules.stages import Stage, place_on_stages
 from shardlang.modules.torchtitan import leave_gradients_to_autograd
 from shardlang.modules.weights import (
     Attribute,
@@ -60,14 +61,12 @@ def parallelize(
         inputs: Maps the names of `forward`'s arguments to types.
         fsdp: The axis or axes over which parameters are also stored split, to be gathered where they are used.
         mesh: Defaults to the mesh in force.
-        pipeline: Must be None, since pipelines of modules are not supported yet.
+        pipeline: The axis along which the layers are placed on stages, in balanced runs. `{"pp": 8}` makes that many
+            stages, and `{"pp": ["model.layers.5", ...]}` names the first submodule of each later one.
         options: Those of `shard_fn`, such as `grad_reduce_dtype` and `rng`, and two more. `param_dtype` is the dtype in
             which parameters are gathered and used. `remat` maps globs of submodule names to "full", "selective" or a
             policy of `torch.utils.checkpoint`, and checkpoints each of those submodules.
     """
-    if pipeline is not None:
-        advice = "Leave pipeline= out, and split the layers' weights with types or fsdp."
-        raise refuse("sl.parallelize cannot place layers on the stages of a pipeline yet.", advice)
     settings = Settings.of("parallelize", module, types, inputs, fsdp, mesh, options)
     check_ties(list(attributes(module)))
     placed, boundaries = match_types(module, [a.name for a in attributes(module)], settings.types)
@@ -76,11 +75,15 @@ def parallelize(
     earlier = {a.name: wanted for a in attributes(module) if a.owner in inner and (wanted := recorded_type(a))}
     remat = {sub: part.remat for sub, part in inner.items()} | match_remat(module, options.get("remat"))
     placed = derived_types(module, earlier | placed) | earlier | placed
+    stored_at, stages = place_on_stages(module, pipeline, settings.mesh)
+    stages = {sub: part.stage for sub, part in inner.items() if part.stage} | stages
     own_types: dict[nn.Module, dict[str, Type]] = {submodule: {} for submodule in module.modules()}
     members: list[Member] = []
 
     def layout_of(group: list[Attribute]) -> Layout:
         first, wanted = group[0], one_type([a.name for a in group], placed) or Type()
+        if stage := stored_at.get(first.name):
+            wanted = _at_stage(first.name, wanted, stage, settings)
         for attribute in group:
             own_types[attribute.owner][attribute.key] = wanted
         axes = settings.fsdp or (inner[first.owner].settings.fsdp if first.owner in inner else ())
@@ -105,10 +108,21 @@ def parallelize(
         boundary = by_submodule.get(submodule, inner[submodule].boundary if submodule in inner else None)
         if own_types[submodule] and not part_of(submodule):
             submodule.register_load_state_dict_pre_hook(_shard_before_assigning)
-        Part(submodule, settings, path, own_types[submodule], boundary, remat.get(submodule)).install()
+        Part(
+            submodule, settings, path, own_types[submodule], boundary, remat.get(submodule), stages.get(submodule)
+        ).install()
         for adapt in ON_PARALLELIZE:
             adapt(submodule)
     return module
+
+
+def _at_stage(name: str, wanted: Type, stage: Stage, settings: Settings) -> Type:
+    """A stage that `types` gives to a weight stands."""
+    axis, given = stage.axis.casefold(), wanted.get(stage.axis)
+    if axis in settings.fsdp or axis in settings.batch_axes or (given and given.kind == "S"):
+        user = "fsdp" if axis in settings.fsdp else "inputs" if axis in settings.batch_axes else f"the type of {name}"
+        raise refuse(f"Both pipeline and {user} split along {stage.axis!r}.", "Give the pipeline an axis of its own.")
+    return wanted if given else Type([*wanted.entries, *stage.type.entries])
 
 
 def _stays(tensor: torch.Tensor, layout: Layout, mesh: Mesh) -> bool:

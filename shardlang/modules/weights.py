@@ -101,7 +101,8 @@ def one_type(names: Sequence[str], types: Mapping[str, Type]) -> Type | None:
 
 
 def splits_of(wanted: Type) -> Type:
-    return Type(entry for entry in wanted.entries if entry[1].kind == "S")
+    """The entries that say where a weight is stored: its splits and its stage."""
+    return Type(entry for entry in wanted.entries if entry[1].kind in "SA")
 
 
 def stored_layout(weight: Attribute, wanted: Type, fsdp: Sequence[str], mesh: Mesh, evenly: bool) -> Layout:
@@ -141,7 +142,7 @@ def uses_of(stored: Layout, wanted: Type, fsdp: Sequence[str], batch_axes: Mappi
     last = Type((axis, Placement("R")) for axis in gathered)
     first = Type((axis, Placement("R")) for axis in cast if axis not in last)
     # A parameter that was added to the module later is stored whole.
-    missing = Type((a, p) for a, p in splits.entries if (axis := stored.mesh.find(a)) and stored.kind(axis) != "S")
+    missing = Type((a, p) for a, p in splits.entries if (axis := stored.mesh.find(a)) and axis not in stored.axes("SA"))
     return tuple(filter(None, (missing, first, last)))
 
 

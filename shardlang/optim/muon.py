@@ -66,7 +66,7 @@ class Muon(torch.optim.Muon):
             update.momentum.lerp_(update.gradient, 1 - update.group["momentum"])
             if update.can_have_owner():
                 x, layout = update.parameter, update.parameter.spec.layout
-                owned[x.mesh, x.device, layout.mesh.real(layout.axes("S")), *layout.holder.items()].append(update)
+                owned[x.mesh, x.device, layout.mesh.real(layout.axes("S")), tuple(layout.holder.items())].append(update)
             else:
                 update.apply(compat.newton_schulz(update.direction().to(torch.bfloat16, copy=True), *update.settings))
         for updates in owned.values():

@@ -92,7 +92,7 @@ class BucketQueue(Generic[_Weight]):
         for weight in sorted(weights, key=lambda weight: self.route(weight).position):
             route = self.route(weight)
             calls = tuple((t.action, t.group, t.wire_dtype) for t in route.transfers)
-            alike[route.terms.device, calls, *route.target.stages.items()].append(weight)
+            alike[route.terms.device, calls, tuple(route.target.stages.items())].append(weight)
         running, self.travelling = [*self.travelling, *map(self.reduce, alike.values())], []
         self.travelling = [each for each in running if next(each, StopIteration) is None]
 

@@ -63,8 +63,8 @@ def meshes(
 def types(mesh: Mesh, ndim: int | Sequence[int], *, kinds: str = "IRPS") -> SearchStrategy[Type]:
     """Types that place every axis of `mesh` on a tensor of `ndim` dimensions, with splits nested in any order.
 
-    `kinds` has the letters of the placements to draw, with `A` for `At`. Given a shape in place of `ndim`, it also draws `blocks`
-    that fit the shape.
+    `kinds` has the letters of the placements to draw, with `A` for `At`. Given a shape in place of `ndim`, it also
+    draws `blocks` that fit the shape.
     """
     st, mesh = _hypothesis(), required_mesh(mesh)
     sizes: Sequence[int | None] = [None] * _shape(ndim)[0] if isinstance(ndim, int) else _shape(ndim)

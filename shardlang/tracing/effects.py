@@ -68,6 +68,11 @@ class _Print(Effect):
     """`(args, kwargs)`, with blanks."""
     axes: tuple[str, ...]
     varying: tuple[str, ...]
+    staged: str = ""
+    """An axis along which only one rank runs this."""
+
+    def on_one_stage(self, axis: str) -> Effect:
+        return attrs.evolve(self, staged=axis)
 
     def run(self, position: Sequence[int], *passed: Any) -> None:  # type: ignore[override]
         rest = iter(passed)
@@ -75,7 +80,8 @@ class _Print(Effect):
         def fill(leaf: Any) -> Any:
             return leaf if type(leaf) is not _Blank else torch.Size(next(rest)) if leaf.is_size else next(rest)
 
-        print_on_rank(self.text, trees.map_leaves(fill, self.arguments), dict(zip(self.axes, position)), self.varying)
+        coords = {axis: at for axis, at in zip(self.axes, position) if axis != self.staged}
+        print_on_rank(self.text, trees.map_leaves(fill, self.arguments), coords, self.varying)
 
 
 def print_on_rank(text: str, arguments: Any, coords: Coords, varying: Sequence[str]) -> None:

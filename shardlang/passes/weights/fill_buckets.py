@@ -55,7 +55,9 @@ def _compatible_groups(graph: Graph) -> list[dict[Reshard, Place]]:
             # reaches either all parts of a bucket or none.
             phases = (node.transfer, node.transfer.dual)[: 1 + result.requires_grad]
             calls = tuple((t.action, t.group, t.wire_dtype, t.combine, *t.source.stages.items()) for t in phases)
-            groups[calls, (*result.layout.stages.items(),), result.device, sources[result], node.region, depth][node] = place
+            groups[calls, (*result.layout.stages.items(),), result.device, sources[result], node.region, depth][
+                node
+            ] = place
     return list(groups.values())
 
 

@@ -40,7 +40,7 @@ def regather(graph: Graph) -> Graph:
     chains: dict[Any, list[_Gather]] = collections.defaultdict(list)
     for gather in _gathers(graph, entries, sources):
         transfer = gather.parts[0].transfer
-        chains[transfer.group, gather.weights, *transfer.source.holder.items()].append(gather)
+        chains[transfer.group, gather.weights, tuple(transfer.source.holder.items())].append(gather)
     if not chains:
         return graph
     ragged = ragged_axes(graph)

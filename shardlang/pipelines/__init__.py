@@ -1,0 +1,1 @@
+"""Runs the microbatches of a step through the stages of a pipeline."""

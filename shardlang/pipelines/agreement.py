@@ -1,0 +1,39 @@
+"""Checks that the stages of a pipeline are about to run the same step, on the same batches."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from shardlang.communication.agreement import Intent, Schedule, Step, Whole, digest, is_capturing
+from shardlang.communication.checksums import sketch, tolerances
+from shardlang.communication.distributed import Distributed
+from shardlang.pipelines.microbatch import Microbatch, Pipeline
+
+_KEY = digest("sl.accumulate")
+
+
+def check_step(microbatches: Sequence[Microbatch], pipelines: Sequence[Pipeline], schedule: str) -> None:
+    """The shapes are compared in every step, since a receive of another size than its send is not an error in NCCL.
+
+    The values of the inputs that all stages take as whole are compared in the 1st, 2nd, 4th step and so on.
+    """
+    mesh, backend, axis = microbatches[0].mesh, pipelines[0].backend, pipelines[0].axis
+    if not (isinstance(backend, Distributed) and mesh.checks) or is_capturing(backend.device):
+        return
+    group = backend.groups[axis,]
+    if group.agreement is None:
+        return
+    due = group.agreement.schedules.setdefault(_KEY, Schedule(1))
+    steps, wholes = [Step(f"a step of {len(microbatches)} microbatches under {schedule}")], {}
+    for number, (microbatch, pipeline) in enumerate(zip(microbatches, pipelines)):
+        cut = pipeline.cuts[0]
+        sends = ", ".join(f"{m.value.dtype}{list(shape)}" for m, shape in zip(cut.messages, pipeline.shapes[0]))
+        steps.append(Step(f"microbatch {number}, which sends {sends or 'nothing'} and has {len(cut.results)} results"))
+        for value, place in zip(cut.inputs, cut.places) if due.unchecked <= 0 or mesh.check_ranks else ():
+            if value.layout.kind(axis) in "IR" and not (number and place in microbatch.closed_over):
+                x, name = microbatch.columns[place][0], f"{microbatch.labels[place]} in microbatch {number}"
+                wholes[name] = Whole([axis], f"{x.dtype}{list(x.shape)}", sketch(x), tolerances(x, due.runs))
+    group.check(Intent("sl.accumulate", steps, wholes))
+    if due.unchecked <= 0:
+        due.passed()
+    due.unchecked -= 1

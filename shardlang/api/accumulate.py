@@ -2,27 +2,24 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-import attrs
 import torch
 from torch.distributed.tensor import DTensor
 
 from shardlang.api.deferred import Deferred, Recording
 from shardlang.api.no_sync import entered
+from shardlang.api.pipeline_plan import PipelinePlan
 from shardlang.api.plan import Plan
+from shardlang.api.put_off import PutOff, on_every_rank
 from shardlang.api.step_plan import Rehearsal
 from shardlang.api.values import as_sharded, outside_a_trace
 from shardlang.errors import public, refuse
-from shardlang.pipelines.schedules import SCHEDULES
-from shardlang.pipelines.step import run_step
+from shardlang.planning.pipeline_schedules import SCHEDULES
 from shardlang.runtime.pending_gradients import Block, in_no_sync
-from shardlang.runtime.sharded import Sharded, wrap
-from shardlang.runtime.spec import Spec
+from shardlang.runtime.sharded import Sharded
 
 _END = object()
 
@@ -35,20 +32,18 @@ class Step:
 
     @public
     def __call__(self, batches: Iterable[Any]) -> list[torch.Tensor]:
-        block, results, put_off = Block(), list[Any](), list[list[Deferred]]()
+        block, results, put_off = Block(), [], PutOff(self.schedule)
         for batch, is_last in _marking_the_last(batches):
             with contextlib.nullcontext() if is_last else entered(block):
                 with Recording() as recording:
                     loss = self._loss(batch)
                 if recording.microbatch is None:
                     loss.backward()
+                    loss = loss.detach()
                 else:
-                    put_off.append(recording.finish(loss))
-            results.append(loss if recording.microbatch else loss.detach())
-        if put_off:
-            microbatches: Any = [kept[0].recording.microbatch for kept in put_off]
-            _fill(list(itertools.chain(*put_off)), list(itertools.chain(*run_step(microbatches, self.schedule))))
-            results = [x.value if type(x) is Deferred else x for x in results]
+                    put_off.add(recording, loss)
+            results.append(loss)
+        put_off.run()
         # The last microbatch may have used none of the weights that the others did.
         for reducer in block.reducers.values():
             reducer.current().reduce()
@@ -61,12 +56,23 @@ class Step:
         It calls `fn` on each microbatch. Every `shard_fn` and parallel module there is planned, and returns zeros.
         """
         rehearsal, results, count, syncs = Rehearsal(), [], 0, not in_no_sync.get()
+        put_off = PutOff(self.schedule)
         for count, (batch, is_last) in enumerate(_marking_the_last(batches), 1):
             with rehearsal, contextlib.nullcontext() if is_last and count == 1 else entered(Block()):
-                results.append(self._loss(batch).detach())
+                with Recording(runs=False) as recording:
+                    loss = self._loss(batch)
+                if recording.microbatch is None:
+                    results.append(loss.detach())
+                else:
+                    put_off.add(recording, loss)
                 rehearsal.backward(syncs and is_last)
         with rehearsal:
+            if put_off.microbatches:
+                put_off.rehearse()
             _whole(results)
+        if put_off.microbatches:
+            others = rehearsal.plan().collectives if rehearsal.plans else []
+            return PipelinePlan(put_off.microbatches, self.schedule, others)
         if not rehearsal.plans:
             what = "There is nothing to plan: " + ("fn runs nothing on a mesh." if count else "batches is empty.")
             raise refuse(what, "fn should call a parallel module or a shard_fn on its microbatch.")
@@ -96,36 +102,10 @@ def _marking_the_last(batches: Iterable[Any]) -> Iterator[tuple[Any, bool]]:
         yield batch, following is _END
 
 
-def _on_every_rank(values: Sequence[Any]) -> list[Any]:
-    """Sums the scalars that are pending, and sends those of one stage to all. Those of one type share a collective."""
-    found, alike = list(values), collections.defaultdict[Spec, list[int]](list)
-    for index, x in enumerate(values):
-        if isinstance(x, Sharded) and not x.ndim and x.spec.layout.axes("PA"):
-            alike[x.spec].append(index)
-    for spec, indices in alike.items():
-        mesh, whole = values[indices[0]].mesh, spec.layout.with_kind(spec.layout.axes("PA"), "I")
-        shards = [torch.cat([x.reshape(-1) for x in own]) for own in zip(*(values[i].shards for i in indices))]
-        layout, shapes = attrs.evolve(spec.layout, splits=((),)), [(len(indices),)] * len(shards)
-        stacked = wrap(mesh, Spec.of(spec.backend, layout, shapes, spec.dtype, spec.device), shards)
-        rows = stacked.in_layout(attrs.evolve(whole, splits=((),))).shards
-        for index, own in zip(indices, zip(*map(torch.unbind, rows))):
-            found[index] = wrap(mesh, spec.with_layout(whole), own)
-    return found
-
-
-def _fill(deferred: Sequence[Deferred], values: Sequence[Sharded]) -> None:
-    """Gives the results of a pipeline their values, as its call would have returned them, but detached."""
-    for x, value in zip(deferred, _on_every_rank(values)):
-        layout, backend = value.spec.layout, value.spec.backend
-        if value.ndim:
-            value = value.in_layout(layout := x.result.spec.layout)
-        apart = layout.mesh.real(layout.axes("SPA" if backend.kind == "distributed" else "SPAV"))
-        x.value, x.recording.microbatch = backend.fan_in(value.shards) if x.plain and not apart else value, None
-
-
 def _whole(losses: list[Any]) -> list[torch.Tensor]:
     """A value that is `V` has no whole, so it stays as its pieces."""
-    losses = _on_every_rank([as_sharded(loss) if isinstance(loss, DTensor) else loss for loss in losses])
+    losses = [loss.value if type(loss) is Deferred else loss for loss in losses]
+    losses = on_every_rank([as_sharded(loss) if isinstance(loss, DTensor) else loss for loss in losses])
     return [x.full() if isinstance(x, Sharded) and not x.spec.layout.axes("V") else x for x in losses]
 
 
@@ -136,13 +116,20 @@ def accumulate(fn: Callable[[Any], Any], schedule: str = "1f1b") -> Step:
     Weights' gradients are summed over ranks once, during the last backward. The step returns each microbatch's result,
     detached and whole. `step.plan(batches)` gives its `Plan`.
 
+    If `fn` calls something that has stages, the microbatches run as a pipeline. `fn` is then called on all of them
+    first, and the results that it sees have shapes, but no values until the step returns.
+
     Args:
         fn: Takes one microbatch, and returns its loss. It may call any parallel modules and `shard_fn`s.
         schedule: "1f1b", "gpipe", "interleaved" or "zero-bubble". Without pipeline stages, each is the plain loop.
     """
     if not callable(fn):
         raise refuse(f"sl.accumulate takes a function of one microbatch, but got a {type(fn).__name__}.")
+    return Step(fn, schedule_named(schedule))
+
+
+def schedule_named(schedule: Any) -> str:
     if not isinstance(schedule, str) or (name := "-".join(schedule.lower().replace("_", " ").split())) not in SCHEDULES:
         *others, last = map(repr, SCHEDULES)
         raise refuse(f"schedule must be {', '.join(others)} or {last}, but is {schedule!r}.")
-    return Step(fn, name)
+    return name

@@ -39,6 +39,10 @@ _ARITHMETIC = frozenset("add sub mul div __rsub__ __rdiv__ __rtruediv__ __truedi
 _AFTERWARDS = "Keep the tensor, and read it once the step has returned."
 
 
+class TooEarly(ShardTypeError):
+    """Something needs the value of a result that has been put off."""
+
+
 class Deferred(torch.Tensor):
     """A result of a pipeline's call. It has a shape and a dtype at once, and values once its step has returned."""
 
@@ -74,6 +78,8 @@ class Deferred(torch.Tensor):
                 raise refuse(f"The pieces of this {operands[0].result.spec.layout} value differ in shape.")
             with compat.without_torch_function():
                 return function(*args, **kwargs)
+        if name == "backward" and args[0] is operands[0] and not any(kwargs.values()):
+            return operands[0].recording.backward(operands[0])
         if name in _NEEDS_VALUE or not operands:
             raise _too_early(f"{name.strip('_')}()")
         return operands[0].recording.op(function, args, kwargs)
@@ -105,10 +111,9 @@ def _value_if_known(x: Any) -> Any:
     return x.value if type(x) is Deferred and x.value is not None else x
 
 
-def _too_early(what: str) -> ShardTypeError:
-    return refuse(
-        f"{what} needs a result of a pipeline, which is computed only after all microbatches are known.", _AFTERWARDS
-    )
+def _too_early(what: str, advice: str = _AFTERWARDS) -> ShardTypeError:
+    what = f"{what} needs a result of a pipeline, which is computed only after all microbatches are known."
+    return TooEarly(*refuse(what, advice).args)
 
 
 def _whole(x: Tracer) -> Any:
@@ -137,8 +142,11 @@ def _one_op(function: Callable[..., Any], writes: bool) -> ShardFn:
 class Recording:
     """Within this, the thread's calls that have stages are put off. `runs` is False for a plan."""
 
-    def __init__(self, runs: bool = True) -> None:
+    def __init__(self, runs: bool = True, takes_backward: bool = False) -> None:
         self.microbatch: Microbatch | None = None
+        self.loss: Any = None
+        """If it `takes_backward`, the result on which `backward()` was called."""
+        self._takes_backward = takes_backward
         self._runs, self._open = runs, False
         self._made: list[weakref.ref[Deferred]] = []
         self._piece_axes: tuple[str, ...] = ()
@@ -152,6 +160,11 @@ class Recording:
 
     def __exit__(self, *_: object) -> None:
         (interception.handler, interception.defer), self._open = self._outer, False
+
+    def backward(self, loss: Deferred) -> None:
+        if not self._takes_backward or self.loss is not None:
+            raise _too_early("backward()")
+        self.loss = loss
 
     def finish(self, loss: torch.Tensor) -> list[Deferred]:
         """The loss, and then the other results that the caller still holds. Only those are computed."""
@@ -182,7 +195,7 @@ class Recording:
         fn, *given = args
         entry, mesh, operands = self._look_up(fn, given, kwargs)
         if deferred and entry.rounds:
-            raise refuse(f"{entry.name}() reads values, and is given a result of a pipeline that has not run yet.")
+            raise _too_early(f"{entry.name}(), which reads values,")
         if deferred or (entry and entry.has_stages):
             return self._defer(entry, mesh, operands)
         # The reads of values have run, and must not run again.
@@ -210,7 +223,7 @@ class Recording:
                     "This uses a result of another microbatch, and a pipeline runs them side by side.", _AFTERWARDS
                 )
             if id(x) not in stand_ins:
-                stand_ins[id(x)] = zeros = _zeros(self._mesh, x.result.spec, x.requires_grad)
+                stand_ins[id(x)] = zeros = zeros_of(self._mesh, x.result.spec, x.requires_grad)
                 originals[id(zeros)] = x
             return stand_ins[id(x)]
 
@@ -253,15 +266,13 @@ class Recording:
         if active.trace is not None:
             raise refuse("A shard_fn reads a result of a pipeline from outside.", "Pass it as an argument.")
         if compat.in_function_forward():
-            advice = "Call it from a shard_fn, which takes that result as an argument."
-            raise refuse("An autograd.Function cannot take a result of a pipeline that has not run yet.", advice)
+            raise _too_early("An autograd.Function", "Call it from a shard_fn that takes the result as an argument.")
         writes = (name.endswith("_") and not name.endswith("__")) or name.startswith(
             ("__setitem", "__ia", "__is", "__im", "__id", "__it")
         )
         target = args[0] if writes and args else None
         if writes and (type(target) is not Deferred or target.aliased):
-            advice = "Use the op that returns a new tensor, as in total = total + loss."
-            raise refuse(f"{name} would write with a result of a pipeline that has not run yet.", advice)
+            raise _too_early(f"The write of {name}()", "Use the op that returns a new tensor, as in a = a + b.")
         given = trees.map_leaves(self._operand, (self._with_scalar_tensors(name, args), kwargs))
         try:
             returned, bases = self._defer(*self._look_up(_one_op(function, writes), given, {}))
@@ -301,7 +312,7 @@ class Recording:
         return wrap(mesh, Spec.of(mesh.backend, layout, [tuple(x.shape)], x.dtype, x.device), [x])
 
 
-def _zeros(mesh: Mesh, spec: Spec, requires_grad: bool) -> Sharded:
+def zeros_of(mesh: Mesh, spec: Spec, requires_grad: bool) -> Sharded:
     zero = torch.zeros((), dtype=spec.dtype, device="meta" if spec.backend.kind == "abstract" else spec.device)
     shapes = map(spec.layout.local_shape, spec.shapes, spec.backend.coords)
     return wrap(mesh, spec, [zero.expand(shape).detach().requires_grad_(requires_grad) for shape in shapes])

@@ -24,9 +24,11 @@ from shardlang.errors import Source, refuse
 from shardlang.hf.loading import load_weights
 from shardlang.hf.saving import save_pretrained
 from shardlang.hf.trainer_batches import BatchSplit, gathered, require_alike, tensors_of
+from shardlang.hf.trainer_pipeline import PipelinedSteps
 from shardlang.hf.trainer_trl import keeping_checkpointing, split_fused_head
 from shardlang.modules.parallel import called_by_a_library, is_parallel, settings_of
 from shardlang.runtime.mesh import Mesh
+from shardlang.runtime.sharded import Sharded
 
 _Trainer: Any = object
 """Stands for the trainer that follows the mixin among a class's bases."""
@@ -55,6 +57,8 @@ class TrainerMixin(_Trainer):
     """
 
     args: Any
+    pipeline_schedule: str = "1f1b"
+    """If the model has stages, a step's `gradient_accumulation_steps` microbatches run under this schedule."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._refuse = functools.partial(refuse, source=Source.here())
@@ -86,6 +90,8 @@ class TrainerMixin(_Trainer):
         # On the instance, so that a subclass's own steps are covered too.
         for name in filter(functools.partial(hasattr, self), _STEPS):
             setattr(self, name, functools.partial(self._run_split, getattr(self, name)))
+        if any(isinstance(p, Sharded) and p.spec.layout.stages for p in self.model.parameters()):
+            self.training_step: Any = PipelinedSteps(self.training_step, self.accelerator, self.pipeline_schedule)
         self._mesh.manual_seed(self.args.seed)
         # As DDP does, for a new head or adapter that each process initialised from a seed of its own.
         broadcast_([p for p in self.model.parameters() if p.requires_grad], mesh=self._mesh)

@@ -66,6 +66,6 @@ def _parallelize_like(module: nn.Module, model: nn.Module) -> None:
     """Puts a second model, such as DPO's reference, on the mesh. One of another class is split only by `fsdp`."""
     part = next(filter(None, map(part_of, model.modules())))
     settings, alike = part.settings, type(module) is type(part.module)
-    types, inputs = (settings.types, settings.inputs) if alike else (None, None)
+    types, inputs, pipeline = (settings.types, settings.inputs, settings.pipeline) if alike else (None, None, None)
     options = {name: value for name, value in settings.options.items() if alike or name != "remat"}
-    parallelize(module, types, inputs, settings.fsdp, settings.mesh, **options)
+    parallelize(module, types, inputs, settings.fsdp, settings.mesh, pipeline, **options)

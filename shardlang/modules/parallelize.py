@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
+import attrs
 import torch
 from torch import nn
 
@@ -67,7 +68,7 @@ def parallelize(
             which parameters are gathered and used. `remat` maps globs of submodule names to "full", "selective" or a
             policy of `torch.utils.checkpoint`, and checkpoints each of those submodules.
     """
-    settings = Settings.of("parallelize", module, types, inputs, fsdp, mesh, options)
+    settings = attrs.evolve(Settings.of("parallelize", module, types, inputs, fsdp, mesh, options), pipeline=pipeline)
     check_ties(list(attributes(module)))
     placed, boundaries = match_types(module, [a.name for a in attributes(module)], settings.types)
     # A submodule that was parallelised by itself keeps what this call leaves unsaid.

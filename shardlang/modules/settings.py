@@ -31,6 +31,7 @@ class Settings:
     fsdp: tuple[str, ...]
     options: Mapping[str, Any]
     """Those of `shard_fn`, and `param_dtype` and `remat`."""
+    pipeline: Any = None
 
     @staticmethod
     def of(caller: str, module: Any, types: Any, inputs: Any, fsdp: Any, mesh: Any, options: Any) -> Settings:

@@ -59,6 +59,8 @@ class Message:
 
 @attrs.frozen(eq=False)
 class Cut:
+    graph: Graph
+    """The whole microbatch."""
     axis: str
     inputs: tuple[Value, ...]
     places: tuple[int, ...]
@@ -188,7 +190,7 @@ class _Cutter:
                 raise refuse(what, f"Give the buffer the type of the stage that updates it. {_PLAIN_LOOP}")
         results = tuple((value, self.stage.get(value)) for value in outputs[:first_update])
         parts = weights, data, tuple(stages), tuple(reversed(messages))
-        return Cut(self.axis, graph.inputs, joined.places, *parts, results, updates, frozenset(differentiated))
+        return Cut(graph, self.axis, graph.inputs, joined.places, *parts, results, updates, frozenset(differentiated))
 
     def stage_part(self, stage: int, gives: Sequence[Value], differentiated: set[Value]) -> tuple[Part, set[Value]]:
         """The stage's graph, and those of its inputs that get a gradient."""

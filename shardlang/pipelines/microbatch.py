@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -164,6 +165,7 @@ class Pipeline:
         self.dropped = tuple(dict.fromkeys(axis for entry, _ in calls for axis in entry.dropped))
 
     def generate(self) -> None:
+        self.weights_form  # noqa: B018
         for part in ("weights", "data", *(k for k in range(self.count) if self.places[k])):
             self.program(part)
 
@@ -184,15 +186,17 @@ class Pipeline:
         return [template.at(own) for template, own in zip(self._shapes, self.values)]
 
     @functools.cached_property
-    def weights_key(self) -> str:
-        """Equal for two pipelines that do the same with the same weights, so that one run of that part serves both."""
+    def weights_form(self) -> tuple[str, list[int]]:
+        """What the part that gathers the weights does, and the places of the tensors that it takes."""
         own = self.cuts[0]
         graph, names = own.weights.checked, {value: index for index, value in enumerate(own.weights.takes)}
         lines = []
         for node in graph.nodes:
             names[node.outputs[0]] = len(names)
             lines.append((names[node.inputs[0]], _form(node.outputs[0]), repr(getattr(node, "transfer", None))))
-        return repr((lines, [(names[value], _form(value), value in own.differentiated) for value in graph.outputs]))
+        outputs = [(names[value], _form(value), value in own.differentiated) for value in graph.outputs]
+        places = dict(zip(own.inputs, own.places))
+        return sys.intern(repr((lines, outputs))), [places[value] for value in own.weights.takes]
 
     def _places(self, part: int | str) -> Sequence[int]:
         return self.places[part] if isinstance(part, int) else range(len(self.cuts))

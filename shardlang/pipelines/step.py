@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import attrs
@@ -19,8 +19,8 @@ from shardlang.pipelines.agreement import check_step
 from shardlang.pipelines.cut import Message, Part
 from shardlang.pipelines.mailbox import Mailbox
 from shardlang.pipelines.microbatch import Microbatch, Pipeline
-from shardlang.pipelines.schedules import Action, ticks
 from shardlang.pipelines.weight_gradients import Product
+from shardlang.planning.pipeline_schedules import Action, ticks
 from shardlang.runtime.random import Streams
 from shardlang.runtime.sharded import Sharded, wrap
 
@@ -34,6 +34,12 @@ def pipelines_of(microbatches: Sequence[Microbatch], schedule: str) -> list[Pipe
     if len({(pipeline.backend, pipeline.axis, pipeline.count) for pipeline in pipelines}) > 1:
         raise refuse("The microbatches of this step do not go through the same stages.", "Give each kind its own step.")
     return pipelines
+
+
+def weights_key(microbatch: Microbatch, pipeline: Pipeline) -> Hashable:
+    """Equal for microbatches that do the same with the same weights, so that one run of that part serves them all."""
+    form, places = pipeline.weights_form
+    return form, *[id(microbatch.tensors[place]) for place in places]
 
 
 def sent(pipeline: Pipeline, number: int, action: Action, rank: int = 0) -> Collective:
@@ -256,9 +262,7 @@ def run_step(microbatches: Sequence[Microbatch], schedule: str) -> list[list[Sha
     data: list[_Detached] = []
     everyone = range(len(pipelines[0].cuts))
     for run in runs:
-        cut, tensors = run.pipeline.cuts[0], run.microbatch.tensors
-        places = dict(zip(cut.inputs, cut.places))
-        if (key := (run.pipeline.weights_key, *(id(tensors[places[v]]) for v in cut.weights.takes))) not in weights:
+        if (key := weights_key(run.microbatch, run.pipeline)) not in weights:
             weights[key] = run.outside("weights")
             for _, leaf in weights[key].pairs:
                 # Many terms of half precision would lose the small ones.

@@ -73,9 +73,9 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, gradient: torch.Tensor | None) -> Any:
         if gradient is None:
             return None, None, None, None
-        (x, weight), (outputs_first, postponed, rank, index) = ctx.saved_tensors, ctx.how
-        # Autograd adds into a gradient that it owns, which it would not do here, since the product holds this one.
-        factors = (gradient, x.detach()) if outputs_first else (x.detach(), gradient)
+        (x, weight), (outputs_first, copies, postponed, rank, index) = ctx.saved_tensors, ctx.how
+        # Compiled code reuses the memory of its tensors, whoever else holds them.
+        factors = [t.clone() if copies else t.detach() for t in ((gradient, x) if outputs_first else (x, gradient))]
         postponed.products.append(Product(rank, index, *factors))
         of_x = gradient.matmul(weight if outputs_first else weight.t()) if ctx.needs_input_grad[0] else None
         return of_x, None, gradient.flatten(0, -2).sum(0) if ctx.needs_input_grad[2] else None, None
@@ -104,7 +104,7 @@ def postpone_weight_gradients(graph: Graph, weights: Collection[int], postponed:
             assert isinstance(node, Op)
             if operands[1] in node.reaches[0]:
                 index, transposed = sources[node.inputs[operands[1]]]
-                how = (node.target is aten.linear.default) != transposed, postponed, rank, index
+                how = (node.target is aten.linear.default) != transposed, graph.tuning.compile, postponed, rank, index
                 node = _postponing(node, operands, graph.inputs[index], how)
         nodes.append(node)
     return eliminate_dead_code(attrs.evolve(graph, nodes=tuple(nodes)))

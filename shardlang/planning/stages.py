@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import attrs
 
@@ -31,6 +33,22 @@ def as_run_by(graphs: Sequence[Graph], ranks: Sequence[Coords]) -> list[Graph]:
             known[key] = _without_other_stages(graph, coords) if axes[graph] else graph
         own.append(known[key])
     return own
+
+
+def as_held_by(graph: Graph, coords: Coords) -> Graph:
+    """For counting memory: a rank's graph, in which the values of other stages have no elements."""
+    (graph,) = as_run_by([graph], [coords])
+
+    @functools.cache
+    def held(value: Value) -> Value:
+        return value if value.layout.is_held_at(coords) else attrs.evolve(value, shape=(0,) * len(value.shape))
+
+    def with_held(owner: Any) -> Any:
+        return attrs.evolve(owner, inputs=tuple(map(held, owner.inputs)), outputs=tuple(map(held, owner.outputs)))
+
+    groups = tuple(tuple(map(held, group)) for group in graph.weight_groups)
+    nodes, constants = (tuple(map(with_held, own)) for own in (graph.nodes, graph.constants))
+    return attrs.evolve(with_held(graph), nodes=nodes, constants=constants, weight_groups=groups)
 
 
 def runs_at(node: Node, coords: Coords) -> bool:

@@ -61,13 +61,15 @@ def timed(
     by_rank: Sequence[Sequence[Action]],
     seconds: Callable[[Action], float] = lambda action: _UNITS[action.kind],
     delay: Callable[[Action], float] = lambda action: 0,
+    ready: Sequence[float] = (),
 ) -> list[Timed]:
     """Starts each action once its rank is free and its input has come, `delay` after the action that sends it.
 
-    The result is in order of ending. By default a backward takes twice as long as a forward.
+    Ranks begin when they are `ready`. The result is in order of ending.
+    By default a backward takes twice as long as a forward.
     """
     last = max(action.stage for order in by_rank for action in order)
-    queues, free = [collections.deque(order) for order in by_rank], [0.0] * len(by_rank)
+    queues, free = [collections.deque(order) for order in by_rank], list(ready) or [0.0] * len(by_rank)
     sent: dict[tuple[bool, int, int], float] = {}
     found: list[Timed] = []
     while any(queues):

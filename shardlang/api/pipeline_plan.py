@@ -1,0 +1,131 @@
+"""The plan of a step that runs as a pipeline."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import math
+from collections.abc import Sequence
+
+import attrs
+
+from shardlang.api.plan import Plan
+from shardlang.display.schedules import Cell, Chart, chart_html, chart_text
+from shardlang.errors import public
+from shardlang.graph.collective import Collective
+from shardlang.language.sizes import at_sizes
+from shardlang.pipelines.costs import Costs
+from shardlang.pipelines.cut import Cut, Part
+from shardlang.pipelines.microbatch import Microbatch
+from shardlang.pipelines.step import messages_of, pipelines_of, sent, weights_key
+from shardlang.planning.pipeline_schedules import orders, ticks, timed
+from shardlang.planning.schedule import collectives
+from shardlang.planning.work import Work
+from shardlang.simulation.cluster import Cluster
+from shardlang.simulation.optimizers import optimizer_named
+from shardlang.simulation.pipelines import rank_peaks, simulate_pipeline
+from shardlang.simulation.results import Simulation
+from shardlang.simulation.step import check_cluster, notes_on
+
+
+class PipelinePlan(Plan):
+    """The `Plan` of a step over stages. It prints and draws the schedule too.
+
+    `collectives` has those of one rank of every stage, and `peak_bytes` and `flops` are those of the rank with the
+    most. `stages` has the `Plan` of each stage for one microbatch, the one with the largest activations.
+    """
+
+    def __init__(self, microbatches: Sequence[Microbatch], schedule: str, others: Sequence[Collective]) -> None:
+        """`others` are the collectives of the calls that have no stages, and those that fetch the losses."""
+        pipelines = pipelines_of(microbatches, schedule)
+        first, self.schedule = pipelines[0], schedule
+        known = {pipeline: Costs(at_sizes(pipeline.cuts[0], pipeline.values[0])) for pipeline in set(pipelines)}
+        self._costs, self._ways = [known[pipeline] for pipeline in pipelines], first.backend.shape.size(first.axis)
+        cuts = [costs.cut for costs in self._costs]
+        largest = max(
+            cuts, key=lambda cut: sum(m.value.dtype.itemsize * math.prod(m.value.shape) for m in cut.messages)
+        )
+        super().__init__(first.name, first.backend, [largest.graph], first.dropped)
+        self._plans = {cut: [self._stage_plan(cut, stage) for stage in range(first.count)] for cut in set(cuts)}
+        self.stages = self._plans[largest]
+
+        @functools.cache
+        def of(part: Part, phase: str) -> list[Collective]:
+            return [record for record in collectives(part.graph) if record.phase == phase]
+
+        weights = {
+            weights_key(each, pipeline): cut.weights for each, pipeline, cut in zip(microbatches, pipelines, cuts)
+        }
+        outside = [*weights.values(), *(cut.data for cut in cuts)]
+        records = [record for part in outside for record in of(part, "forward")]
+        for tick in ticks(schedule, self._ways, first.count, len(cuts)):
+            for action in tick:
+                cut, phase = cuts[action.microbatch], "forward" if action.kind == "F" else "backward"
+                records += of(cut.stages[action.stage], phase) if action.kind != "W" else []
+                apart = (n for n, to in messages_of(cut.messages, action) if (to - action.stage) % self._ways)
+                records += [sent(pipelines[action.microbatch], number, action) for number in apart]
+        self.collectives = [*records, *(r for part in reversed(outside) for r in of(part, "backward")), *others]
+
+    def _stage_plan(self, cut: Cut, stage: int) -> Plan:
+        part = cut.stages[stage]
+        return Plan(f"{self.name}_stage{stage}", self._backend, [part.graph], (), [part.checked])
+
+    @functools.cached_property
+    def code(self) -> str:
+        """The generated source of each stage."""
+        return "\n".join(stage.code for stage in self.stages)
+
+    @functools.cached_property
+    def stage_peak_bytes(self) -> list[int]:
+        """As `peak_bytes`, for the ranks at each position along the pipeline's axis."""
+        memories = [costs.stage_memories for costs in self._costs]
+        return [peak.total for peak in rank_peaks(self.schedule, self._costs[0].rank_memories, memories)]
+
+    @property
+    def peak_bytes(self) -> int:  # type: ignore[override]
+        return max(self.stage_peak_bytes)
+
+    @property
+    def bubble(self) -> float:
+        """The share of the step in which a rank waits, if all stages take equally long. `simulate` times them."""
+        return self._chart.bubble
+
+    @property
+    def flops(self) -> int:
+        each = [[plan.flops for plan in self._plans[costs.cut]] for costs in self._costs]
+        return max(sum(sum(own[rank :: self._ways]) for own in each) for rank in range(self._ways))
+
+    @property
+    def redundancy(self) -> float:
+        counts = collections.Counter(costs.cut for costs in self._costs)
+        works = [
+            (work, counts[cut]) for cut in counts for work in Plan(self.name, self._backend, [cut.graph], ())._work.ops
+        ]
+        return Work(tuple(attrs.evolve(work, total=work.total * count) for work, count in works)).redundancy
+
+    @public
+    def simulate(self, cluster: Cluster, optimizer: str | None = "adam") -> Simulation:
+        first = self._costs[0]
+        check_cluster(cluster, first.mesh)
+        known = {costs: costs.stage_times(cluster) for costs in set(self._costs)}
+        ranks = list(zip(first.rank_times(cluster), first.rank_memories))
+        times, memories = [known[costs] for costs in self._costs], [costs.stage_memories for costs in self._costs]
+        found = simulate_pipeline(
+            self.schedule, first.cut.axis, ranks, times, memories, cluster, optimizer_named(optimizer)
+        )
+        return attrs.evolve(found, notes=notes_on(stage.graph for stage in self.stages))
+
+    @functools.cached_property
+    def _chart(self) -> Chart:
+        rows: list[list[Cell]] = [[] for _ in range(self._ways)]
+        for each in timed(orders(self.schedule, self._ways, len(self.stages), len(self._costs))):
+            rows[each.action.stage % self._ways].append(
+                Cell(*attrs.astuple(each.action), int(each.start), int(each.end))
+            )  # type: ignore[call-arg]
+        return Chart(self.schedule, self._costs[0].cut.axis, rows, self.stage_peak_bytes)
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()}\n\n{chart_text(self._chart)}"
+
+    def _repr_html_(self) -> str:
+        return chart_html(self._chart) + super()._repr_html_()

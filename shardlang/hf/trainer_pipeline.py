@@ -1,0 +1,49 @@
+"""Runs the microbatches of a trainer's step as one pipeline, although the trainer hands them over one at a time."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from shardlang.api.accumulate import schedule_named
+from shardlang.api.deferred import Deferred, Recording, TooEarly
+from shardlang.api.put_off import PutOff
+
+
+class PipelinedSteps:
+    """Wraps a trainer's `training_step`. Each call is put off and returns 0, until the last runs them all."""
+
+    def __init__(self, step: Callable[..., Any], accelerator: Any, schedule: str) -> None:
+        self._step, self._accelerator, self._waiting = step, accelerator, PutOff(schedule_named(schedule))
+        self._losses: list[Any] = []
+        self._in_turn = False
+
+    def __call__(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self._in_turn:
+            try:
+                return self._put_off(model, copy.copy(inputs), *args, **kwargs)
+            except TooEarly as error:
+                self._in_turn = True
+                what = "The trainer reads a result before its step has run, so the stages will run in turn."
+                warnings.warn(f"{what}\n{error}", stacklevel=1)
+        return self._total(self._step(model, inputs, *args, **kwargs))
+
+    def _put_off(self, *args: Any, **kwargs: Any) -> Any:
+        with Recording(takes_backward=True) as recording:
+            loss = self._step(*args, **kwargs)
+        if recording.microbatch is not None:
+            self._waiting.add(recording, recording.loss)
+        if self._accelerator.sync_gradients or type(loss) is not Deferred:
+            return self._total(loss)
+        self._losses.append(loss)
+        return torch.zeros((), device=loss.device)
+
+    def _total(self, loss: Any) -> Any:
+        """The trainer adds up what its steps return, so the last one returns the sum."""
+        losses, self._losses = [*self._losses, loss], []
+        self._waiting.run()
+        return sum(x.full() if type(x) is Deferred else x for x in losses)

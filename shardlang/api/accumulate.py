@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from shardlang.api.deferred import Deferred, Recording
+from shardlang.api.deferred import Recording
 from shardlang.api.no_sync import entered
 from shardlang.api.pipeline_plan import PipelinePlan
 from shardlang.api.plan import Plan
@@ -104,7 +104,6 @@ def _marking_the_last(batches: Iterable[Any]) -> Iterator[tuple[Any, bool]]:
 
 def _whole(losses: list[Any]) -> list[torch.Tensor]:
     """A value that is `V` has no whole, so it stays as its pieces."""
-    losses = [loss.value if type(loss) is Deferred else loss for loss in losses]
     losses = on_every_rank([as_sharded(loss) if isinstance(loss, DTensor) else loss for loss in losses])
     return [x.full() if isinstance(x, Sharded) and not x.spec.layout.axes("V") else x for x in losses]
 

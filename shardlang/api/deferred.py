@@ -44,14 +44,13 @@ class TooEarly(ShardTypeError):
 
 
 class Deferred(torch.Tensor):
-    """A result of a pipeline's call. It has a shape and a dtype at once, and values once its step has returned."""
+    """A result of a pipeline's call. It has only a shape and a dtype, until its step turns it into its value."""
 
     recording: Recording
     result: Result
     plain: bool
     """Whether it is a plain tensor wherever its type allows that, as the results of a parallel module are."""
     aliased: bool
-    value: Any = None
 
     @staticmethod
     def of(recording: Recording, result: Result, requires_grad: bool, plain: bool) -> Deferred:
@@ -68,11 +67,8 @@ class Deferred(torch.Tensor):
         operands = [x for x in trees.leaves((args, kwargs)) if type(x) is Deferred]
         if name == "__get__":
             name = getattr(function.__self__, "__name__", "")
-            if name not in _COMPUTED_PROPERTIES and operands[0].value is None:
+            if name not in _COMPUTED_PROPERTIES:
                 name = "size" if name == "shape" else "dim"
-        if any(x.value is not None for x in operands):
-            args, kwargs = trees.map_leaves(_value_if_known, (args, kwargs))
-            return getattr(args[0], name) if function.__name__ == "__get__" else function(*args, **kwargs)
         if name in _METADATA:
             if name in ("size", "numel", "nelement", "__len__") and len(set(operands[0].result.spec.shapes)) > 1:
                 raise refuse(f"The pieces of this {operands[0].result.spec.layout} value differ in shape.")
@@ -90,25 +86,19 @@ class Deferred(torch.Tensor):
 
     def full(self) -> torch.Tensor:
         """As `Sharded.full`."""
-        if self.value is not None:
-            return self.value.full() if isinstance(self.value, Sharded) else self.value
         whole = self.recording.op(_whole, (self,), {})
         whole.plain = True
         return whole
 
-    def __getattr__(self, name: str) -> Any:
-        if self.value is None:
-            raise AttributeError(f"A result of a pipeline has no attribute {name!r} until its step has returned.")
-        return getattr(self.value, name)
-
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return f"Deferred({self.result.spec})" if self.value is None else repr(self.value)
+        return f"Deferred({self.result.spec})"
 
     __hash__ = object.__hash__
 
 
-def _value_if_known(x: Any) -> Any:
-    return x.value if type(x) is Deferred and x.value is not None else x
+def refuse_deferred(x: Any, caller: str) -> None:
+    if type(x) is Deferred:
+        raise _too_early(caller)
 
 
 def _too_early(what: str, advice: str = _AFTERWARDS) -> ShardTypeError:
@@ -181,7 +171,7 @@ class Recording:
                 "The loss of this microbatch has no gradient.", "Is the step under no_grad, or the model frozen?"
             )
         kept = [loss, *(x for made in self._made if (x := made()) is not None and x is not loss)]
-        self.microbatch.results = [x.result for x in kept]
+        self.microbatch.results, self._made = [x.result for x in kept], []
         return kept
 
     def _first_call(self, entry: Any, mesh: Mesh, tensors: Sequence[Any]) -> Any:
@@ -189,7 +179,7 @@ class Recording:
         return self._defer(entry, mesh, tensors)
 
     def _intercept(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        deferred = any(type(x) is Deferred and x.value is None for x in trees.leaves((args, kwargs)))
+        deferred = any(type(x) is Deferred for x in trees.leaves((args, kwargs)))
         if function is not ShardFn.__call__:
             return self.op(function, args, kwargs) if deferred else self._pass_on(function, *args, **kwargs)
         fn, *given = args
@@ -216,7 +206,7 @@ class Recording:
         originals: dict[int, Deferred] = {}
 
         def stand_in(x: Any) -> Any:
-            if type(x := _value_if_known(x)) is not Deferred:
+            if type(x) is not Deferred:
                 return x
             if x.recording is not self or not self._open:
                 raise refuse(

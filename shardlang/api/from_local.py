@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
+from shardlang.api.deferred import refuse_deferred
 from shardlang.api.values import outside_a_trace
 from shardlang.communication.agreement import digest
 from shardlang.communication.call_stacks import users_stack
@@ -53,6 +54,7 @@ def from_local(pieces: Any, type: str | Type, mesh: Mesh | None = None, shape: S
         got = f"{len(shards)} entries" if isinstance(pieces, list | tuple) else f"one {pieces.__class__.__name__}"
         raise refuse(f"On {mesh}, sl.from_local takes {expected}, but got {got}.")
     first = shards[0]
+    refuse_deferred(first, "sl.from_local")
     if isinstance(first, Sharded):
         raise refuse("sl.from_local takes local tensors, but got a Sharded.", "Pass its .local, or use sl.reinterpret.")
     if isinstance(first, DTensor):

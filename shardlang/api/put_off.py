@@ -54,7 +54,7 @@ class PutOff:
             value = value.in_layout(x.result.spec.layout) if value.ndim else value
             layout, backend = value.spec.layout, value.spec.backend
             apart = layout.mesh.real(layout.axes("SPA" if backend.kind == "distributed" else "SPAV"))
-            x.value = backend.fan_in(value.shards) if x.plain and not apart else value
+            torch.utils.swap_tensors(x, (backend.fan_in(value.shards) if x.plain and not apart else value).detach())
 
 
 def on_every_rank(values: Sequence[Any]) -> list[Any]:

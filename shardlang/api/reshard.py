@@ -10,6 +10,7 @@ from typing import Any
 from torch.distributed.tensor import DTensor
 
 from shardlang import compat, trees
+from shardlang.api.deferred import Deferred
 from shardlang.api.dtensors import from_dtensor, to_dtensor
 from shardlang.api.interception import interceptable
 from shardlang.api.shard_fn import ShardFn, builtin
@@ -50,6 +51,8 @@ def reshard(x: Any, type: Any, mesh: Mesh | None = None) -> Any:
                 "sl.reshard cannot move a value to another mesh inside a shard_fn.", "Move it before the call."
             )
         return trees.map_with_prefix(functools.partial(_traced, active.trace), x, parse_tree(type), "x")
+    if mesh is None and (waiting := next((y for y in trees.leaves(x) if isinstance(y, Deferred)), None)) is not None:
+        return waiting.recording.op(reshard, (x, type), {})
     target = None if mesh is None else required_mesh(mesh)
     changes: dict[tuple[int, Type | None], _PendingReshard] = {}
 

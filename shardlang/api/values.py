@@ -8,6 +8,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from shardlang import trees
+from shardlang.api.deferred import refuse_deferred
 from shardlang.communication.chunking import chunk_of
 from shardlang.dtensor.importing import imported, widened
 from shardlang.dtensor.mesh_selection import enclosing_mesh, is_part, mesh_for
@@ -32,6 +33,7 @@ def as_sharded(x: Sharded | torch.Tensor, mesh: Mesh | None = None) -> Sharded:
     """A `Sharded` as it is, a DTensor imported, and a plain tensor as the whole value, without a copy."""
     if isinstance(x, Sharded):
         return x
+    refuse_deferred(x, "This")
     if isinstance(x, DTensor):
         return imported(x, mesh_for(x.device_mesh) if mesh is None else required_mesh(mesh))
     mesh = required_mesh(mesh)
@@ -112,6 +114,7 @@ def _shard(x: Sharded | torch.Tensor, wanted: Type, mesh: Mesh | None, path: str
     if isinstance(x, Sharded | DTensor):
         split = resharded(_already_sharded(x, wanted, mesh, path), wanted, path)
         return Sharded(split.mesh, split.spec, [_leaf(s, s.device, x.requires_grad) for s in split.shards])
+    refuse_deferred(x, "sl.shard")
     mesh = required_mesh(mesh)
     backend = mesh.backend
     layout = resolve(wanted, Layout.whole(backend.shape, x.ndim), x.shape, path)

@@ -71,7 +71,10 @@ def _on(type: Type, axes: Sequence[str]) -> Type:
 
 
 def _dual(type: Type) -> Type:
-    return Type((axis, attrs.evolve(placement, kind=DUAL[placement.kind])) for axis, placement in type.entries)
+    return Type(
+        (axis, attrs.evolve(placement, kind=DUAL.get(placement.kind, placement.kind)))
+        for axis, placement in type.entries
+    )
 
 
 def merged(subjects: Iterable[str]) -> list[str]:

@@ -12,6 +12,7 @@ import torch
 from shardlang.api.accumulate import schedule_named
 from shardlang.api.deferred import Deferred, Recording, TooEarly
 from shardlang.api.put_off import PutOff
+from shardlang.hf.trainer_batches import gathered
 
 
 class PipelinedSteps:
@@ -46,4 +47,4 @@ class PipelinedSteps:
         """The trainer adds up what its steps return, so the last one returns the sum."""
         losses, self._losses = [*self._losses, loss], []
         self._waiting.run()
-        return sum(x.full() if type(x) is Deferred else x for x in losses)
+        return sum(gathered(losses))

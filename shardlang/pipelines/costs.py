@@ -81,7 +81,14 @@ class Costs:
             (sum(p.transfer.dual.buffer_bytes for p in s.parts if p.transfer.dual.communicates) for s in steps),
             default=0,
         )
-        resident = Memory(weights, terms, buffers=sum(local_bytes(v) for v, _ in used if v in copies))
+        # One microbatch's messages have arrived early, or are still being sent.
+        axis, ways = self.cut.axis, len(self.ranks)
+        mail = sum(
+            local_bytes(m.value)
+            for m in self.cut.messages
+            if (m.source % ways == coords[axis]) != (m.target % ways == coords[axis])
+        )
+        resident = Memory(weights, terms, buffers=mail + sum(local_bytes(v) for v, _ in used if v in copies))
         return RankMemory(
             resident, Memory(weights, terms, buffers=buffer), sum(local_bytes(v) for v in stored if v.requires_grad)
         )

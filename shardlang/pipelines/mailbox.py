@@ -16,6 +16,8 @@ from shardlang.graph.nodes import Value
 from shardlang.language.layout import Shape
 
 _connected: weakref.WeakSet[Any] = weakref.WeakSet()
+_LAG = 4
+"""A send is waited for this many ticks later, when its receiver has had time for a forward and a backward."""
 
 
 class Mailbox:
@@ -60,7 +62,7 @@ class Mailbox:
             for index, (*_, own) in enumerate(batch):
                 own += works[index : index + 1] if len(works) == len(batch) else works
         self._sending.append([(x, works) for op, x, _, works in batch if op is dist.isend])
-        if len(self._sending) > 2 * self._ways:
+        if len(self._sending) > _LAG:
             self._wait_for_oldest()
 
     def take(self, key: Hashable, device: torch.device) -> torch.Tensor:

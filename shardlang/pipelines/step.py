@@ -47,8 +47,7 @@ def sent(pipeline: Pipeline, number: int, action: Action, rank: int = 0) -> Coll
     message, shape = pipeline.cuts[rank].messages[number], pipeline.shapes[rank][number]
     value, forward = message.value, action.kind == "F"
     size = torch.Size(value.layout.largest_shape(shape)).numel() * value.dtype.itemsize
-    ends = (message.source, message.target) if forward else (message.target, message.source)
-    reason = f"{'' if forward else 'gradient: '}microbatch {action.microbatch}: stage {ends[0]} to stage {ends[1]}"
+    reason = f"{'' if forward else 'gradient: '}what stage {message.source} hands to stage {message.target}"
     return Collective("send", (pipeline.axis,), "forward" if forward else "backward", size, message.line, reason)
 
 

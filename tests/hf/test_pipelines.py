@@ -60,7 +60,7 @@ def test_so_it_does_on_real_ranks(ranks, kind):
 def test_the_encoders_output_goes_straight_to_each_stage_of_the_decoder():
     _, model = pair(transformer("t5"), sl.Mesh.simulated({"pp": 4}), pipeline="pp")
     plan = sl.accumulate(lambda batch: loss(model, batch)).plan(padded((2, 6)))
-    assert "microbatch 0: stage 1 to stage 3" in {c.reason for c in plan.collectives}
+    assert "what stage 1 hands to stage 3" in {c.reason for c in plan.collectives}
 
 
 def test_adapters_that_are_added_later_train_at_their_stages():

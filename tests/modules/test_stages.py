@@ -42,7 +42,7 @@ def test_layers_are_balanced_or_cut_where_the_user_says(ranks, pipeline, expecte
         ({"pipeline": 2}, "names one mesh axis"),
         ({"pipeline": {"pp": [3]}}, "names one mesh axis"),
         ({"pipeline": {"pp": 2, "dp": 2}}, "names one mesh axis"),
-        ({"pipeline": {"pp": ["block.2"]}}, "(?s)no submodule of Stack.*blocks.2"),
+        ({"pipeline": {"pp": ["block.2"]}}, "(?s)no submodule of Stack.*The nearest are"),
         ({"pipeline": {"pp": ["blocks.1", "blocks.2"]}}, "makes 3 stages, and each of the 2 ranks"),
         ({"pipeline": {"pp": ["blocks.3", "blocks.1", "head"]}}, "does not come later"),
         ({"pipeline": {"pp": 0}}, "makes 0 stages"),
@@ -163,8 +163,9 @@ def check_resumed(mesh, folder):
         sl.load_checkpoint(folder, resumed, optimizer)
         torch.testing.assert_close(train(resumed, optimizer, 1), expected)
         assert resumed.blocks[3].count.full().item() == 7
-        resumed.load_state_dict(make({"pp": 4}, pipeline="pp")[0].state_dict())
-        torch.testing.assert_close(resumed.blocks[3].up.weight.full().cpu(), stack(4).blocks[3].up.weight)
+    other, _ = make({"pp": 4}, pipeline={"pp": ["blocks.0", "blocks.1", "blocks.2"]})
+    other.load_state_dict(model.state_dict())
+    torch.testing.assert_close({name: p.full() for name, p in other.named_parameters()}, expected[1], rtol=0, atol=0)
 
 
 def test_a_checkpoint_of_four_stages_resumes_on_two_or_none(on_four, tmp_path):

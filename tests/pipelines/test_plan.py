@@ -11,13 +11,13 @@ import shardlang as sl
 from shardlang.planning.pipeline_schedules import orders, timed
 from shardlang.simulation.cluster import Cluster
 from tests.memory import peak_memory
-from tests.pipelines.models import SCHEDULES, TENSOR_PARALLEL, on, on_ranks, pair, stack, tokens
+from tests.pipelines.models import SCHEDULES, TENSOR_PARALLEL, on, on_ranks, stack, tokens
 
 ROWS = {"tokens": "<dp: S(0)>", "labels": "<dp: S(0)>"}
 
 
 def step_of(mesh, schedule="1f1b", depth=4, width=8, **options):
-    _, model = pair(stack(depth, width), mesh, **{"pipeline": "pp", **options})
+    model = sl.parallelize(stack(depth, width), mesh=mesh, **{"pipeline": "pp", **options})
     return sl.accumulate(lambda batch: model(batch, batch), schedule), model
 
 
@@ -108,8 +108,8 @@ def test_llama_3_70b_in_a_pipeline_holds_and_sends_what_an_expert_would_write():
     plan = sl.accumulate(lambda x: model(x, labels=x, use_cache=False).loss).plan([batch] * 16)
     sends = [c.bytes for c in plan.collectives if c.kind == "send"]
     assert sends == [8192 * 8192 * 2] * (2 * 7 * 16)
-    # Each weight is gathered once in bfloat16, and its gradient summed once. The embedding is not split over tp.
-    used = (total - 128256 * 8192) / 8 + 128256 * 8192
+    # Each weight is gathered once in bfloat16, and its gradient summed once.
+    used = total / 8
     assert sum(c.bytes for c in plan.collectives if c.axes == ("dp",)) == pytest.approx(
         2 * 2 * used * 15 / 16, rel=0.01
     )

@@ -63,6 +63,11 @@ def test_the_function_may_compute_its_loss_outside_the_module_and_keep_results(o
     on_four(check_loss_outside)
 
 
+def test_a_result_may_go_through_the_model_again():
+    reference, model = pair(stack(2), sl.Mesh.simulated({"pp": 2}), pipeline="pp")
+    assert_same_step(model, reference, lambda model, x: model(model(x).argmax(-1), x) + model(x, x), tokens((2, 4), (2, 4)))
+
+
 def check_own_batches(mesh):
     mesh = on(mesh, {"dp": 2, "pp": 2})
     reference, model = pair(stack(), mesh, pipeline="pp", fsdp="dp", inputs={"tokens": "<dp: V>"})
@@ -91,7 +96,7 @@ def check_bytes(mesh):
     def large(count):
         ran = assert_same_step(model, reference, own_loss, tokens(*[(2, 4)] * count))
         return collections.Counter(
-            (c.kind, c.axes, c.bytes) for c in ran if c.bytes > 64 and "microbatch" not in c.reason
+            (c.kind, c.axes, c.bytes) for c in ran if c.bytes > 64 and "hands to" not in c.reason
         )
 
     assert large(2) == large(6) and {kind for kind, _, _ in large(2)} == {"all_gather", "reduce_scatter", "send"}

@@ -38,8 +38,10 @@ from shardlang.modules.sharded_module import ShardedModule
 from shardlang.optim import Muon
 from shardlang.runtime.mesh import Mesh, current_mesh, set_mesh
 from shardlang.runtime.sharded import Sharded
+from shardlang.simulation.cluster import Cluster
 
 __all__ = [
+    "Cluster",
     "Mesh",
     "Muon",
     "Plan",

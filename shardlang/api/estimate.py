@@ -68,7 +68,7 @@ def estimate(mesh: MeshShape, records: Sequence[Collective], bandwidth: PerAxis,
 
 
 def _hops(kind: str, ranks: int) -> int:
-    return 1 if kind == "ppermute" else (ranks - 1) * (2 if kind == "all_reduce" else 1)
+    return 1 if kind in ("ppermute", "send") else (ranks - 1) * (2 if kind == "all_reduce" else 1)
 
 
 def _per_axis(name: str, given: PerAxis, mesh: MeshShape, used: Sequence[str]) -> dict[str, float]:

@@ -20,7 +20,7 @@ from shardlang.pipelines.microbatch import Microbatch
 from shardlang.pipelines.step import messages_of, pipelines_of, sent, weights_key
 from shardlang.planning.pipeline_schedules import orders, ticks, timed
 from shardlang.planning.schedule import collectives
-from shardlang.planning.work import Work
+from shardlang.planning.work import Work, work
 from shardlang.simulation.cluster import Cluster
 from shardlang.simulation.optimizers import optimizer_named
 from shardlang.simulation.pipelines import rank_peaks, simulate_pipeline
@@ -68,7 +68,10 @@ class PipelinePlan(Plan):
 
     def _stage_plan(self, cut: Cut, stage: int) -> Plan:
         part = cut.stages[stage]
-        return Plan(f"{self.name}_stage{stage}", self._backend, [part.graph], (), [part.checked])
+        plan = Plan(f"{self.name}_stage{stage}", self._backend, [part.graph], (), [part.checked])
+        # Its graph says nothing of the pipeline's axis, along which it would seem to be repeated.
+        plan._work = work(part.checked, alone_on=cut.axis)
+        return plan
 
     @functools.cached_property
     def code(self) -> str:
@@ -98,10 +101,8 @@ class PipelinePlan(Plan):
     @property
     def redundancy(self) -> float:
         counts = collections.Counter(costs.cut for costs in self._costs)
-        works = [
-            (work, counts[cut]) for cut in counts for work in Plan(self.name, self._backend, [cut.graph], ())._work.ops
-        ]
-        return Work(tuple(attrs.evolve(work, total=work.total * count) for work, count in works)).redundancy
+        ops = [(op, counts[cut]) for cut in counts for plan in self._plans[cut] for op in plan._work.ops]
+        return Work(tuple(attrs.evolve(op, total=op.total * count) for op, count in ops)).redundancy
 
     @public
     def simulate(self, cluster: Cluster, optimizer: str | None = "adam") -> Simulation:

@@ -6,6 +6,8 @@ import functools
 import types
 from collections.abc import Mapping, Sequence
 
+import attrs
+
 from shardlang.api.estimate import Estimate, PerAxis, estimate
 from shardlang.codegen.python import generate
 from shardlang.communication.backend import Backend
@@ -16,9 +18,10 @@ from shardlang.display.plan_text import plan_text
 from shardlang.errors import public
 from shardlang.graph.nodes import Graph, Op
 from shardlang.planning.schedule import collectives
+from shardlang.planning.stages import as_run_by, stage_axes
 from shardlang.planning.waste import repeated_work, whole_tensors
 from shardlang.planning.work import Work, work
-from shardlang.simulation.calls import Call, Microbatch
+from shardlang.simulation.calls import Call, Microbatch, at_stage
 from shardlang.simulation.cluster import Cluster
 from shardlang.simulation.memory import peak_memory
 from shardlang.simulation.results import Simulation
@@ -61,16 +64,26 @@ class Plan:
     @functools.cached_property
     def code(self) -> str:
         """One rank's generated source."""
-        return generate(self.graph, self._backend, self._coords, self.name).source
+        (graph,) = as_run_by([self.graph], [self._coords])
+        return generate(graph, self._backend, self._coords, self.name).source
 
     @functools.cached_property
     def peak_bytes(self) -> int:
-        """An estimate of the most memory that the first rank holds during one forward and backward.
+        """An estimate of the most memory that a rank holds during one forward and backward.
 
         It counts arguments, their gradients, saved activations and the collectives' buffers, and leaves out
         optimiser state and kernels' scratch space.
         """
-        return peak_memory(self._step).total
+        return max(peak_memory(step).total for step in self._steps_by_stage)
+
+    @functools.cached_property
+    def _steps_by_stage(self) -> list[Sequence[Microbatch]]:
+        """The step as the first rank of each stage runs it."""
+        graphs = {call.graph for microbatch in self._step for call in microbatch.calls}
+        mesh = self.graph.mesh
+        if not (axes := mesh.real([axis for graph in graphs for axis in stage_axes(graph)])):
+            return [self._step]
+        return [at_stage(self._step, coords) for coords in mesh.members(mesh.coords(0), axes)]
 
     @functools.cached_property
     def _step(self) -> Sequence[Microbatch]:
@@ -122,7 +135,15 @@ class Plan:
             optimizer: "adam" or "adamw" for their fused forms, "foreach adam", "foreach adamw", "sgd", "momentum", or
                 None to leave out the optimiser's state and step.
         """
-        return simulate(self._step, cluster, optimizer)
+        found = simulate(self._step, cluster, optimizer)
+        if len(self._steps_by_stage) == 1:
+            return found
+        # Stages run in turn, so their times add up, and their memory does not.
+        stages = (simulate(step, cluster, optimizer) for step in self._steps_by_stage)
+        fullest = max(stages, key=lambda stage: stage.peak_bytes)
+        return attrs.evolve(
+            found, memory=fullest.memory, time=attrs.evolve(found.time, optimizer=fullest.time.optimizer)
+        )
 
     @property
     def _listing(self) -> Listing:

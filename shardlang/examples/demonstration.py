@@ -33,6 +33,11 @@ def demonstrate(fn: Any, reference: Callable[..., torch.Tensor], mesh: sl.Mesh, 
     with mesh:
         plan, result = fn.plan(*args), fn(*args).full()
     got, expected = ([y, *torch.autograd.grad(y.sin().sum(), leaves)] for y in (result, reference(*args)))
+    compare(mesh, plan, got, expected)
+
+
+def compare(mesh: sl.Mesh, plan: sl.Plan, got: list[Any], expected: list[Any]) -> None:
+    """Prints the plan and the largest error, or raises if that is more than rounding."""
     torch.testing.assert_close(got, expected)
     error = max((a - b).abs().max().item() for a, b in zip(got, expected))
     launch.say(mesh, f"{plan}\n\nValues and gradients differ from one device's by at most {error:.1e}.")

@@ -1,52 +1,62 @@
-"""A pipeline of uniform stages: each rank holds a run of layers, and microbatches move from rank to rank.
+"""A language model in a pipeline: each rank holds a run of layers, and microbatches move from rank to rank.
 
 python -m shardlang.examples.pipeline
 torchrun --nproc-per-node 4 -m shardlang.examples.pipeline
 """
 
-from typing import Annotated
+import copy
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 import shardlang as sl
 from shardlang.examples import demonstration, launch
 
-Layers = Annotated[Tensor, "<pp: S(0)>"]
-Whole = Annotated[Tensor, "<pp: I>"]
+VOCABULARY, WIDTH = 50, 16
 
 
-def layers(x: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    """Residual blocks, whose weights are stacked along dimension 0."""
-    for w1, w2 in zip(up, down):
-        x = x + F.linear(F.gelu(F.linear(x, w1)), w2)
-    return x
+class Block(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.up, self.down = nn.Linear(WIDTH, 2 * WIDTH), nn.Linear(2 * WIDTH, WIDTH)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.down(F.gelu(self.up(x)))
 
 
-@sl.shard_fn
-def pipeline(microbatches: Whole, up: Layers, down: Layers) -> Whole:
-    """`layers` on each of `microbatches`, on GPipe's schedule. Backward is the same schedule in reverse."""
-    stages, stage = sl.axis_size("pp"), sl.axis_index("pp")
-    if len(up) % stages:
-        raise ValueError(f"{len(up)} layers do not make {stages} uniform stages")
-    up, down = (sl.reinterpret(weights, "<pp: V>") for weights in (up, down))
-    # Converting all microbatches to V at once lets their gradients share one all-reduce.
-    microbatches = sl.reinterpret(microbatches, "<pp: V>")
-    received = torch.zeros_like(microbatches[0])
-    finished: list[Tensor] = []
-    for tick in range(len(microbatches) + stages - 1):
-        if finished:
-            received = sl.ppermute(finished[-1], "pp", [(i, i + 1) for i in range(stages - 1)])
-        # Every rank runs the same program, so a stage in the bubble computes something that nothing reads.
-        x = torch.where(stage == 0, microbatches[tick], received) if tick < len(microbatches) else received
-        finished.append(layers(x, up, down))
-    return sl.all_reduce(torch.where(stage == stages - 1, torch.stack(finished[stages - 1 :]), 0), "pp")
+class Model(nn.Module):
+    """It knows nothing of stages. Its head shares the embedding's weight."""
+
+    def __init__(self, depth: int) -> None:
+        super().__init__()
+        self.embed = nn.Embedding(VOCABULARY, WIDTH)
+        self.blocks = nn.Sequential(*(Block() for _ in range(depth)))
+        self.head = nn.Linear(WIDTH, VOCABULARY, bias=False)
+        self.head.weight = self.embed.weight
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        logits = self.head(self.blocks(self.embed(tokens[:, :-1])))
+        return F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
+
+
+def demonstrate(mesh: sl.Mesh) -> None:
+    """Raises unless a step under 1F1B has the losses and the gradients of one device."""
+    torch.manual_seed(0)
+    # The layers do not divide among the stages, and the microbatches differ in length.
+    reference = Model(2 * mesh.shape["pp"] + 1).double().to(mesh.device)
+    batches = [torch.randint(VOCABULARY, (4, length)).to(mesh.device) for length in (9, 9, 5, 7, 9, 6)]
+
+    model = sl.parallelize(copy.deepcopy(reference), mesh=mesh, pipeline="pp")
+    step = sl.accumulate(model, schedule="1f1b")
+    losses = step(batches)
+
+    expected = sl.accumulate(reference)(batches)
+    gradients = [[p.grad for p in each.parameters()] for each in (model, reference)]
+    whole = [gradient.full() for gradient in gradients[0] if isinstance(gradient, sl.Sharded)]
+    demonstration.compare(mesh, step.plan(batches), [*losses, *whole], [*expected, *gradients[1]])
 
 
 if __name__ == "__main__":
-    mesh = demonstration.command_line_mesh("pipeline", "pp", __doc__)
-    depth = 2 * mesh.shape["pp"]
-    tensors = demonstration.random_tensors(mesh, (6, 4, 16), (depth, 32, 16), (depth, 16, 32))
-    demonstration.demonstrate(pipeline, layers, mesh, *tensors)
+    demonstrate(demonstration.command_line_mesh("pipeline", "pp", __doc__))
     launch.finish()

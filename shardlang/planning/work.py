@@ -14,6 +14,7 @@ from shardlang.graph.per_rank import Extent, PerRank
 from shardlang.graph.regions import Region, with_regions
 from shardlang.language.chunks import local_size
 from shardlang.language.mesh_shape import Coords
+from shardlang.planning.stages import stage_axes
 
 
 @attrs.frozen
@@ -44,23 +45,29 @@ class Work:
         return float(sum(work.total for work in self.ops) / once) if once else 1.0
 
 
-def work(graph: Graph) -> Work:
-    """Assumes a backward from every output that has a gradient. `graph` is the one from before the passes."""
+def work(graph: Graph, alone_on: str = "") -> Work:
+    """Assumes a backward from every output that has a gradient. `graph` is the one from before the passes.
+
+    A pipeline's stage runs `alone_on` its axis.
+    """
     runs = list(_runs(graph))
     # The first rank has the largest shards, so it is the busiest, except where work depends on a rank's position.
-    uneven = graph.mesh.real([axis for op, _, _ in runs if has_formula(op) for axis in _position_axes(op)])
+    uneven = graph.mesh.real(
+        [axis for op, _, _ in runs if has_formula(op) for axis in _position_axes(op)] + [*stage_axes(graph)]
+    )
     first = dict.fromkeys(graph.mesh.axes, 0)
     ranks = list(graph.mesh.members(first, uneven))
     found = []
     for op, forwards, backwards in runs:
-        if not any(op_flops(op, first)) and not has_formula(op):
+        layout = op.outputs[0].layout
+        if not any(op_flops(op, first | layout.holder)) and not has_formula(op):
             continue
-        counts = [op_flops(op, coords) for coords in ranks]
+        counts = [op_flops(op, coords) if layout.is_held_at(coords) else (0, 0) for coords in ranks]
         flops = tuple(forward * forwards + backward * backwards for forward, backward in counts)
-        divided = {axis for value in (*op.inputs, *op.outputs) for axis in value.layout.axes("SV")}
-        repeated = graph.mesh.real([axis for axis in graph.mesh.axes if axis not in divided])
+        divided = {axis for value in (*op.inputs, *op.outputs) for axis in value.layout.axes("SVA")}
+        repeated = graph.mesh.real([axis for axis in graph.mesh.axes if axis not in divided and axis != alone_on])
         total = sum(n * _ranks_represented(op, coords, uneven) for n, coords in zip(flops, ranks))
-        found.append(OpWork(op, flops, Fraction(total), repeated))
+        found.append(OpWork(op, flops, Fraction(total, graph.mesh.size(*filter(None, [alone_on]))), repeated))
     return Work(tuple(found))
 
 

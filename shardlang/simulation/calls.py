@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Sequence
 
 import attrs
 
 from shardlang.graph.nodes import Finish, Graph, Op, Start, Value
 from shardlang.graph.redirect import redirect_gradient
+from shardlang.language.mesh_shape import Coords
+from shardlang.planning.stages import as_held_by, runs_at
 from shardlang.planning.weights import weight_inputs
 from shardlang.simulation.fusion import fused
 
@@ -51,6 +53,22 @@ class Microbatch:
     calls: tuple[Call, ...]
     sums: tuple[Sum, ...] = ()
     """Those that are left when backward ends."""
+
+
+def at_stage(step: Sequence[Microbatch], coords: Coords) -> list[Microbatch]:
+    """The step without the nodes, the weights and the sums of other stages."""
+
+    def own(tensors: Tensors) -> Tensors:
+        return tuple(pair for pair in tensors if pair[0].layout.is_held_at(coords))
+
+    def sums(found: Sequence[Sum]) -> tuple[Sum, ...]:
+        return tuple(each for each in found if runs_at(each.node, coords))
+
+    @functools.cache
+    def call(whole: Call) -> Call:
+        return Call(as_held_by(whole.graph, coords), own(whole.weights), own(whole.sinks), sums(whole.sums))
+
+    return [Microbatch(tuple(map(call, microbatch.calls)), sums(microbatch.sums)) for microbatch in step]
 
 
 def weights_of(graph: Graph) -> list[Value]:

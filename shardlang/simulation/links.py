@@ -20,8 +20,8 @@ def collective_seconds(
     """The slowest link that a collective crosses, and its seconds. `size` is the bytes that a rank sends on a ring."""
     ranks = mesh.size(*axes)
     nodes, together = _spread(mesh, tuple(axes), cluster.gpus_per_node)
-    direct = kind in ("all_to_all", "ppermute")
-    if kind == "ppermute":
+    direct = kind in ("all_to_all", "ppermute", "send")
+    if kind in ("ppermute", "send"):
         within, between = (size, 0.0) if nodes == 1 else (0.0, size)
     elif kind == "all_to_all":
         within = size * (together - 1) / (ranks - 1)

@@ -9,7 +9,6 @@ import transformers
 
 import shardlang as sl
 from shardlang.planning.pipeline_schedules import orders, timed
-from shardlang.simulation.cluster import Cluster
 from tests.memory import peak_memory
 from tests.pipelines.models import SCHEDULES, TENSOR_PARALLEL, on, on_ranks, stack, tokens
 
@@ -82,7 +81,7 @@ def test_under_1f1b_memory_does_not_grow_with_the_microbatches_and_is_as_planned
 
 
 def test_a_simulated_pipeline_has_a_bubble_that_more_microbatches_shrink():
-    mesh, cluster = sl.Mesh.abstract({"pp": 4, "tp": 2}), Cluster("H100")
+    mesh, cluster = sl.Mesh.abstract({"pp": 4, "tp": 2}), sl.Cluster("H100")
     with torch.device("meta"):
         steps = {name: step_of(mesh, name, 8, 4096, types=TENSOR_PARALLEL)[0] for name in ("1f1b", "zero-bubble")}
     few, many, split = (

@@ -65,7 +65,9 @@ def test_the_function_may_compute_its_loss_outside_the_module_and_keep_results(o
 
 def test_a_result_may_go_through_the_model_again():
     reference, model = pair(stack(2), sl.Mesh.simulated({"pp": 2}), pipeline="pp")
-    assert_same_step(model, reference, lambda model, x: model(model(x).argmax(-1), x) + model(x, x), tokens((2, 4), (2, 4)))
+    assert_same_step(
+        model, reference, lambda model, x: model(model(x).argmax(-1), x) + model(x, x), tokens((2, 4), (2, 4))
+    )
 
 
 def check_own_batches(mesh):

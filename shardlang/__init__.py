@@ -36,6 +36,7 @@ from shardlang.modules.parallelize import parallelize, plan
 from shardlang.modules.shard_module import shard_module
 from shardlang.modules.sharded_module import ShardedModule
 from shardlang.optim import Muon
+from shardlang.planner.infer_types import infer_types
 from shardlang.runtime.mesh import Mesh, current_mesh, set_mesh
 from shardlang.runtime.sharded import Sharded
 from shardlang.simulation.cluster import Cluster
@@ -62,6 +63,7 @@ __all__ = [
     "from_dtensor",
     "from_local",
     "grouped_matmul",
+    "infer_types",
     "load_checkpoint",
     "load_safetensors",
     "local",

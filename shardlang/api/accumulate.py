@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from shardlang.api.deferred import Recording
 from shardlang.api.no_sync import entered
 from shardlang.api.pipeline_plan import PipelinePlan
 from shardlang.api.plan import Plan
@@ -35,7 +34,7 @@ class Step:
         block, results, put_off = Block(), [], PutOff(self.schedule)
         for batch, is_last in _marking_the_last(batches):
             with contextlib.nullcontext() if is_last else entered(block):
-                with Recording() as recording:
+                with put_off.recording() as recording:
                     loss = self._loss(batch)
                 if recording.microbatch is None:
                     loss.backward()
@@ -59,7 +58,7 @@ class Step:
         put_off = PutOff(self.schedule)
         for count, (batch, is_last) in enumerate(_marking_the_last(batches), 1):
             with rehearsal, contextlib.nullcontext() if is_last and count == 1 else entered(Block()):
-                with Recording(runs=False) as recording:
+                with put_off.recording(runs=False) as recording:
                     loss = self._loss(batch)
                 if recording.microbatch is None:
                     results.append(loss.detach())

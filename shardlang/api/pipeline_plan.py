@@ -17,7 +17,7 @@ from shardlang.language.sizes import at_sizes
 from shardlang.pipelines.costs import Costs
 from shardlang.pipelines.cut import Cut, Part
 from shardlang.pipelines.microbatch import Microbatch
-from shardlang.pipelines.step import messages_of, pipelines_of, sent, weights_key
+from shardlang.pipelines.step import pipelines_of, sent, weights_key
 from shardlang.planning.pipeline_schedules import orders, ticks, timed
 from shardlang.planning.schedule import collectives
 from shardlang.planning.work import Work, work
@@ -62,7 +62,11 @@ class PipelinePlan(Plan):
             for action in tick:
                 cut, phase = cuts[action.microbatch], "forward" if action.kind == "F" else "backward"
                 records += of(cut.stages[action.stage], phase) if action.kind != "W" else []
-                apart = (n for n, to in messages_of(cut.messages, action) if (to - action.stage) % self._ways)
+                apart = (
+                    n
+                    for n, to in pipelines[action.microbatch].sends[action.stage, action.kind][0]
+                    if (to - action.stage) % self._ways
+                )
                 records += [sent(pipelines[action.microbatch], number, action) for number in apart]
         self.collectives = [*records, *(r for part in reversed(outside) for r in of(part, "backward")), *others]
 

@@ -10,9 +10,10 @@ from typing import Any
 import attrs
 import torch
 
-from shardlang.api.deferred import Deferred, Recording, zeros_of
+from shardlang.api.deferred import Deferred
+from shardlang.api.recording import Recording, zeros_of
 from shardlang.language.layout import at_stage
-from shardlang.pipelines.microbatch import Microbatch
+from shardlang.pipelines.microbatch import Microbatch, Operands
 from shardlang.pipelines.step import pipelines_of, run_step
 from shardlang.runtime.sharded import Sharded, wrap
 from shardlang.runtime.spec import Spec
@@ -23,6 +24,11 @@ class PutOff:
         self.schedule = schedule
         self.microbatches: list[Microbatch] = []
         self._results: list[Deferred] = []
+        self._known: dict[Any, Operands] = {}
+
+    def recording(self, **options: bool) -> Recording:
+        """Within this, the calls of one more microbatch are put off."""
+        return Recording(self._known, **options)
 
     def add(self, recording: Recording, loss: torch.Tensor) -> None:
         self._results += recording.finish(loss)
@@ -34,6 +40,7 @@ class PutOff:
     def run(self) -> None:
         """Runs the pipeline, if any microbatch is waiting."""
         microbatches, self.microbatches = self.microbatches, []
+        self._known.clear()
         if microbatches:
             self._fill(list(itertools.chain(*run_step(microbatches, self.schedule))))
 

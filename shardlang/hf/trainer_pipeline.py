@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from shardlang.api.accumulate import schedule_named
-from shardlang.api.deferred import Deferred, Recording, TooEarly
+from shardlang.api.deferred import Deferred, TooEarly
 from shardlang.api.put_off import PutOff
 from shardlang.hf.trainer_batches import gathered
 
@@ -34,7 +34,7 @@ class PipelinedSteps:
         return self._total(self._step(model, inputs, *args, **kwargs))
 
     def _put_off(self, *args: Any, **kwargs: Any) -> Any:
-        with Recording(takes_backward=True) as recording:
+        with self._waiting.recording(takes_backward=True) as recording:
             loss = self._step(*args, **kwargs)
         if recording.microbatch is not None:
             self._waiting.add(recording, recording.loss)

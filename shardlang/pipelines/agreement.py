@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from shardlang.communication.agreement import Intent, Schedule, Step, Whole, digest, is_capturing
 from shardlang.communication.checksums import sketch, tolerances
 from shardlang.communication.distributed import Distributed
-from shardlang.pipelines.microbatch import Microbatch, Pipeline
+from shardlang.pipelines.microbatch import Microbatch
+from shardlang.pipelines.programs import Pipeline
 
 _KEY = digest("sl.accumulate")
 
@@ -26,12 +27,12 @@ def check_step(microbatches: Sequence[Microbatch], pipelines: Sequence[Pipeline]
     due = group.agreement.schedules.setdefault(_KEY, Schedule(1))
     steps, wholes = [Step(f"a step of {len(microbatches)} microbatches under {schedule}")], {}
     for number, (microbatch, pipeline) in enumerate(zip(microbatches, pipelines)):
-        cut = pipeline.cuts[0]
+        cut, operands = pipeline.cuts[0], microbatch.operands
         sends = ", ".join(f"{m.value.dtype}{list(shape)}" for m, shape in zip(cut.messages, pipeline.shapes[0]))
         steps.append(Step(f"microbatch {number}, which sends {sends or 'nothing'} and has {len(cut.results)} results"))
         for value, place in zip(cut.inputs, cut.places) if due.unchecked <= 0 or mesh.check_ranks else ():
-            if value.layout.kind(axis) in "IR" and not (number and place in microbatch.closed_over):
-                x, name = microbatch.columns[place][0], f"{microbatch.labels[place]} in microbatch {number}"
+            if value.layout.kind(axis) in "IR" and not (number and place < operands.start):
+                x, name = operands.columns[place][0], f"{operands.labels[place]} in microbatch {number}"
                 wholes[name] = Whole([axis], f"{x.dtype}{list(x.shape)}", sketch(x), tolerances(x, due.runs))
     group.check(Intent("sl.accumulate", steps, wholes))
     if due.unchecked <= 0:

@@ -16,9 +16,10 @@ from shardlang.graph.collective import Collective
 from shardlang.graph.nodes import Value
 from shardlang.language.layout import at_stage
 from shardlang.pipelines.agreement import check_step
-from shardlang.pipelines.cut import Message, Part
+from shardlang.pipelines.cut import Part
 from shardlang.pipelines.mailbox import Mailbox
-from shardlang.pipelines.microbatch import Microbatch, Pipeline
+from shardlang.pipelines.microbatch import Microbatch
+from shardlang.pipelines.programs import Pipeline
 from shardlang.pipelines.weight_gradients import Product
 from shardlang.planning.pipeline_schedules import Action, ticks
 from shardlang.runtime.random import Streams
@@ -28,7 +29,7 @@ Tensors = dict[Value, torch.Tensor]
 
 
 def pipelines_of(microbatches: Sequence[Microbatch], schedule: str) -> list[Pipeline]:
-    uses = collections.Counter(id(x) for each in microbatches for x in each.tensors if x is not None)
+    uses = collections.Counter(id(x) for each in microbatches for x in each.arguments if x is not None)
     shared = {key for key, count in uses.items() if count > 1 or len(microbatches) == 1}
     pipelines = [each.pipeline(shared, schedule == "zero-bubble") for each in microbatches]
     if len({(pipeline.backend, pipeline.axis, pipeline.count) for pipeline in pipelines}) > 1:
@@ -39,7 +40,7 @@ def pipelines_of(microbatches: Sequence[Microbatch], schedule: str) -> list[Pipe
 def weights_key(microbatch: Microbatch, pipeline: Pipeline) -> Hashable:
     """Equal for microbatches that do the same with the same weights, so that one run of that part serves them all."""
     form, places = pipeline.weights_form
-    return form, *[id(microbatch.tensors[place]) for place in places]
+    return form, *map(id, map(microbatch.operands.tensors.__getitem__, places))
 
 
 def sent(pipeline: Pipeline, number: int, action: Action, rank: int = 0) -> Collective:
@@ -49,16 +50,6 @@ def sent(pipeline: Pipeline, number: int, action: Action, rank: int = 0) -> Coll
     size = torch.Size(value.layout.largest_shape(shape)).numel() * value.dtype.itemsize
     reason = f"{'' if forward else 'gradient: '}what stage {message.source} hands to stage {message.target}"
     return Collective("send", (pipeline.axis,), "forward" if forward else "backward", size, message.line, reason)
-
-
-def messages_of(messages: Sequence[Message], action: Action) -> list[tuple[int, int]]:
-    """The number of each message that an action sends, and the stage that it goes to."""
-    if action.kind == "F":
-        return [(number, m.target) for number, m in enumerate(messages) if m.source == action.stage]
-    returned = action.kind != "W"
-    return [
-        (number, m.source) for number, m in enumerate(messages) if m.target == action.stage and m.returns and returned
-    ]
 
 
 @attrs.frozen
@@ -117,12 +108,8 @@ class _Run:
 
     def __init__(self, microbatch: Microbatch, pipeline: Pipeline) -> None:
         self.microbatch, self.pipeline = microbatch, pipeline
-        self.tensors: list[Tensors] = []
+        self.tensors = self.inputs("data")
         """For each local rank, the values that its stages take from outside the schedule."""
-        for rank, cut in enumerate(pipeline.cuts):
-            shards = (microbatch.columns[place][rank] for place in cut.places)
-            pairs = zip(cut.inputs, shards)
-            self.tensors.append({v: x.detach() if x.requires_grad > v.requires_grad else x for v, x in pairs})
         self.stored = [{old: own[old] for old, _, _ in cut.updates} for cut, own in zip(pipeline.cuts, self.tensors)]
         self.streams = microbatch.mesh.random.next_call() if any(e.draws for e, _ in microbatch.calls) else None
         self.passing: dict[tuple[int, int], Tensors] = {}
@@ -130,13 +117,20 @@ class _Run:
         self.products: dict[int, list[Product]] = {}
         self.results: list[Tensors] = [{} for _ in pipeline.cuts]
 
+    def inputs(self, name: str) -> list[Tensors]:
+        columns, found = self.microbatch.operands.columns, []
+        for rank, inputs in enumerate(self.pipeline.inputs):
+            shards = ((value, columns[place][rank]) for value, place in inputs[name])
+            found.append({v: x.detach() if x.requires_grad > v.requires_grad else x for v, x in shards})
+        return found
+
     def run(self, part: int | str, inputs: Sequence[Sequence[torch.Tensor]]) -> list[Any]:
         drawn: Any = _Drawn(self.streams, part if isinstance(part, int) else -2)
         return self.pipeline.program(part).run(inputs, drawn, self.microbatch.mesh.checks)
 
-    def outside(self, name: str) -> _Detached:
+    def outside(self, name: str, tensors: Sequence[Tensors]) -> _Detached:
         parts = [getattr(cut, name) for cut in self.pipeline.cuts]
-        inputs = [[own[value] for value in part.takes] for part, own in zip(parts, self.tensors)]
+        inputs = [[own[value] for value in part.takes] for part, own in zip(parts, tensors)]
         outputs = self.run(name, inputs) if any(part.checked.nodes for part in parts) else inputs
         return _Detached(parts, outputs, self.pipeline)
 
@@ -193,7 +187,7 @@ class _Step:
             made = dict(zip(cut.stages[stage].gives, outputs))
             run.passing[stage, place].update((value, x) for value, x in made.items() if value in cut.differentiated)
             run.keep(stage, place, made)
-            for number, _ in messages_of(cut.messages, action):
+            for number, _ in run.pipeline.sends[stage, "F"][place]:
                 self.outgoing[stage, place, number] = made[cut.messages[number].value].detach()
 
     def backward(self, run: _Run, action: Action) -> None:
@@ -234,7 +228,7 @@ class _Step:
         """Queues what the local ranks send and receive because of an action, which may be another process's."""
         pipeline, grid = self.runs[action.microbatch].pipeline, self.backend.shape
         for place, (cut, coords) in enumerate(zip(pipeline.cuts, self.backend.coords)):
-            for number, target in messages_of(cut.messages, action):
+            for number, target in pipeline.sends[action.stage, action.kind][place]:
                 key, value = (action.kind == "F", action.microbatch, number), cut.messages[number].value
                 if coords[self.axis] == action.stage % self.ways:
                     x = self.outgoing.pop((action.stage, place, number))
@@ -252,8 +246,8 @@ class _Step:
 
 def run_step(microbatches: Sequence[Microbatch], schedule: str) -> list[list[Sharded]]:
     """Adds to the weights' gradients, and returns the `results` of each microbatch, still at their stages."""
-    for microbatch in microbatches:
-        microbatch.check_unchanged()
+    for operands in dict.fromkeys(each for one in microbatches for each in (one.weights, one.operands)):
+        operands.check_unchanged()
     pipelines = pipelines_of(microbatches, schedule)
     check_step(microbatches, pipelines, schedule)
     runs = list(map(_Run, microbatches, pipelines))
@@ -262,13 +256,13 @@ def run_step(microbatches: Sequence[Microbatch], schedule: str) -> list[list[Sha
     everyone = range(len(pipelines[0].cuts))
     for run in runs:
         if (key := weights_key(run.microbatch, run.pipeline)) not in weights:
-            weights[key] = run.outside("weights")
+            weights[key] = run.outside("weights", run.inputs("weights"))
             for _, leaf in weights[key].pairs:
                 # Many terms of half precision would lose the small ones.
                 leaf.grad_dtype = torch.promote_types(leaf.dtype, torch.float32)  # type: ignore[attr-defined]
         run.use("weights", weights[key])
         run.read_buffers(None, everyone)
-        data.append(run.outside("data"))
+        data.append(run.outside("data", run.tensors))
         run.use("data", data[-1])
         for place in everyone:
             run.keep(None, place, run.tensors[place])

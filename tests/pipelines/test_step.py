@@ -205,7 +205,7 @@ def test_a_loader_may_reuse_its_buffer():
 def test_new_lengths_and_scales_need_no_new_programs(monkeypatch):
     reference, model = pair(stack(), sl.Mesh.simulated({"pp": 2}), pipeline="pp")
     assert_same_step(model, reference, lambda m, b: own_loss(m, b) / 7, tokens((2, 4), (2, 5), (2, 6)))
-    monkeypatch.setattr("shardlang.pipelines.microbatch.cut", None)
+    monkeypatch.setattr("shardlang.pipelines.programs.cut", None)
     assert_same_step(model, reference, lambda m, b: own_loss(m, b) / 9, tokens((2, 11), (2, 8), (2, 13)))
 
 

@@ -481,7 +481,7 @@ def test_a_reference_to_a_replaced_weight_is_refused():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"pipeline": "pp"}, "stages of a pipeline"),
+        ({"pipeline": 2}, "names one mesh axis"),
         ({"types": {"2.bias": "<tp: S(1)>"}}, "no dimension 1"),
         ({"types": {"2.wieght": "<tp: S(1)>"}}, "matches no parameter"),
         ({"rng": "global"}, "rng must be"),

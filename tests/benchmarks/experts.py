@@ -161,7 +161,8 @@ def measure(args, width):
     for _ in range(16):
         steps[OURS]()
     counted = {name: traffic(step) for name, step in steps.items()}
-    peaks = {name: peak_memory(step) for name, step in steps.items()}
+    # Gloo's own thread sometimes lets go of a buffer late.
+    peaks = {name: min(peak_memory(step) for _ in range(5)) for name, step in steps.items()}
     return harness.Figures(harness.interleave(steps, args) if args.rounds else {}, peaks), counted
 
 

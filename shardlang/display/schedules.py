@@ -16,7 +16,7 @@ _PASSES = {
     "I": ("backward of inputs", markup.GREEN),
     "W": ("backward of weights", markup.VIOLET),
 }
-_COLUMNS = 108
+_COLUMNS = 116
 _WIDTH, _ROW, _MOST_CELLS = 760, 24, 4000
 
 

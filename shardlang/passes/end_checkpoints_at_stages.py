@@ -1,6 +1,9 @@
-"""The pass that keeps what stages send each other out of activation checkpoints."""
+"""The pass that leaves each activation checkpoint at one stage, which recomputes it without waiting for another."""
 
 from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
 
 import attrs
 
@@ -10,14 +13,37 @@ from shardlang.planning.stages import stage_axes
 
 
 def end_checkpoints_at_stages(graph: Graph) -> Graph:
-    """Cuts each checkpoint in two at such a step. Each stage then recomputes its own part, and waits for no other."""
     axes = stage_axes(graph)
     if not axes or not any(node.region for node in graph.nodes):
         return graph
-    nodes, number, before = list[Node](), 0, 0
-    for node in graph.nodes:
-        between = isinstance(node, Reshard) and node.transfer.source.stages and node.transfer.changes_stage
-        region = 0 if between or axes & axes_used(node) else node.region
-        number, before = number + (region != before), region
-        nodes.append(attrs.evolve(node, region=region and number, keep=node.keep and bool(region)))
+    nodes, numbers = list[Node](), itertools.count(1)
+    for region, group in itertools.groupby(graph.nodes, lambda node: node.region):
+        for outside, inside in _parts(list(group), axes) if region else [(list(group), [])]:
+            number = next(numbers)
+            nodes += [attrs.evolve(node, region=0, keep=False) if region else node for node in outside]
+            nodes += [attrs.evolve(node, region=number) for node in inside]
     return attrs.evolve(graph, nodes=tuple(nodes))
+
+
+def _parts(nodes: Sequence[Node], axes: set[str]) -> Iterator[tuple[list[Node], list[Node]]]:
+    """Cuts a checkpoint into smaller ones, each with the nodes that go in front of it.
+
+    A node leaves if it involves other stages. It cuts the checkpoint only if it needs something from inside, which the
+    send of an input or of a weight does not.
+    """
+    staged = any(value.layout.stages for node in nodes for value in (*node.inputs, *node.outputs))
+    outside, inside, made, stages = list[Node](), list[Node](), set(), None
+    for node in nodes:
+        own, flows = node.outputs[0].layout.stages, any(value.requires_grad for value in node.outputs)
+        sends = isinstance(node, Reshard) and node.transfer.source.stages and node.transfer.changes_stage
+        leaves = staged and (sends or axes & axes_used(node) or (flows and not own))
+        if not made.isdisjoint(node.inputs) if leaves else own and stages and own != stages:
+            yield outside, inside
+            outside, inside, made, stages = [], [], set(), None
+        if leaves:
+            outside.append(node)
+        else:
+            inside.append(node)
+            made.update(node.outputs)
+            stages = own or stages
+    yield outside, inside

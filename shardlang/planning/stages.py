@@ -11,6 +11,7 @@ import attrs
 from shardlang.graph.flow import reached_by
 from shardlang.graph.nodes import Graph, Node, Op, Reshard, ReshardGroup, Value
 from shardlang.graph.per_rank import Extent
+from shardlang.graph.regions import Region, with_regions
 from shardlang.language.mesh_shape import Coords
 from shardlang.planning.alias_analysis import aten
 
@@ -84,18 +85,28 @@ def _without_other_stages(graph: Graph, coords: Coords) -> Graph:
                 reaches = tuple(i for i, v in enumerate(inputs) if reached >> known[v] & 1)
                 nodes.append(_empty_op(node, tuple(inputs), value, reaches, region))
 
-    for node in (*(node for node in graph.constants if not runs_at(node, coords)), *graph.nodes):
+    def visit(node: Node) -> None:
         if runs_at(node, coords):
             stand_in(node.inputs, node.region)
             nodes.append(node)
-            continue
+            return
         if isinstance(node, Op) and node.random:
             # Random ops are numbered, and every stage must count those of the others.
             blank = attrs.evolve(node.outputs[0], requires_grad=False)
-            nodes.append(attrs.evolve(_empty_op(node, (), blank, (), nodes[-1].region if nodes else 0), random="local"))
+            nodes.append(attrs.evolve(_empty_op(node, (), blank, (), node.region), random="local"))
         for index, value in enumerate(node.outputs):
             flows = [v for v in reached_by(node, index) if v.requires_grad and value.requires_grad]
             origins[value] = node, bits(node.inputs, 1), bits(flows, 2)
+
+    for entry in (*(node for node in graph.constants if not runs_at(node, coords)), *with_regions(graph)):
+        if not isinstance(entry, Region):
+            visit(entry)
+            continue
+        # A checkpoint is one autograd node, whose backward goes on to all of its inputs. So it is on every stage.
+        stand_in(entry.inputs, 0)
+        for node in entry.nodes:
+            visit(node)
+        stand_in(entry.outputs, entry.nodes[0].region)
     stand_in(graph.outputs, 0)
     constants = tuple(node for node in graph.constants if runs_at(node, coords))
     return attrs.evolve(graph, nodes=tuple(nodes), constants=constants)

@@ -10,7 +10,7 @@ import time
 import attrs
 import torch
 
-from tests.programs import generator, real_ranks
+from tests.programs import generator, real_ranks, stages
 from tests.programs.faults import outcome, smallest
 from tests.programs.program import Program
 from tests.ranks import Ranks
@@ -38,10 +38,14 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="that of the first program; each takes the next")
     parser.add_argument("--ranks", action="store_true", help="also run each program on 4 Gloo processes")
     parser.add_argument("--compile", action="store_true", help="give each program compile=True")
+    parser.add_argument("--stages", action="store_true", help="use At(k), and run programs as pipelines too")
     options = parser.parse_args()
     torch.set_num_threads(1)
     with Ranks(4) as ranks:
-        if options.ranks:
+        if options.stages:
+            test = functools.partial(stages.hold, ranks=ranks if options.ranks else None)
+            counts = campaign(test, stages.CALLS + stages.PIPELINES, options)
+        elif options.ranks:
             counts = campaign(functools.partial(real_ranks.agree, ranks), real_ranks.MESHES, options)
         else:
             counts = campaign(Program.hold, generator.MESHES, options)

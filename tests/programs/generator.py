@@ -19,8 +19,6 @@ MESHES = [
     for sizes in [(2,), (3,), (4,), (5,), (2, 2), (2, 2), (2, 3), (3, 2), (4, 2), (2, 4), (3, 3), (2, 2, 2)]
     + [(2, 3, 2), (1,), (1, 2), (3, 1), (2, 1, 2), (1, 3, 2)]
 ]
-STAGED_MESHES = [{"pp": 2}, {"pp": 3}, {"pp": 2, "tp": 2}, {"dp": 2, "pp": 2}, {"pp": 3, "dp": 2}, {"pp": 1, "tp": 2}]
-"""On a mesh with an axis `pp`, values may also be `At` a stage, along any axis."""
 MOST_STEPS = 16
 SIZES = [4, 3, 6, 2, 5, 1, 8, 7, 12, 4, 6, 2, 3, 12, 9, 0]
 LATER_SIZES = [2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 13, 1]
@@ -60,7 +58,7 @@ def generate(seed, meshes=MESHES):
     """A program that is legal by the rules of the language, on one of `meshes`, with arguments and tuning options."""
     rng = random.Random(seed)
     mesh = sl.Mesh.abstract(rng.choice(meshes))
-    may_vary = [axis for axis in mesh.shape if rng.random() < 0.3]
+    may_vary = [axis for axis in mesh.shape if axis != "stage" and rng.random() < 0.3]
     w = Writer(rng, mesh, may_vary, rng.choices(SIZES, k=3))
     with torch.random.fork_rng():
         shape = tuple(w.size() for _ in range(w.choice([2, 3, 2, 1])))

@@ -13,6 +13,7 @@ import torch
 
 import shardlang as sl
 from shardlang.language.chunks import Split, local_size
+from shardlang.language.placement import Placement
 from shardlang.testing.strategies import chosen_type
 from tests.programs import prelude
 from tests.programs.program import Parameter
@@ -51,6 +52,7 @@ class Variable:
 
 class Writer:
     def __init__(self, rng, mesh, may_vary, sizes):
+        self.stage = 0
         self.rng, self.mesh, self.grid, self.may_vary, self.sizes = rng, mesh, mesh.backend.shape, may_vary, sizes
         self.places = list(self.grid.members({}, may_vary))
         self.scopes = [self._scope(place) for place in self.places]
@@ -124,8 +126,12 @@ class Writer:
 
     def full_type(self, shape, varying=()):
         """The entries of a type that places every axis but `varying`."""
-        ways = {axis: size for axis, size in self.mesh.shape.items() if axis not in varying}
-        return list(chosen_type(self.choice, ways, shape, "IRPSA" if "pp" in self.grid.axes else "IRPS").entries)
+        ways = {axis: size for axis, size in self.mesh.shape.items() if axis not in varying and axis != "stage"}
+        entries = list(chosen_type(self.choice, ways, shape, "IRPSA" if "pp" in self.grid.axes else "IRPS").entries)
+        if "stage" in self.grid.axes:
+            self.stage += self.chance(3)
+            entries.append(("stage", Placement("I") if self.chance(5) else Placement.at(self.stage, self.grid.size("stage"))))
+        return entries
 
     def some_type(self, shape, varying=()):
         """A type that a value of `shape` can be given, whatever its layout."""

@@ -229,6 +229,20 @@ def test_ragged_pieces_are_routed():
         sl.testing.check(fn, pieces[0].requires_grad_(), *pieces[1:], up, down)
 
 
+def check_reading_ranks(mesh):
+    def reading(x, choices, *rest):
+        y = mixture(-x if choices.sum() < 0 else x, choices, *rest)
+        return mixture(-y if y.isnan().any() else y, choices, *rest)
+
+    x, choices, gates, up, down = operands(tokens=9)
+    fn = sl.shard_fn(reading, in_types=["<dp: V>"] * 3 + ["<dp: S(0)>"] * 2)
+    sl.testing.check(fn, x, choices, gates, up, down, mesh=mesh)
+
+
+def test_ranks_that_read_their_own_pieces_may_route_different_numbers_of_tokens(on_four):
+    on_four(check_reading_ranks)
+
+
 def test_sharded_values_are_routed_outside_a_function():
     given = operands()
     with sl.Mesh.simulated({"ep": 2}), sl.record() as log:

@@ -15,6 +15,7 @@ from shardlang.communication.agreement import Intent, Step, digest
 from shardlang.communication.backend import Backend
 from shardlang.communication.distributed import Distributed
 from shardlang.errors import ShardTypeError, refuse
+from shardlang.graph.eager_ops import EagerOp
 from shardlang.graph.fingerprint import fingerprint
 from shardlang.graph.flow import gradient_sources
 from shardlang.graph.nodes import Graph, Op, Reshard
@@ -33,6 +34,8 @@ _LAST = "no further collective"
 
 def steps_of_stage(stage: Stage, axes: Sequence[str], values: Values) -> list[Step]:
     def what(node: Any) -> str:
+        if isinstance(node, EagerOp):
+            return f"sl.{node.name}"
         if isinstance(node, Op):
             return f"a draw by {node.name}"
         step = node.transfer
@@ -81,8 +84,8 @@ class _Rest:
         if (key := tuple([size.at(values) for size in self.sizes])) not in self.steps:
             checked, graph = at_sizes(self.graphs, values) if values else self.graphs
             steps = [
-                Step(f"a {c.phase} {c.kind} of {c.bytes} bytes", origin=f" ({c.reason}), at {c.line}")
-                for c in collectives(graph)
+                Step(f"a {c.phase} {c.kind} of {c.agreed_size}", origin=f" ({c.reason}), at {c.line}")
+                for c in collectives(graph, examples=False)
                 if not set(self.axes).isdisjoint(c.axes)
             ]
             shared = digest([[line for line, _ in fingerprint(checked, axis)] for axis in self.axes], self.trained)

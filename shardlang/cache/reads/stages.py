@@ -13,6 +13,7 @@ from typing import Any
 
 import attrs
 
+from shardlang.graph.eager_ops import EagerOp
 from shardlang.graph.nodes import Graph, Node, Op, Reshard, Value
 from shardlang.language.sizes import Values, sizes_in
 from shardlang.passes.eliminate_dead_code import eliminate_dead_code
@@ -87,7 +88,7 @@ class Stage:
                 axes = self.checked.mesh.real(result.layout.axes("IRPSA"))
             elif isinstance(node, Reshard) and (node.transfer.communicates or result.requires_grad):
                 axes = () if relabels(node) else node.transfer.group
-            for axis in axes:
+            for axis in dict.fromkeys(axes + (node.axes if isinstance(node, EagerOp) else ())):
                 steps.setdefault(axis, []).append(node)
         return steps
 

@@ -67,7 +67,7 @@ class Deferred(torch.Tensor):
         return operands[0].recording.op(function, args, kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise too_early(str(op))
 
     def full(self) -> torch.Tensor:

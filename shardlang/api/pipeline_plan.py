@@ -124,9 +124,9 @@ class PipelinePlan(Plan):
     def _chart(self) -> Chart:
         rows: list[list[Cell]] = [[] for _ in range(self._ways)]
         for each in timed(orders(self.schedule, self._ways, len(self.stages), len(self._costs))):
-            rows[each.action.stage % self._ways].append(
-                Cell(*attrs.astuple(each.action), int(each.start), int(each.end))
-            )  # type: ignore[call-arg]
+            action = each.action
+            cell = Cell(action.kind, action.stage, action.microbatch, int(each.start), int(each.end))
+            rows[action.stage % self._ways].append(cell)
         return Chart(self.schedule, self._costs[0].cut.axis, rows, self.stage_peak_bytes)
 
     def __repr__(self) -> str:

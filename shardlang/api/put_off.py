@@ -12,7 +12,6 @@ import torch
 
 from shardlang.api.deferred import Deferred
 from shardlang.api.recording import Recording, zeros_of
-from shardlang.language.layout import at_stage
 from shardlang.pipelines.microbatch import Microbatch, Operands
 from shardlang.pipelines.step import pipelines_of, run_step
 from shardlang.runtime.sharded import Sharded, wrap
@@ -50,7 +49,7 @@ class PutOff:
         for microbatch, pipeline in zip(self.microbatches, pipelines_of(self.microbatches, self.schedule)):
             for result, (_, stage) in zip(microbatch.results, pipeline.cuts[0].results):
                 layout = result.spec.layout
-                layout = layout if stage is None else layout.with_kind([pipeline.axis], at_stage(stage))
+                layout = layout if stage is None else layout.with_stages({pipeline.axis: stage})
                 zeros.append(zeros_of(microbatch.mesh, result.spec.with_layout(layout), False))
         self._fill(zeros)
 

@@ -64,8 +64,8 @@ def _ppermute(group: Group, part: LocalTransfer, buffer: torch.Tensor, early: bo
     for start, to in part.pairs or ():
         sends[group.order[to]] += len(sent) * (start == part.member)
         receives[group.order[start]] += len(sent) * (to == part.member)
-    buffers = [x if sum(sizes) else x.new_empty(0) for x, sizes in ((movable(out), receives), (sent, sends))]
-    return out, dist.all_to_all_single(*buffers, receives, sends, group.process_group, early)
+    into, given = (x if sum(sizes) else x.new_empty(0) for x, sizes in ((movable(out), receives), (sent, sends)))
+    return out, dist.all_to_all_single(into, given, receives, sends, group.process_group, early)
 
 
 def _broadcast(group: Group, part: LocalTransfer, buffer: torch.Tensor, early: bool) -> tuple[torch.Tensor, Any]:

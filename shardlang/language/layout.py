@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import attrs
 
@@ -16,11 +16,6 @@ from shardlang.language.placement import DUAL, Placement
 from shardlang.language.types import Type
 
 Shape = tuple[int, ...]
-
-
-def at_stage(stage: int) -> str:
-    """The kind of an axis on which a value is `At` this stage."""
-    return f"A{stage}"
 
 
 @attrs.frozen(cache_hash=True)
@@ -72,6 +67,12 @@ class Layout:
         axes = set(axes)
         kinds = tuple(kind if axis in axes else old for axis, old in zip(self.mesh.axes, self.kinds))
         return Layout(self.mesh, kinds, tuple(tuple(s for s in d if s.axis not in axes) for d in self.splits))
+
+    def with_stages(self, stages: Mapping[str, int]) -> Layout:
+        layout = self
+        for axis, stage in stages.items():
+            layout = layout.with_kind([axis], f"A{stage}")
+        return layout
 
     def with_split(self, dim: int, split: Split, outermost: bool = False) -> Layout:
         base = self.with_kind([split.axis], "S")
@@ -136,6 +137,14 @@ class Layout:
         return str(self.type)
 
 
+def latest_stages(layouts: Iterable[Layout]) -> dict[str, int]:
+    """Where an op on values of these layouts runs."""
+    stages: dict[str, int] = {}
+    for layout in layouts:
+        stages |= {axis: max(stage, stages.get(axis, 0)) for axis, stage in layout.stages.items()}
+    return stages
+
+
 def resolve(wanted: Type, current: Layout, shape: Sequence[int], subject: str) -> Layout:
     """The layout that results from applying the type `wanted` to a value whose layout is `current`.
 
@@ -157,7 +166,7 @@ def resolve(wanted: Type, current: Layout, shape: Sequence[int], subject: str) -
         kinds[mesh.axes.index(axis)] = placement.kind
         if placement.kind == "A":
             _check_stage(name, placement, mesh.size(axis), subject)
-            kinds[mesh.axes.index(axis)] = at_stage(placement.stage)
+            kinds[mesh.axes.index(axis)] = f"A{placement.stage}"
         if placement.kind == "S":
             named[placement.dim].append(Split(axis, mesh.size(axis), placement.blocks))
     nests = (_nest(old, new, touched) for old, new in zip(current.splits, named))

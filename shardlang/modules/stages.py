@@ -66,7 +66,7 @@ def place_on_stages(module: nn.Module, pipeline: Any, mesh: Mesh) -> tuple[dict[
     # A layer in which a stage begins gives way to its parts.
     anchors = [path for path in layers if not any(start.startswith(f"{path}.") for start in starts)] + starts
     inside = tuple(f"{path}." for path in layers + starts)
-    stored = {}
+    stored: dict[str, Stage] = {}
     for group in tied(attributes(module)):
         first = group[0]
         if not first.is_buffer or first.name.startswith(inside) or any(True for _ in first.owner.parameters(False)):
@@ -86,7 +86,7 @@ def _parsed(pipeline: Any) -> tuple[str, int | list[str] | None]:
 
 def _checked(module: nn.Module, starts: list[str], paths: Sequence[str]) -> list[str]:
     """Each name, or for a container such as a ModuleList its first element, since a container is never called."""
-    called, found = set(called_submodules(module)), []
+    called, found = set(called_submodules(module)), list[str]()
     for name in starts:
         first = next((p for p in paths if name and p in called and f"{p}.".startswith(f"{name}.")), None)
         if first is None:

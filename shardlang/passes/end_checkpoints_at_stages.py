@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
-from shardlang.graph.nodes import Graph, Node, Reshard
+from shardlang.graph.nodes import Graph, Node, Reshard, Value
 from shardlang.planning.ordering import axes_used
 from shardlang.planning.stages import stage_axes
 
@@ -32,7 +32,7 @@ def _parts(nodes: Sequence[Node], axes: set[str]) -> Iterator[tuple[list[Node], 
     send of an input or of a weight does not.
     """
     staged = any(value.layout.stages for node in nodes for value in (*node.inputs, *node.outputs))
-    outside, inside, made, stages = list[Node](), list[Node](), set(), None
+    outside, inside, made, stages = list[Node](), list[Node](), set[Value](), None
     for node in nodes:
         own, flows = node.outputs[0].layout.stages, any(value.requires_grad for value in node.outputs)
         sends = isinstance(node, Reshard) and node.transfer.source.stages and node.transfer.changes_stage

@@ -17,7 +17,7 @@ from shardlang.graph.flow import gradient_sources
 from shardlang.graph.nodes import Effect, Graph, Node, Op, Ref, Reshard, Value
 from shardlang.graph.transfers import Transfer
 from shardlang.language.chunks import ceil_div
-from shardlang.language.layout import Layout, at_stage
+from shardlang.language.layout import Layout
 from shardlang.passes.eliminate_dead_code import eliminate_dead_code
 from shardlang.passes.fuse_reshards import fuse_reshards
 from shardlang.passes.merge_repeated_reshards import merge_repeated_reshards
@@ -112,19 +112,21 @@ class _Cutter:
     def assign(self, node: Node) -> None:
         result, given = node.outputs[0], node
         node = reading(node, self.same)
-        at = result.layout.stages.get(self.axis)
+        at, kind = result.layout.stages.get(self.axis), result.layout.kind(self.axis)[0]
+        moves = isinstance(node, Reshard) and self.axis in node.transfer.axes
+        before = given.inputs[0].layout.kind(self.axis)[0] if moves else ""
         if self.once.issuperset(node.inputs) and _keeps_weight(node):
             self.once.add(result)
             self.weight_nodes.append(attrs.evolve(node, region=0, keep=False))
-        elif at is None and self.stage.keys().isdisjoint(node.inputs):
+        elif self.stage.keys().isdisjoint(node.inputs) and (before == "R" or "A" not in (before, kind)):
             self.shared_nodes.append(node)
             self.data.update(() if self.can_repeat(node) else node.outputs)
-        elif result.layout.kind(self.axis)[0] not in "IA":
+        elif kind not in "IA":
             what = (
                 f"This makes a value of a stage {result.layout.type_on([self.axis])}, which needs all stages at once."
             )
             raise refuse(what, f"Leave it at its stage. {_PLAIN_LOOP}", node.source)
-        elif isinstance(node, Reshard) and self.axis in node.transfer.axes:
+        elif moves:
             self.same[result] = node.inputs[0]
             self.lines.setdefault((node.inputs[0], at or 0), given.source)
             return
@@ -150,7 +152,7 @@ class _Cutter:
         if not value.requires_grad and value.layout.kind(self.axis) == "I":
             return value
         if (value, stage) not in self.taken:
-            layout = value.layout.with_kind([self.axis], at_stage(stage))
+            layout = value.layout.with_stages({self.axis: stage})
             kept = self.taken[value, stage] = attrs.evolve(value, layout=layout)
             transfer = Transfer((self.axis,), value.layout, layout, value.shape, value.dtype)
             reason = f"an input of stage {stage}: {value.layout.change_to(layout)}"

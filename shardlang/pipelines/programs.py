@@ -12,7 +12,7 @@ from shardlang.cache.entry import CacheEntry
 from shardlang.communication.backend import Backend
 from shardlang.communication.holders import holders
 from shardlang.graph.nodes import Graph, Value
-from shardlang.language.layout import Layout, Shape, at_stage
+from shardlang.language.layout import Layout, Shape
 from shardlang.language.sizes import Template, Values
 from shardlang.pipelines.cut import Cut, Part, cut
 from shardlang.pipelines.join import Wire, join
@@ -45,7 +45,7 @@ class Pipeline:
         ]
         self.axis, self.count = self.cuts[0].axis, len(self.cuts[0].stages)
         whole = Layout.whole(backend.shape, 0)
-        self._holders = [holders(backend, whole.with_kind([self.axis], at_stage(k))) for k in range(self.count)]
+        self._holders = [holders(backend, whole.with_stages({self.axis: k})) for k in range(self.count)]
         self.places = [places for _, places in self._holders]
         """For each stage, which of the local ranks run it."""
         self.postponed = [Postponed() for _ in range(self.count)]
@@ -71,7 +71,8 @@ class Pipeline:
 
     def generate(self) -> None:
         self.weights_form  # noqa: B018
-        for part in ("weights", "data", *(k for k in range(self.count) if self.places[k])):
+        parts: list[int | str] = ["weights", "data", *(k for k in range(self.count) if self.places[k])]
+        for part in parts:
             self.program(part)
 
     def at(self, values: Sequence[Values]) -> Pipeline:

@@ -14,7 +14,6 @@ from shardlang.communication.recording import logs
 from shardlang.errors import refuse
 from shardlang.graph.collective import Collective
 from shardlang.graph.nodes import Value
-from shardlang.language.layout import at_stage
 from shardlang.pipelines.agreement import check_step
 from shardlang.pipelines.cut import Part
 from shardlang.pipelines.mailbox import Mailbox
@@ -156,7 +155,7 @@ class _Run:
         """A result as a value of its stage."""
         pipeline, spec = self.pipeline, self.microbatch.results[index].spec
         stage = pipeline.cuts[0].results[index][1]
-        spec = spec if stage is None else spec.with_layout(spec.layout.with_kind([pipeline.axis], at_stage(stage)))
+        spec = spec if stage is None else spec.with_layout(spec.layout.with_stages({pipeline.axis: stage}))
         nothing = torch.empty((0,) * (len(spec.shapes[0]) or 1), dtype=spec.dtype, device=spec.device)
         shards = [own.get(cut.results[index][0], nothing) for cut, own in zip(pipeline.cuts, self.results)]
         return wrap(self.microbatch.mesh, spec, shards)

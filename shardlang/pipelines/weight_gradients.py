@@ -112,6 +112,6 @@ def postpone_weight_gradients(graph: Graph, weights: Collection[int], postponed:
 
 def _postponing(node: Op, operands: tuple[int, int], weight: Value, how: Sequence[Any]) -> Op:
     bias = next((Ref(index) for index in range(len(node.inputs)) if index not in operands), None)
-    fields = {field.name: getattr(node, field.name) for field in attrs.fields(Op)}
+    fields: Any = {field.name: getattr(node, field.name) for field in attrs.fields(Op)}
     inputs = tuple(weight if index == operands[1] else value for index, value in enumerate(node.inputs))
     return Op(**fields | {"inputs": inputs, "target": postponing_linear, "args": (*map(Ref, operands), bias, *how)})

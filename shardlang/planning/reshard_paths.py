@@ -91,11 +91,11 @@ def _next_step(current: Layout, target: Layout) -> tuple[str, Layout]:
         for axis, pair in zip(current.mesh.axes, zip(current.kinds, target.kinds)):
             if pair == change:
                 return axis, current.with_kind([axis], pair[1])
-    for axis, have, want in zip(current.mesh.axes, current.kinds, target.kinds):
+    for axis, old, new in zip(current.mesh.axes, current.kinds, target.kinds):
         # A value comes to a stage from `I`, `R` or another stage. It leaves for `I`, `P` or another stage.
-        if have != want and "A" in (have[0], want[0]) and have != "S":
-            direct = have != "P" and want not in "RS"
-            return axis, current.with_kind([axis], want if direct else "I")
+        if old != new and "A" in (old[0], new[0]) and old != "S":
+            direct = old != "P" and new not in "RS"
+            return axis, current.with_kind([axis], new if direct else "I")
     if surplus:
         # An axis that will split again may still get there by an all-to-all, so it is gathered last.
         axis = min(surplus, key=lambda a: target.kind(a) == "S")

@@ -8,7 +8,7 @@ import attrs
 
 from shardlang.graph.per_rank import Extent
 from shardlang.language.chunks import Split, Splits, local_sizes
-from shardlang.language.layout import Layout, at_stage
+from shardlang.language.layout import Layout, latest_stages
 from shardlang.language.mesh_shape import MeshShape
 from shardlang.rules.factoring import Assignment, Call, Factor, Factoring, Operand, Solution
 
@@ -34,10 +34,7 @@ def solve(call: Call, factoring: Factoring, mesh: MeshShape) -> Solution:
 class _Solver:
     def __init__(self, call: Call, factoring: Factoring, mesh: MeshShape) -> None:
         self.call, self.rule, self.mesh = call, factoring, mesh
-        self.stages: dict[str, int] = {}
-        """An op runs at the latest stage among its operands."""
-        for operand in call.operands:
-            self.stages |= {axis: max(k, self.stages.get(axis, 0)) for axis, k in operand.layout.stages.items()}
+        self.stages = latest_stages(operand.layout for operand in call.operands)
         given = [tuple(factoring.operands.get(o, (None,) * o.ndim)) for o in call.operands]
         shapes = [tensor.shape for tensor in call.operands] + [tensor.shape for tensor in call.results]
         sized = [pair for fs, shape in zip([*given, *factoring.results], shapes) for pair in zip(fs, shape)]
@@ -82,9 +79,7 @@ class _Solver:
 
     def at_its_stage(self, layout: Layout) -> Layout:
         """An operand that is not read stays as it is, provided that the op's ranks see its shape."""
-        for axis, stage in self.stages.items():
-            layout = layout if layout.kind(axis) in "IR" else layout.with_kind([axis], at_stage(stage))
-        return layout
+        return layout.with_stages({axis: k for axis, k in self.stages.items() if layout.kind(axis) not in "IR"})
 
     def choose_splits(self) -> Assignment:
         """Gives each axis its best candidate split that is compatible with those already chosen, outermost splits
@@ -137,7 +132,7 @@ class _Solver:
         or at one stage.
         """
         if axis in self.stages:
-            return at_stage(self.stages[axis])
+            return Layout.whole(self.mesh, 0).with_stages(self.stages).kind(axis)
         if any(split.axis == axis for nest in splits.values() for split in nest):
             return "S"
         if any(operand.layout.kind(axis) == "V" for operand in self.call.operands):

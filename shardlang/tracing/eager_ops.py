@@ -11,7 +11,7 @@ import torch
 from shardlang.graph.eager_ops import LocalCall, Route
 from shardlang.graph.nodes import Ref, Value
 from shardlang.language.chunks import Split, Splits, local_size, local_sizes
-from shardlang.language.layout import Layout, Shape
+from shardlang.language.layout import Layout, Shape, latest_stages
 from shardlang.language.sizes import pinned
 from shardlang.tracing.builder import Trace
 from shardlang.tracing.call_hook import unobserved
@@ -29,7 +29,7 @@ def _varying(trace: Trace, name: str, values: Sequence[Value], shared: Sequence[
     """The axes along which any of `values` is `V`. Along them, none of `shared` may be split or a pending sum."""
     axes = [axis for axis in trace.mesh.axes if any(value.layout.kind(axis) == "V" for value in values)]
     for axis in axes:
-        if other := next((value.layout for value in shared if value.layout.kind(axis) in "SP"), None):
+        if other := next((value.layout for value in shared if value.layout.kind(axis)[0] in "SPA"), None):
             advice = (
                 f'Use sl.reinterpret(..., "<{axis}: V>") for each rank\'s chunk, or sl.reshard(..., "<{axis}: R>").'
             )
@@ -59,6 +59,12 @@ def _converted(trace: Trace, value: Value, layout: Layout, varying: Sequence[str
     return trace.convert(value, layout, reason, fix)
 
 
+def _at_latest_stage(trace: Trace, values: Sequence[Value], among: Sequence[Value], subject: str) -> list[Value]:
+    """The values at the latest stage that any of `among` is at, where an op on those runs."""
+    stages = latest_stages(value.layout for value in among)
+    return [_converted(trace, value, value.layout.with_stages(stages), (), subject) for value in values]
+
+
 def _reshaped(value: Value, shape: Shape, **changes: Any) -> Value:
     """A new value of another shape, with the same kinds on the axes that do not split it, and `I` on the others."""
     layout = value.layout.with_kind(value.layout.axes("S"), "I")
@@ -85,9 +91,10 @@ def trace_local(trace: Trace, closure: Closure, bind: Bind, args: Sequence[Any],
         values = [lift(trace, tensor).value for tensor in tensors]
         varying = _varying(trace, "local", values, values[: len(args)])
         # The function cannot be using a tensor that is split where others are pieces, or else it fails on it.
-        usable = [all(value.layout.kind(axis) not in "SP" for axis in varying) for value in values]
+        usable = [all(value.layout.kind(axis)[0] not in "SPA" for axis in varying) for value in values]
         captured = [tensor for tensor, flag in zip(tensors, usable) if flag]
         values = [value for value, flag in zip(values, usable) if flag]
+        values = _at_latest_stage(trace, values, values, "an operand of sl.local")
         inputs = [_converted(trace, v, _layout(v, varying), varying, "an operand of sl.local") for v in values]
         flows = tuple(i for i, value in enumerate(inputs) if value.requires_grad and torch.is_grad_enabled())
         like = attrs.evolve(inputs[0], layout=inputs[0].layout.with_kind(varying, "V"))
@@ -135,6 +142,9 @@ class _Routing:
         self.experts = int(self.weights[0].shape[0])
         _varying(trace, "route", self.weights, [*self.weights, *self.tokens])
         self.varying = _varying(trace, "route", [*self.tokens, *self.weights], self.tokens)
+        given = [*self.tokens, *self.weights]
+        self.tokens = _at_latest_stage(trace, self.tokens, given, "a token of sl.route")
+        self.weights = _at_latest_stage(trace, self.weights, given, "a weight of sl.route")
         self.splits = pinned(next(filter(None, (weight.layout.splits[0] for weight in self.weights)), ()))
         inner = {axis for weight in self.weights for nest in weight.layout.splits[1:] for axis in _axes(nest)}
         self.inner = trace.mesh.real(list(inner.difference(self.varying, _axes(self.splits))))
@@ -186,7 +196,7 @@ class _Routing:
         """`other` is a trace with other numbers of rows and experts."""
         trace, splits_experts = self.trace, self.trace.mesh.real(_axes(self.splits))
         for value in traced.outside():
-            if value.requires_grad or value not in trace.inputs or trace.mesh.real(value.layout.axes("SPV")):
+            if value.requires_grad or value not in trace.inputs or trace.mesh.real(value.layout.axes("SPVA")):
                 what = "The function of sl.route uses a tensor that is neither an argument nor one of its variables."
                 raise trace.error(what, "Name that tensor in the function itself, or pass it as a weight.")
         if splits_experts and any(v.shape[:1] == (self.experts,) for v in (*captured, *traced.outside())):
@@ -227,7 +237,11 @@ class _Routing:
 
         inputs = [operand(value, name, rows) for value, name in zip(self.tokens, ("x", "choices", "gates"))]
         inputs += [operand(w, "a weight", self.splits, *self.inner_splits(w, inner)) for w in self.weights]
-        inputs += [operand(value, "a tensor in the function") for value in captured]
+        stages = x.layout.stages
+        for value in captured:
+            moved = value.layout.with_kind(value.layout.stages, "I").with_stages(stages)
+            subject = "a tensor in the function"
+            inputs.append(operand(_converted(trace, value, moved, (), f"{subject} of sl.route"), subject))
         gated, reached = len(self.tokens) == 3, traced.reached()
         flows = [reached[0], False, *[self.tokens[-1].requires_grad and torch.is_grad_enabled()] * gated]
         flows += [*reached[1:count], *(flag for flag, is_used in zip(reached[count:], used) if is_used)]

@@ -14,7 +14,7 @@ from shardlang.errors import refuse
 from shardlang.graph.nodes import Effect, Op, Ref, Value
 from shardlang.graph.per_rank import PerRank
 from shardlang.language.chunks import Split
-from shardlang.language.layout import Layout, at_stage
+from shardlang.language.layout import Layout, latest_stages
 from shardlang.language.mesh_shape import Coords
 from shardlang.tracing.builder import Trace
 from shardlang.tracing.lifting import lift
@@ -28,9 +28,7 @@ _PASSED = (torch.Tensor, torch.Size, int)
 
 def add_effect(trace: Trace, name: str, effect: Effect, inputs: Sequence[Value], args: Sequence[Any]) -> None:
     """Has each rank call `effect(*args)` at this point of every call."""
-    layout = Layout.whole(trace.mesh, 0)
-    for axis, stage in inputs[0].layout.stages.items() if inputs else ():
-        layout = layout.with_kind([axis], at_stage(stage))
+    layout = Layout.whole(trace.mesh, 0).with_stages(latest_stages(value.layout for value in inputs))
     token = Value((), torch.bool, _CPU, layout, False)
     place: dict[str, Any] = {"source": trace.source, "region": trace.region}
     trace.add(Op(inputs=(*inputs,), outputs=(token,), name=name, target=effect, args=(*args,), reaches=((),), **place))

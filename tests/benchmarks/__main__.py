@@ -12,7 +12,7 @@ PAGE = pathlib.Path(__file__).parents[2] / "docs" / "performance.md"
 # Each of these prints one table. The first group is wider on a GPU.
 STEPS = ["step", "step --sequence-parallel", "data_parallel", "data_parallel --fsdp", "accumulation", "hugging_face"]
 RUNS = [*STEPS, "passes", "compiled", "loading", "call", "optimizer", "boundary", "simulator", "planning"]
-RUNS += ["slow_network", "sizes", "decoding", "buckets", "muon", "experts"]
+RUNS += ["slow_network", "sizes", "decoding", "buckets", "muon", "pipelines", "experts"]
 
 
 def caption(run):

@@ -49,11 +49,8 @@ def check_moves(mesh):
     mesh = getattr(sl.Mesh, mesh.backend.kind)({"pp": 2, "tp": 2})
     for source, target in itertools.product(PLACEMENTS, repeat=2):
         if "At" in source + target:
-            agrees(
-                lambda x: sl.reshard(x, f"<pp: {target}, tp: I>").sin(),
-                mesh,
-                (randn(3, 5), f"<pp: {source}, tp: S(1)>"),
-            )  # noqa: B023
+            pair = (randn(3, 5), f"<pp: {source}, tp: S(1)>")
+            agrees(lambda x, target=target: sl.reshard(x, f"<pp: {target}, tp: I>").sin(), mesh, pair)
     agrees(lambda x: sl.reshard(x, "<pp: At(0)>").sin(), mesh, (randn(), "<pp: At(1)>"))
 
 
@@ -72,7 +69,7 @@ def test_an_op_runs_at_the_latest_stage_among_its_operands():
 
 def test_pieces_do_not_mix_with_a_stage():
     mesh = sl.Mesh.simulated({"pp": 2})
-    with pytest.raises(sl.ShardTypeError, match="mixes <pp: V> with <pp: At.1.>"):
+    with pytest.raises(sl.ShardTypeError, match=r"mixes <pp: V> with <pp: At\(1\)>"):
         sl.from_local([torch.ones(2)] * 2, "<pp: V>", mesh) + sl.shard(torch.ones(2), "<pp: At(1)>", mesh)
 
 
@@ -98,3 +95,18 @@ def export():
 
 def test_exporting_a_dtensor_broadcasts_the_value(ranks):
     ranks.run(export)
+
+
+def test_experts_and_eager_regions_run_at_the_latest_stage():
+    def function(x, up, scale):
+        choices = x.detach().topk(2).indices
+        routed = sl.route(lambda rows, counts, w: sl.grouped_matmul(rows, counts, w) * scale, x, choices, up).sum(1)
+        return sl.local(lambda a, b: a * b.sin(), out_like=routed)(routed, x)
+
+    pairs = [
+        (randn(6, 4), "<pp: At(0), ep: S(0)>"),
+        (randn(4, 4, 4), "<pp: At(1), ep: S(0)>"),
+        (randn(1, 4), "<pp: At(0)>"),
+    ]
+    result, _ = agrees(function, sl.Mesh.simulated({"pp": 2, "ep": 2}), *pairs)
+    assert str(result.type["pp"]) == "At(1)"

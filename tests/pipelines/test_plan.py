@@ -1,6 +1,7 @@
 """The plan of a pipeline's step: its collectives, its schedule, and the memory of each stage."""
 
 import collections
+import itertools
 import re
 
 import pytest
@@ -30,7 +31,7 @@ def test_every_count_of_microbatches_gets_an_order_that_runs(schedule, ranks, ea
         ]
         kinds = "FIW" if schedule == "zero-bubble" else "FB"
         assert sorted(ran) == sorted((k, s, m) for k in kinds for s in range(ranks * each) for m in range(count))
-        assert all(ran.index((a, s, m)) < ran.index((b, s, m)) for _, s, m in ran for a, b in zip(kinds, kinds[1:]))
+        assert all(ran.index((a, s, m)) < ran.index((b, s, m)) for _, s, m in ran for a, b in itertools.pairwise(kinds))
 
 
 def planned_and_run(mesh):

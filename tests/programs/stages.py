@@ -10,7 +10,13 @@ CALLS = [{"pp": 2}, {"pp": 3}, {"pp": 4}, {"pp": 2, "tp": 2}, {"dp": 2, "pp": 2}
 PIPELINES = [{"stage": 2}, {"stage": 4}, {"stage": 2, "tp": 2}, {"dp": 2, "stage": 2}]
 """Along an axis `stage`, values are `I` or `At` a stage that only grows, so that most programs can be cut."""
 SCHEDULES = ("1f1b", "gpipe", "zero-bubble")
-_NO_PIPELINE = ("a pipeline only sends forward", "needs all stages at once", "has no gradient", "which reads values", "does not come from it")
+_NO_PIPELINE = (
+    "a pipeline only sends forward",
+    "needs all stages at once",
+    "has no gradient",
+    "which reads values",
+    "does not come from it",
+)
 
 
 def _observe(program, mesh, schedule):

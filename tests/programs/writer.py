@@ -130,7 +130,9 @@ class Writer:
         entries = list(chosen_type(self.choice, ways, shape, "IRPSA" if "pp" in self.grid.axes else "IRPS").entries)
         if "stage" in self.grid.axes:
             self.stage += self.chance(3)
-            entries.append(("stage", Placement("I") if self.chance(5) else Placement.at(self.stage, self.grid.size("stage"))))
+            entries.append(
+                ("stage", Placement("I") if self.chance(5) else Placement.at(self.stage, self.grid.size("stage")))
+            )
         return entries
 
     def some_type(self, shape, varying=()):

@@ -75,6 +75,8 @@ class ShardTypeError(Exception):
 
     needs_data = False
     """Whether the cause is code that reads a tensor's values, which a trace does not have."""
+    is_write = False
+    """Whether the cause is a write into a tensor from outside the trace."""
 
     def _render_traceback_(self) -> list[str]:
         """What IPython shows in place of a traceback: the user's calls that led here, and the message."""

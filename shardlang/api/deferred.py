@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from shardlang import compat, trees
-from shardlang.errors import ShardTypeError, refuse
+from shardlang.errors import ShardTypeError, Source, refuse
 from shardlang.pipelines.microbatch import Result
 from shardlang.tracing.tracer import Tracer
 
@@ -87,9 +87,9 @@ def refuse_deferred(x: Any, caller: str) -> None:
         raise too_early(caller)
 
 
-def too_early(what: str, advice: str = AFTERWARDS) -> ShardTypeError:
+def too_early(what: str, advice: str = AFTERWARDS, source: Source | None = None) -> ShardTypeError:
     what = f"{what} needs a result of a pipeline, which is computed only after all microbatches are known."
-    return TooEarly(*refuse(what, advice).args)
+    return TooEarly(*refuse(what, advice, source).args)
 
 
 def _whole(x: Tracer) -> Any:

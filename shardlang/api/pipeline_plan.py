@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import attrs
 
 from shardlang.api.plan import Plan
+from shardlang.display.plan_text import plan_text
 from shardlang.display.schedules import Cell, Chart, chart_html, chart_text
 from shardlang.errors import public
 from shardlang.graph.collective import Collective
@@ -57,7 +58,9 @@ class PipelinePlan(Plan):
             weights_key(each, pipeline): cut.weights for each, pipeline, cut in zip(microbatches, pipelines, cuts)
         }
         outside = [*weights.values(), *(cut.data for cut in cuts)]
-        records = [record for part in outside for record in of(part, "forward")]
+        reads = [collectives(each.first.graph) for microbatch in microbatches for each in microbatch.reads]
+        records = [record for own in reads for record in own if record.phase == "forward"]
+        records += [record for part in outside for record in of(part, "forward")]
         for tick in ticks(schedule, self._ways, first.count, len(cuts)):
             for action in tick:
                 cut, phase = cuts[action.microbatch], "forward" if action.kind == "F" else "backward"
@@ -68,7 +71,9 @@ class PipelinePlan(Plan):
                     if (to - action.stage) % self._ways
                 )
                 records += [sent(pipelines[action.microbatch], number, action) for number in apart]
-        self.collectives = [*records, *(r for part in reversed(outside) for r in of(part, "backward")), *others]
+        records += [record for part in reversed(outside) for record in of(part, "backward")]
+        records += [record for own in reversed(reads) for record in own if record.phase == "backward"]
+        self.collectives = [*records, *others]
 
     def _stage_plan(self, cut: Cut, stage: int) -> Plan:
         part = cut.stages[stage]
@@ -130,7 +135,7 @@ class PipelinePlan(Plan):
         return Chart(self.schedule, self._costs[0].cut.axis, rows, self.stage_peak_bytes)
 
     def __repr__(self) -> str:
-        return f"{super().__repr__()}\n\n{chart_text(self._chart)}"
+        return f"{plan_text(self._listing, 'one rank of every stage together')}\n\n{chart_text(self._chart)}"
 
     def _repr_html_(self) -> str:
         return chart_html(self._chart) + super()._repr_html_()

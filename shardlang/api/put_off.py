@@ -12,6 +12,7 @@ import torch
 
 from shardlang.api.deferred import Deferred
 from shardlang.api.recording import Recording, zeros_of
+from shardlang.api.stale_buffers import StaleBuffers
 from shardlang.pipelines.microbatch import Microbatch, Operands
 from shardlang.pipelines.step import pipelines_of, run_step
 from shardlang.runtime.sharded import Sharded, wrap
@@ -24,10 +25,11 @@ class PutOff:
         self.microbatches: list[Microbatch] = []
         self._results: list[Deferred] = []
         self._known: dict[Any, Operands] = {}
+        self._stale = StaleBuffers()
 
     def recording(self, **options: bool) -> Recording:
         """Within this, the calls of one more microbatch are put off."""
-        return Recording(self._known, **options)
+        return Recording(self._known, self._stale, **options)
 
     def add(self, recording: Recording, loss: torch.Tensor) -> None:
         self._results += recording.finish(loss)
@@ -39,7 +41,7 @@ class PutOff:
     def run(self) -> None:
         """Runs the pipeline, if any microbatch is waiting."""
         microbatches, self.microbatches = self.microbatches, []
-        self._known.clear()
+        self._known, self._stale = {}, StaleBuffers()
         if microbatches:
             self._fill(list(itertools.chain(*run_step(microbatches, self.schedule))))
 

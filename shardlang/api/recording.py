@@ -7,6 +7,7 @@ returns `Deferred` tensors, and whatever is computed from those is put off too.
 from __future__ import annotations
 
 import functools
+import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -17,7 +18,9 @@ from shardlang import compat, trees
 from shardlang.api.deferred import AFTERWARDS, Deferred, too_early
 from shardlang.api.interception import interception
 from shardlang.api.shard_fn import ShardFn, builtin
+from shardlang.api.stale_buffers import StaleBuffers
 from shardlang.cache.keys import ambient, leaf_key
+from shardlang.cache.reads.stages import Stage
 from shardlang.errors import ShardTypeError, refuse, shorten_traceback
 from shardlang.language import limits
 from shardlang.language.layout import Layout
@@ -30,6 +33,7 @@ from shardlang.tracing.tracer import Tracer
 
 _ARITHMETIC = frozenset("add sub mul div __rsub__ __rdiv__ __rtruediv__ __truediv__ add_ sub_ mul_ div_".split())  # noqa: SIM905
 _WRITES = ("__setitem", "__iadd", "__isub", "__imul", "__idiv", "__itrue", "__ipow", "__imod", "__ifloor")
+_warned: dict[Any, Any] = {}
 
 
 @functools.lru_cache(maxsize=2048)
@@ -56,9 +60,11 @@ def _one_op(function: Callable[..., Any], writes: bool) -> tuple[ShardFn, dict[A
 class Recording:
     """Within this, the thread's calls that have stages are put off. `runs` is False for a plan."""
 
-    def __init__(self, known: dict[Any, Operands], runs: bool = True, takes_backward: bool = False) -> None:
-        """The microbatches of a step share `known`."""
-        self._known = known
+    def __init__(
+        self, known: dict[Any, Operands], stale: StaleBuffers, runs: bool = True, takes_backward: bool = False
+    ) -> None:
+        """The microbatches of a step share `known` and `stale`."""
+        self._known, self._stale = known, stale
         self.microbatch: Microbatch | None = None
         self.loss: Any = None
         """If it `takes_backward`, the result on which `backward()` was called."""
@@ -70,12 +76,14 @@ class Recording:
     def __enter__(self) -> Recording:
         self._outer, self._open = (interception.handler, interception.defer), True
         interception.defer = self._first_call
-        if interception.handler is not None:
+        if interception.handler is not None or self._stale:
             interception.handler = self._intercept
+        self._stale.hide()
         return self
 
     def __exit__(self, *_: object) -> None:
         (interception.handler, interception.defer), self._open = self._outer, False
+        self._stale.reveal()
 
     def backward(self, loss: Deferred) -> None:
         if not self._takes_backward or self.loss is not None:
@@ -143,10 +151,14 @@ class Recording:
         if any(type(x) is Deferred for x in trees.leaves((args, kwargs))):
             args, kwargs = trees.map_leaves(stand_in, (args, kwargs))
         handler, interception.handler = interception.handler, None
+        self._stale.reveal()
         try:
             entry, mesh, tensors = fn.look_up(tuple(args), kwargs, self._runs)
         finally:
             interception.handler = handler
+            self._stale.hide()
+        for each in entry.rounds if entry and self._stale else ():
+            self._stale.check(each.operands(tensors), str(each.first.read.what), each.first.read.source)
         if entry is None and originals:
             raise refuse("A call cannot take both a DTensor and a result of a pipeline.", "Use sl.from_dtensor first.")
         return entry, mesh, [originals.get(id(x), x) for x in tensors]
@@ -166,7 +178,11 @@ class Recording:
             raise refuse(f"One microbatch calls pipelines on both {self._mesh} and {mesh}.")
         if any(type(tensors[place]) is Deferred for place in entry.updated if place < len(tensors)):
             raise too_early(f"The write of {entry.name}() into its argument")
+        for each in entry.rounds:
+            _warn_if_it_runs_stages(each.first)
+        self._stale.reveal()
         number = self.microbatch.add(entry, [x.result.wire if type(x) is Deferred else x for x in tensors])
+        self._stale.hide(self.microbatch.written)
         plain = entry.plain_results or (entry.builtin and all(x.plain for x in tensors if type(x) is Deferred))
         self._piece_axes = self._piece_axes or entry.piece_axes
         results = []
@@ -185,6 +201,7 @@ class Recording:
         if compat.in_function_forward():
             raise too_early("An autograd.Function", "Call it from a shard_fn that takes the result as an argument.")
         writes = (name.endswith("_") and not name.endswith("__")) or name.startswith(_WRITES)
+        writes = writes or kwargs.get("inplace") is True
         target = args[0] if writes and args else None
         if writes and (type(target) is not Deferred or target.aliased):
             raise too_early(f"The write of {name}()", "Use the op that returns a new tensor, as in a = a + b.")
@@ -194,6 +211,8 @@ class Recording:
             returned, bases = self._defer(entry, self._mesh, operands)
         except ShardTypeError as error:
             shorten_traceback(error)
+            if error.is_write:
+                raise too_early(f"The write of {name}()", "Make this layer a part of the parallel model.") from None
             raise too_early(f"{name}()") if error.needs_data else error from None
         if target is not None:
             target.result = returned.result
@@ -213,7 +232,7 @@ class Recording:
         return result(returned) if type(returned) is Deferred else trees.map_leaves(result, returned)
 
     def _look_up_op(self, fn: ShardFn, known: dict[Any, Any], args: Any, kwargs: Any) -> tuple[Any, list[Any]]:
-        if kwargs or any(type(x) in (list, tuple) for x in args):
+        if kwargs or any(type(x) in (list, tuple, Sharded) for x in args):
             return self._look_up(fn, (args, kwargs), {})[::2]
         for x in args:
             if type(x) is Deferred:
@@ -245,6 +264,15 @@ class Recording:
         mesh, x = self._mesh, x.to(self._mesh.device, copy=not x.requires_grad)
         layout = Layout.whole(mesh.backend.shape, x.ndim).with_kind(self._piece_axes, "V")
         return wrap(mesh, Spec.of(mesh.backend, layout, [tuple(x.shape)], x.dtype, x.device), [x])
+
+
+def _warn_if_it_runs_stages(stage: Stage) -> None:
+    if any(value.requires_grad and value.layout.stages for value in stage.checked.outputs):
+        message = (
+            f"{stage.read.what} reads an activation, so each microbatch runs up to this line at once, stage after "
+            "stage, and keeps those activations until the step ends. For a pipeline, use torch.where in its place."
+        )
+        warnings.warn_explicit(message, UserWarning, stage.read.source.file, stage.read.source.line, registry=_warned)
 
 
 def zeros_of(mesh: Mesh, spec: Spec, requires_grad: bool) -> Sharded:

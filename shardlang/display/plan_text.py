@@ -8,8 +8,8 @@ from shardlang.display.listing import MOST_SHOWN, Line, Listing, Traffic
 from shardlang.display.units import aligned, byte_size, counted, flop_count
 
 
-def plan_text(plan: Listing) -> str:
-    summary = f"{counted(plan.count, 'collective')}, {byte_size(plan.bytes)} from each rank"
+def plan_text(plan: Listing, senders: str = "each rank") -> str:
+    summary = f"{counted(plan.count, 'collective')}, {byte_size(plan.bytes)} from {senders}"
     out = [f"Plan of {plan.name}() on {plan.mesh}: {summary}"]
     out += [f"Symbolic sizes: {plan.symbolic}"] if plan.symbolic else []
     out += [f"! Gathered for want of a rule: {fallback}" for fallback in plan.fallbacks]

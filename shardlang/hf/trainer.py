@@ -59,6 +59,7 @@ class TrainerMixin(_Trainer):
     args: Any
     pipeline_schedule: str = "1f1b"
     """If the model has stages, a step's `gradient_accumulation_steps` microbatches run under this schedule."""
+    _pipelined: PipelinedSteps | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._refuse = functools.partial(refuse, source=Source.here())
@@ -91,7 +92,8 @@ class TrainerMixin(_Trainer):
         for name in filter(functools.partial(hasattr, self), _STEPS):
             setattr(self, name, functools.partial(self._run_split, getattr(self, name)))
         if any(isinstance(p, Sharded) and p.spec.layout.stages for p in self.model.parameters()):
-            self.training_step: Any = PipelinedSteps(self.training_step, self.accelerator, self.pipeline_schedule)
+            self._pipelined = PipelinedSteps(self.training_step, self.accelerator, self.pipeline_schedule)
+            self.training_step: Any = self._pipelined
         self._mesh.manual_seed(self.args.seed)
         # As DDP does, for a new head or adapter that each process initialised from a seed of its own.
         broadcast_([p for p in self.model.parameters() if p.requires_grad], mesh=self._mesh)
@@ -154,6 +156,19 @@ class TrainerMixin(_Trainer):
         finish = functools.partial(gathered, up_to=max((x.numel() for x in tensors_of(inputs)), default=0))
         with called_by_a_library(finish, self._split.inputs), keeping_checkpointing():
             return finish(step(model, inputs, *args, **kwargs))
+
+    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super()._inner_training_loop(*args, **kwargs)
+        finally:
+            if self._pipelined:
+                self._pipelined.drop()
+
+    def _maybe_log_save_evaluate(self, tr_loss: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+        if self._pipelined:
+            # A callback may have ended the epoch within a step.
+            tr_loss += self._pipelined.finish()
+        super()._maybe_log_save_evaluate(tr_loss, *args, **kwargs)
 
     def prediction_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         require_alike([inputs], self._mesh)

@@ -19,9 +19,13 @@ class PipelinedSteps:
     """Wraps a trainer's `training_step`. Each call is put off and returns 0, until the last runs them all."""
 
     def __init__(self, step: Callable[..., Any], accelerator: Any, schedule: str) -> None:
-        self._step, self._accelerator, self._waiting = step, accelerator, PutOff(schedule_named(schedule))
-        self._losses: list[Any] = []
+        self._step, self._accelerator, self._schedule = step, accelerator, schedule_named(schedule)
         self._in_turn = False
+        self.drop()
+
+    def drop(self) -> None:
+        """Forgets the microbatches of a step that was interrupted."""
+        self._waiting, self._losses = PutOff(self._schedule), list[Any]()
 
     def __call__(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if not self._in_turn:
@@ -31,7 +35,7 @@ class PipelinedSteps:
                 self._in_turn = True
                 what = "The trainer reads a result before its step has run, so the stages will run in turn."
                 warnings.warn(f"{what}\n{error}", stacklevel=1)
-        return self._total(self._step(model, inputs, *args, **kwargs))
+        return self.finish(self._step(model, inputs, *args, **kwargs))
 
     def _put_off(self, *args: Any, **kwargs: Any) -> Any:
         with self._waiting.recording(takes_backward=True) as recording:
@@ -39,12 +43,12 @@ class PipelinedSteps:
         if recording.microbatch is not None:
             self._waiting.add(recording, recording.loss)
         if self._accelerator.sync_gradients or type(loss) is not Deferred:
-            return self._total(loss)
+            return self.finish(loss)
         self._losses.append(loss)
         return torch.zeros((), device=loss.device)
 
-    def _total(self, loss: Any) -> Any:
-        """The trainer adds up what its steps return, so the last one returns the sum."""
-        losses, self._losses = [*self._losses, loss], []
+    def finish(self, *last: Any) -> Any:
+        """Runs what is waiting. The trainer adds up what its steps return, so the last one returns the sum."""
+        losses, self._losses = [*self._losses, *last], []
         self._waiting.run()
         return sum(gathered(losses))

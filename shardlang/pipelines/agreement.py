@@ -29,7 +29,8 @@ def check_step(microbatches: Sequence[Microbatch], pipelines: Sequence[Pipeline]
     for number, (microbatch, pipeline) in enumerate(zip(microbatches, pipelines)):
         cut, operands = pipeline.cuts[0], microbatch.operands
         sends = ", ".join(f"{m.value.dtype}{list(shape)}" for m, shape in zip(cut.messages, pipeline.shapes[0]))
-        steps.append(Step(f"microbatch {number}, which sends {sends or 'nothing'} and has {len(cut.results)} results"))
+        kept = f"the loss and {len(cut.results) - 1} other results"
+        steps.append(Step(f"microbatch {number}, which sends {sends or 'nothing'} and keeps {kept}"))
         for value, place in zip(cut.inputs, cut.places) if due.unchecked <= 0 or mesh.check_ranks else ():
             if value.layout.kind(axis) in "IR" and not (number and place < operands.start):
                 x, name = operands.columns[place][0], f"{operands.labels[place]} in microbatch {number}"

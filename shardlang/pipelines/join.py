@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import attrs
 
 from shardlang.cache.trace_call import RankTrace
+from shardlang.errors import Source
 from shardlang.graph.nodes import Graph, Node, Reshard, Value
 from shardlang.graph.transfers import Transfer
 from shardlang.language.layout import Layout
@@ -30,9 +31,14 @@ class Joined:
 
 
 def join(
-    calls: Sequence[tuple[RankTrace, Sequence[Wire]]], results: Sequence[tuple[tuple[int, int], Layout]]
+    calls: Sequence[tuple[RankTrace, Sequence[Wire]]],
+    results: Sequence[tuple[tuple[int, int], Layout]],
+    written: Collection[int],
 ) -> Joined:
-    """Each call is a trace, with a wire for each input. Each result is a wire, with the layout to read it in."""
+    """Each call is a trace, with a wire for each input. Each result is a wire, with the layout to read it in.
+
+    The tensors at the places `written` count as updated, since other microbatches update them.
+    """
     inputs: dict[Any, Value] = {}
     contents: dict[Value, Value] = {}
     nodes: list[Node] = []
@@ -41,7 +47,7 @@ def join(
     regions = 0
 
     def read(wire: tuple[int, int], layout: Layout, requires_grad: bool) -> Value:
-        value, source = outputs[wire[0]][wire[1]], nodes[-1].source
+        value, source = outputs[wire[0]][wire[1]], nodes[-1].source if nodes else Source.here()
         if value.requires_grad and not requires_grad:
             detach, value = op_on(value, source, aten.detach.default), attrs.evolve(value, requires_grad=False)
             nodes.append(attrs.evolve(detach, outputs=(value,), reaches=((),)))
@@ -71,6 +77,7 @@ def join(
             contents[given[graph.inputs[update.index]]] = new
         groups += [tuple(given[value] for value in group if value in given) for group in graph.weight_groups]
     wanted = [read(wire, layout, index == 0) for index, (wire, layout) in enumerate(results)]
+    contents = {value: value for key, value in inputs.items() if key[0] in written} | contents
     first = calls[0][0].rest
     graph = Graph(
         first.mesh, (*inputs.values(),), (*nodes,), (*wanted, *contents.values()), first.tuning, (), (*groups,)

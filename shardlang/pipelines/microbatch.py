@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import attrs
@@ -13,14 +13,16 @@ import torch
 from shardlang import compat
 from shardlang.cache.entry import CacheEntry
 from shardlang.cache.reads.call import Resumed
+from shardlang.cache.reads.rounds import Round
 from shardlang.cache.sized_entry import SizedEntry
 from shardlang.cache.trace_call import shards_of
 from shardlang.errors import refuse
 from shardlang.language import limits
 from shardlang.language.sizes import is_symbolic
 from shardlang.pipelines.join import Wire
-from shardlang.pipelines.programs import Pipeline
+from shardlang.pipelines.programs import Pipeline, Sharing
 from shardlang.runtime.mesh import Mesh
+from shardlang.runtime.pending_gradients import is_hooked
 from shardlang.runtime.sharded import Sharded
 from shardlang.runtime.spec import Spec
 
@@ -45,7 +47,8 @@ class Operands:
         """Each local rank's shard of each of `tensors`."""
         self.labels: list[str] = [*first.labels] if first else []
         self._places: dict[int, int] = dict(first._places) if first else {}
-        self._versions: list[tuple[torch.Tensor, int, str]] = []
+        self._states: list[tuple[int, tuple[int, int], bool]] = []
+        """The place of each tensor that it adds, its counts of writes, and whether it requires a gradient."""
 
     def place(self, tensor: Any, label: str) -> int:
         if (place := self._places.get(id(tensor))) is None:
@@ -53,8 +56,21 @@ class Operands:
             with torch.enable_grad():
                 place = self._places[id(tensor)] = self.append(tensor, column := shards_of(tensor, self._mesh), label)
             if not column[0].is_inference():
-                self._versions.append((column[0], compat.version(column[0]), label))
+                self._states.append((place, self._writes(place), column[0].requires_grad))
         return place
+
+    def _writes(self, place: int) -> tuple[int, int]:
+        tensor = self.tensors[place]
+        return compat.version(self.columns[place][0]), tensor.writes if type(tensor) is Sharded else 0
+
+    def places_of(self, tensors: Collection[int]) -> frozenset[int]:
+        """The places of the tensors with these `id`s."""
+        return frozenset(self._places[key] for key in tensors if key in self._places)
+
+    def hooked(self) -> list[int]:
+        """The `id` of each tensor that it adds, and whose gradient has a hook."""
+        places = (place for place, _, requires_grad in self._states if requires_grad)
+        return [id(self.tensors[p]) for p in places if is_hooked(self.tensors[p], self.columns[p][0])]
 
     def append(self, tensor: Any, column: Sequence[Any], label: str) -> int:
         self.tensors.append(tensor)
@@ -63,12 +79,16 @@ class Operands:
         return len(self.tensors) - 1
 
     def check_unchanged(self) -> None:
-        for shard, version, label in self._versions:
-            if compat.version(shard) != version:
-                what = (
-                    f"{label[0].upper()}{label[1:]} is written after a call that reads it, but before that call runs."
-                )
-                raise refuse(what, "A pipeline runs all microbatches at the end of the step. Pass each call a clone().")
+        for place, writes, required_grad in self._states:
+            if self._writes(place) != writes:
+                change, advice = "written", "Pass each call a clone()."
+            elif required_grad and not self.columns[place][0].requires_grad:
+                change, advice = "frozen", "Give these microbatches a step of their own."
+            else:
+                continue
+            label = self.labels[place]
+            what = f"{label[0].upper()}{label[1:]} is {change} after a call that reads it, but before that call runs."
+            raise refuse(what, f"A pipeline runs all microbatches at the end of the step. {advice}")
 
 
 class Microbatch:
@@ -82,6 +102,10 @@ class Microbatch:
         self.operands: Operands
         self.closed_over: set[int] = set()
         """The places of what later calls close over."""
+        self.reads: list[Round] = []
+        """What its calls have run at once, to read values."""
+        self.written: list[Any] = []
+        """The buffers that its calls update."""
         self.results: list[Result] = []
         """The loss, and then the other results that the caller has kept."""
 
@@ -99,12 +123,14 @@ class Microbatch:
             closed = range(self.operands.start)
         wires: list[Wire] = []
         for index, x in enumerate(entry.on_their_devices(given)):
-            if type(x) is not tuple and type(x) is not Sharded and not x.requires_grad and index not in entry.updated:
+            if type(x) is torch.Tensor and not x.requires_grad and index not in entry.updated:
                 # A loader may fill the same memory with the next microbatch, before this one has run.
                 x = x.clone()
             wires.append(x if type(x) is tuple else self.operands.place(x, entry.labels[index]))
         wires += closed
+        self.written += [self.operands.tensors[wires[place]] for place in entry.updated]  # type: ignore[index]
         if call:
+            self.reads += call.rounds
             taken = [call.hand_over(rank, places) for rank, places in enumerate(entry.taken)]
             for index in range(max(map(len, taken))):
                 column = [own[index] if index < len(own) else None for own in taken]
@@ -121,11 +147,12 @@ class Microbatch:
         """The tensors that follow `weights`."""
         return self.operands.tensors[self.operands.start :]
 
-    def pipeline(self, shared: set[int], postpones: bool) -> Pipeline:
-        """`shared` has the `id` of each tensor that several microbatches read."""
+    def pipeline(self, shared: set[int], hooked: set[int], written: set[int], postpones: bool) -> Pipeline:
+        """The sets have the `id`s of the tensors that several microbatches read, that have a hook, or that change."""
         start = self.operands.start
         more = frozenset(self.closed_over.union(p for p, x in enumerate(self.arguments, start) if id(x) in shared))
-        form = tuple((result.wire, result.spec.layout) for result in self.results), (start, more), postpones
+        sharing = Sharing(start, more, self.operands.places_of(hooked), self.operands.places_of(written))
+        form = tuple((result.wire, result.spec.layout) for result in self.results), sharing, postpones
         calls, cache = tuple(self.calls), self.calls[0][0].pipelines
         if (pipeline := cache.get((calls, form))) is None:
             pipeline = self._for_any_sizes(form) or Pipeline(self.mesh.backend, calls, self.operands.labels, *form)

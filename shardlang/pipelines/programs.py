@@ -8,6 +8,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+import attrs
+
 from shardlang.cache.entry import CacheEntry
 from shardlang.communication.backend import Backend
 from shardlang.communication.holders import holders
@@ -20,6 +22,24 @@ from shardlang.pipelines.weight_gradients import Postponed, postpone_weight_grad
 from shardlang.runtime.program import Program
 
 
+@attrs.frozen
+class Sharing:
+    """What a microbatch has in common with the others of its step, by places among its tensors."""
+
+    first: int
+    """All microbatches read this many of the first tensors."""
+    more: frozenset[int]
+    """Any others that several read."""
+    hooked: frozenset[int]
+    """Those that need the gradient of each microbatch apart."""
+    written: frozenset[int]
+    """Those that any microbatch updates."""
+
+    @property
+    def weights(self) -> frozenset[int]:
+        return self.more.union(range(self.first)) - self.hooked
+
+
 class Pipeline:
     """Each local rank's `Cut` of a microbatch, and the programs of its parts."""
 
@@ -29,14 +49,12 @@ class Pipeline:
         calls: Sequence[tuple[CacheEntry, Sequence[Wire]]],
         labels: Sequence[str],
         results: Sequence[tuple[tuple[int, int], Layout]],
-        weights: tuple[int, frozenset[int]],
+        sharing: Sharing,
         postpones: bool,
     ) -> None:
-        """`weights` has how many of the first tensors all microbatches share, and the places of any others."""
-
         @functools.cache
         def cut_of(*traced: Any) -> Cut:
-            return cut(join(traced, results), weights[1].union(range(weights[0])))
+            return cut(join(traced, results, sharing.written), sharing.weights)
 
         self.backend, self.name, self._labels, self._postpones = backend, calls[0][0].name, labels, postpones
         self.cuts = [

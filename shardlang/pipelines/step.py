@@ -17,7 +17,7 @@ from shardlang.graph.nodes import Value
 from shardlang.pipelines.agreement import check_step
 from shardlang.pipelines.cut import Part
 from shardlang.pipelines.mailbox import Mailbox
-from shardlang.pipelines.microbatch import Microbatch
+from shardlang.pipelines.microbatch import Microbatch, Operands
 from shardlang.pipelines.programs import Pipeline
 from shardlang.pipelines.weight_gradients import Product
 from shardlang.planning.pipeline_schedules import Action, ticks
@@ -27,10 +27,16 @@ from shardlang.runtime.sharded import Sharded, wrap
 Tensors = dict[Value, torch.Tensor]
 
 
+def _operands_of(microbatches: Sequence[Microbatch]) -> list[Operands]:
+    return [*dict.fromkeys(each for one in microbatches for each in (one.weights, one.operands))]
+
+
 def pipelines_of(microbatches: Sequence[Microbatch], schedule: str) -> list[Pipeline]:
     uses = collections.Counter(id(x) for each in microbatches for x in each.arguments if x is not None)
     shared = {key for key, count in uses.items() if count > 1 or len(microbatches) == 1}
-    pipelines = [each.pipeline(shared, schedule == "zero-bubble") for each in microbatches]
+    hooked = {key for operands in _operands_of(microbatches) for key in operands.hooked()}
+    written = {id(x) for each in microbatches for x in each.written}
+    pipelines = [each.pipeline(shared, hooked, written, schedule == "zero-bubble") for each in microbatches]
     if len({(pipeline.backend, pipeline.axis, pipeline.count) for pipeline in pipelines}) > 1:
         raise refuse("The microbatches of this step do not go through the same stages.", "Give each kind its own step.")
     return pipelines
@@ -203,10 +209,12 @@ class _Step:
                     gradients.append(self.mailbox.take((False, action.microbatch, number, place), message.value.device))
                 elif message.target == stage and message.returns:
                     received[stage, place, number] = passing[message.value]
-        if outputs:
-            torch.autograd.backward(outputs, gradients)
+        try:
+            if outputs:
+                torch.autograd.backward(outputs, gradients)
+        finally:
+            run.products[stage] = run.pipeline.postponed[stage].take()
         self.outgoing |= {key: torch.zeros_like(x) if x.grad is None else x.grad for key, x in received.items()}
-        run.products[stage] = run.pipeline.postponed[stage].take()
 
     def _seed(self, run: _Run, place: int, loss: torch.Tensor) -> torch.Tensor:
         """The gradient of a loss that is `R` is a pending sum, of which only the first rank has a term."""
@@ -245,7 +253,7 @@ class _Step:
 
 def run_step(microbatches: Sequence[Microbatch], schedule: str) -> list[list[Sharded]]:
     """Adds to the weights' gradients, and returns the `results` of each microbatch, still at their stages."""
-    for operands in dict.fromkeys(each for one in microbatches for each in (one.weights, one.operands)):
+    for operands in _operands_of(microbatches):
         operands.check_unchanged()
     pipelines = pipelines_of(microbatches, schedule)
     check_step(microbatches, pipelines, schedule)
@@ -277,6 +285,7 @@ def run_step(microbatches: Sequence[Microbatch], schedule: str) -> list[list[Sha
     step.mailbox.close()
     for run in runs:
         run.tensors = []
-    _backward(data)
+    for part in data:
+        _backward([part])
     _backward(list(weights.values()))
     return [[run.result(index) for index in range(len(run.microbatch.results))] for run in runs]

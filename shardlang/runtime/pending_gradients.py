@@ -174,9 +174,13 @@ class Accumulator:
 
     def _needs_each_gradient(self) -> bool:
         """Whether `torch.autograd.grad` or a hook waits for this backward's own gradient."""
-        hooks = getattr(self.value(), "gradient_hooks", None)
-        hooked = compat.has_gradient_hooks(self.shards[0]) or (hooks and (hooks.before or hooks.after))
-        return bool(hooked) or not compat.backward_accumulates()
+        return is_hooked(self.value(), self.shards[0]) or not compat.backward_accumulates()
+
+
+def is_hooked(weight: Any, shard: torch.Tensor) -> bool:
+    """Whether a hook on a weight, or on its shard, must see the gradient of each backward."""
+    hooks = getattr(weight, "gradient_hooks", None)
+    return compat.has_gradient_hooks(shard) or bool(hooks and (hooks.before or hooks.after))
 
 
 def _receive_summed(reference: Any, rank: int, gradients: Sequence[torch.Tensor | None]) -> Any:

@@ -29,7 +29,7 @@ class _Rehearsal(threading.local):
 rehearsal = _Rehearsal()
 
 
-def _graphs(spec: Spec, target: Layout, differentiable: bool) -> list[Graph]:
+def _graphs(spec: Spec, target: Layout, differentiable: bool, source: Source) -> list[Graph]:
     why = f"reshard from {spec.layout} to {target}"
 
     def graph(shape: Shape) -> Graph:
@@ -37,9 +37,7 @@ def _graphs(spec: Spec, target: Layout, differentiable: bool) -> list[Graph]:
         for axes, layout in path(spec.layout, target):
             transfer = Transfer(axes, values[-1].layout, layout, shape, spec.dtype)
             values.append(Value(shape, spec.dtype, spec.device, layout, differentiable))
-            step = Reshard(
-                inputs=(values[-2],), outputs=(values[-1],), source=Source("", 0), transfer=transfer, reason=why
-            )
+            step = Reshard(inputs=(values[-2],), outputs=(values[-1],), source=source, transfer=transfer, reason=why)
             nodes.append(step)
         return Graph(target.mesh, (values[0],), tuple(nodes), (values[-1],))
 
@@ -49,7 +47,8 @@ def _graphs(spec: Spec, target: Layout, differentiable: bool) -> list[Graph]:
 
 @functools.lru_cache(maxsize=1024)
 def _program(spec: Spec, target: Layout, differentiable: bool) -> Program:
-    return Program(spec.backend, _graphs(spec, target, differentiable), "reshard", ["the value"], builtin=True)
+    graphs = _graphs(spec, target, differentiable, Source("", 0))
+    return Program(spec.backend, graphs, "reshard", ["the value"], builtin=True)
 
 
 def relayout(spec: Spec, shards: Shards, target: Layout, checks: bool = True) -> Shards:
@@ -58,7 +57,7 @@ def relayout(spec: Spec, shards: Shards, target: Layout, checks: bool = True) ->
         return shards
     differentiable = shards[0].requires_grad and torch.is_grad_enabled()
     if rehearsal.handler is not None:
-        return rehearsal.handler(_graphs(spec, target, differentiable), spec.with_layout(target))
+        return rehearsal.handler(_graphs(spec, target, differentiable, Source.here()), spec.with_layout(target))
     if spec.backend.kind == "abstract":
         return [shards[0].new_empty(target.largest_shape(spec.shapes[0])).requires_grad_(shards[0].requires_grad)]
     program = _program(spec, target, differentiable)

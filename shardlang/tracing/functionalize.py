@@ -117,7 +117,9 @@ def write(trace: Trace, target: Tracer, new: Any, name: str) -> None:
     memory = target.memory
     if memory.owner and not memory.is_updatable:
         advice = "A shard_fn is pure: clone() the tensor first, and return the new value."
-        raise trace.error(f"{name} writes into {memory.owner}.", advice)
+        error = trace.error(f"{name} writes into {memory.owner}.", advice)
+        error.is_write = True
+        raise error
     if _overlaps(target):
         what = f"{name} writes into an expanded or unfolded tensor, whose elements share memory."
         raise trace.error(what, "clone() it first.")

@@ -116,3 +116,31 @@ def test_a_trainer_that_reads_its_results_runs_the_stages_in_turn(tmp_path, monk
     expected = test_trainer_trl.sft(None, tmp_path / "one", 4)
     with pytest.warns(UserWarning, match="stages will run in turn"):
         test_trainer_trl.sft(sl.Mesh.simulated({"pp": 2, "dp": 2}), tmp_path / "four", 2).assert_same(expected)
+
+
+class EndsTheEpoch(transformers.TrainerCallback):
+    def on_substep_end(self, args, state, control, **_):
+        control.should_epoch_stop = state.global_step == 1 and state.epoch < 1
+
+
+class Interrupts(transformers.TrainerCallback):
+    done = False
+
+    def on_substep_end(self, *_, **__):
+        if not self.done:
+            self.done = True
+            raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("callback", [EndsTheEpoch, Interrupts])
+def test_a_trainer_that_stops_within_a_step_goes_on_as_one_process_does(tmp_path, callback):
+    def run(mesh, rows):
+        changes = {"gradient_accumulation_steps": 2, "num_train_epochs": 2, "options": {"callbacks": [callback()]}}
+        trainer = test_trainer.make_trainer(mesh, tmp_path / str(rows), rows, model=staged(mesh), **changes)
+        if callback is Interrupts:
+            with pytest.raises(KeyboardInterrupt):
+                trainer.train()
+        trainer.train()
+        return test_trainer.Run.of(trainer)
+
+    run(sl.Mesh.simulated({"pp": 2, "dp": 2}), 1).assert_same(run(None, 2))

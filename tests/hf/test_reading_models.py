@@ -8,6 +8,7 @@ import torch
 import shardlang as sl
 from tests.architectures.building import build, loss_of
 from tests.architectures.sweep import differences_of
+from tests.hf import architectures
 from tests.modules.models import traces
 
 ROPE = {"rope_theta": 100.0, "factor": 2.0}
@@ -62,3 +63,13 @@ def test_rotary_frequencies_follow_the_longest_position(kind, given_positions):
     with traces() as made:
         step(parallel, batches[-1])
     assert not [call for call in made if not call.args[0].builtin]
+
+
+def test_hooks_that_the_first_call_installs_are_installed_once():
+    """A read of the mask makes that call trace again, and transformers installs hooks to collect the states."""
+    reference = architectures.make("llama")
+    model = sl.parallelize(copy.deepcopy(reference), mesh=sl.Mesh.simulated({"dp": 2}))
+    ids, mask = torch.arange(12).view(2, 6), torch.tensor([[1] * 4 + [0] * 2, [1] * 6])
+    expected = reference(ids, mask, output_hidden_states=True).hidden_states
+    for _ in range(2):
+        torch.testing.assert_close(model(ids, mask, output_hidden_states=True).hidden_states, expected)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch import nn
 
 import shardlang as sl
 from tests.pipelines.models import pair, stack, tokens
@@ -31,6 +32,16 @@ def write_a_weight(model, batch):
     return loss
 
 
+def write_through_data(model, batch):
+    model.embed.weight.data.mul_(2)
+    return model(batch, batch)
+
+
+def freeze_in_turn(model, batch):
+    model.embed.requires_grad_(len(batch[0]) == 4)
+    return model(batch, batch)
+
+
 def use_an_earlier_loss(model, batch, earlier=[]):  # noqa: B006
     earlier.append(model(batch, batch))
     return earlier[-1] + earlier[0]
@@ -52,17 +63,16 @@ def use_an_earlier_loss(model, batch, earlier=[]):  # noqa: B006
         (lambda model, x: sl.reshard(model(x), "<pp: S(0)>").sin().sum(), "needs all stages at once"),
         (write_into_a_view, "The write of mul_.. needs a result"),
         (write_a_weight, "embed.weight is written after a call that reads it"),
+        (write_through_data, "embed.weight is written after a call that reads it"),
+        (freeze_in_turn, "embed.weight is frozen after a call that reads it"),
+        (lambda model, x: nn.BatchNorm1d(38).double()(model(x)[0]).sum(), "The write of batch_norm"),
         (use_an_earlier_loss, "a result of another microbatch"),
     ],
 )
 def test_a_function_that_a_pipeline_cannot_run_is_refused(loss, words):
     _, model = pair(stack(2), sl.Mesh.simulated({"pp": 2}), pipeline="pp")
     with pytest.raises(sl.ShardTypeError, match=words) as caught:
-        sl.accumulate(lambda batch: loss(model, batch))(tokens((2, 4), (2, 4)))
-    assert (
-        "tests/pipelines/" in str(caught.value)
-        or "test_refusals.py" in str(caught.value)
-        or "models.py" in str(caught.value)
-    )
+        sl.accumulate(lambda batch: loss(model, batch))(tokens((2, 4), (2, 5)))
+    assert "test_refusals.py" in str(caught.value) or "models.py" in str(caught.value)
     assert all(p.grad is None for p in model.parameters())
     model(*tokens((2, 4), (2, 4))).backward()

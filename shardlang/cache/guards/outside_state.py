@@ -275,7 +275,9 @@ class OutsideState:
             return
         items = contents(container)
         if base not in (tuple, frozenset):
-            self.guards.setdefault((id(container), None), ContentsGuard(name, items, read, container)).is_read |= read
+            guard = self.guards.setdefault((id(container), None), ContentsGuard(name, items, read, container))
+            # PyTorch reads a module's hooks, in code that is not observed.
+            guard.is_read |= read or name.endswith(compat.MODULE_HOOKS)
         keys = items[: len(items) // 2] if issubclass(base, dict) else range(len(items))
         is_module_table = name.endswith(_MODULE_TABLES)
         for key, item in zip((*keys, *keys), items):

@@ -84,6 +84,11 @@ class Round:
             program = self._sized[key] = self.program.at(key)
         return program
 
+    def operands(self, tensors: Sequence[Any]) -> list[Any]:
+        """Those of a call's arguments and closed-over tensors that it reads."""
+        given = {stage: [*tensors, *stage.closed_over] for stage in self._used}
+        return [own[index] for stage, own in given.items() for index in self._used[stage] if index < len(own)]
+
     def inputs(self, mesh: Mesh, tensors: Sequence[Any], kept: Sequence[dict[Place, torch.Tensor]]) -> Any:
         """Each local rank's inputs, or None if one of them has no data."""
         columns: dict[int, Sequence[torch.Tensor]] = {}

@@ -12,6 +12,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import shardlang as sl
+from shardlang import errors
 from tests.ranks import Ranks
 
 
@@ -33,6 +34,8 @@ def _on_the_gpu():
     with pytest.MonkeyPatch.context() as patch, torch.device("cuda"), _SeededOnTheCpu():
         patch.setattr(sl.Mesh, "simulated", lambda shape, device="cuda": simulated(shape, device))
         patch.setattr(torch.testing, "assert_close", functools.partial(torch.testing.assert_close, check_device=False))
+        # An error names the test's own line, and not that of the mode above.
+        patch.setattr(errors, "_PLUMBING", (*errors._PLUMBING, __file__))
         yield
 
 

@@ -30,6 +30,11 @@ def scaled_mm(a, b, *args, **kwargs):
     return on_host(aten._scaled_mm.default, a, b, *args, **kwargs)
 
 
+def histc(x, *args):
+    """CUDA's kernel also counts integers, in their own dtype."""
+    return on_host(aten.histc.default, x if x.is_floating_point() else x.double(), *args).to(x.dtype)
+
+
 def set_storage(tensor, storage):
     """`torch.save` copies a storage through this."""
     return tensor.set_(storage, 0, (storage.nbytes() // tensor.itemsize,))
@@ -40,6 +45,7 @@ def install():
         forward, backward = getattr(aten, name).default, getattr(aten, f"{name}_backward_data").default
         _library.impl(forward, functools.partial(softmax, forward), "CUDA")
         _library.impl(backward, functools.partial(softmax_backward, backward), "CUDA")
+    _library.impl("histc", histc, "CUDA")
     _library.impl("_scaled_mm", scaled_mm, "CUDA")
     for name in ("_use_cudnn_ctc_loss", "_use_miopen_ctc_loss"):
         for overload in getattr(aten, name).overloads() if hasattr(aten, name) else ():

@@ -16,8 +16,9 @@ from shardlang.language.sizes import pinned
 from shardlang.tracing.builder import Trace
 from shardlang.tracing.call_hook import unobserved
 from shardlang.tracing.closures import Closure
-from shardlang.tracing.expert_function import ExpertTrace, trace_experts
+from shardlang.tracing.expert_function import ExpertTrace, other_numbers_of_experts, trace_experts
 from shardlang.tracing.lifting import lift
+from shardlang.tracing.row_independence import check_independence, depends_on_counts
 from shardlang.tracing.tracer import Tracer
 
 Form = tuple[Shape, torch.dtype]
@@ -149,6 +150,7 @@ class _Routing:
         inner = {axis for weight in self.weights for nest in weight.layout.splits[1:] for axis in _axes(nest)}
         self.inner = trace.mesh.real(list(inner.difference(self.varying, _axes(self.splits))))
         """The axes that split the inside of each expert."""
+        self.splits_experts = bool(trace.mesh.real(_axes(self.splits)))
         dividing = [axis for value in (*self.tokens, *self.weights) for axis in _axes(value.layout.splits[0])]
         self.is_divided = bool(trace.mesh.real(dividing))
         """Whether a rank's function may get only some of the rows or experts that one device's would."""
@@ -157,13 +159,15 @@ class _Routing:
         others = [axis for axis in self.trace.mesh.axes if axis not in axes]
         return [_without(nest, others, n) for n, nest in zip(weight.shape[1:], weight.layout.splits[1:])]
 
-    def example(self, inner: Sequence[str], as_local: bool = False, again: bool = False) -> ExpertTrace:
-        """The function's trace on the first rank's experts: split over `inner`, or whole with those local shapes.
+    def example(
+        self, inner: Sequence[str], as_local: bool = False, experts: int = 0, again: bool = False
+    ) -> ExpertTrace:
+        """The function's trace on weights that are split over `inner`, or whole with those local shapes.
 
-        Traced `again`, it gets more rows, and one more expert if there is one.
+        It gets as many `experts` as the first rank has, unless told otherwise. Traced `again`, it gets other counts.
         """
-        trace, held = self.trace, local_size(self.experts, self.splits, dict.fromkeys(self.trace.mesh.axes, 0))
-        held = min(held + again, self.experts)
+        trace = self.trace
+        held = experts or local_size(self.experts, self.splits, dict.fromkeys(trace.mesh.axes, 0))
 
         def stand_in(like: Any, shape: Shape, *splits: Splits) -> Value:
             flows = like.requires_grad and torch.is_grad_enabled()
@@ -192,31 +196,33 @@ class _Routing:
             return None
         return split if split.is_local_form_of(whole) and not split.outside() else None
 
-    def check(self, traced: ExpertTrace, other: ExpertTrace, captured: Sequence[Value]) -> None:
-        """`other` is a trace with other numbers of rows and experts."""
-        trace, splits_experts = self.trace, self.trace.mesh.real(_axes(self.splits))
+    def variations(self, inner: Sequence[str]) -> list[ExpertTrace]:
+        """Traces with other counts, and with other numbers of experts if a rank has only some."""
+        if not self.splits_experts:
+            return [self.example(inner, again=True)] if self.is_divided else []
+        one_of_each = [attrs.evolve(value, shape=value.shape[1:]) for value in (self.tokens[0], *self.weights)]
+        few, many = other_numbers_of_experts(self.experts, [*one_of_each, *self.closure.tensors])
+        try:
+            return [self.example(inner, experts=few), self.example(inner, experts=many, again=True)]
+        except (LookupError, RuntimeError, AssertionError) as error:
+            raise depends_on_counts(f"With other numbers of those, it raises {error!r}.") from error
+
+    def check(self, traced: ExpertTrace, others: Sequence[ExpertTrace], captured: Sequence[Value]) -> None:
+        trace = self.trace
         for value in traced.outside():
             if value.requires_grad or value not in trace.inputs or trace.mesh.real(value.layout.axes("SPVA")):
                 what = "The function of sl.route uses a tensor that is neither an argument nor one of its variables."
                 raise trace.error(what, "Name that tensor in the function itself, or pass it as a weight.")
-        if splits_experts and any(v.shape[:1] == (self.experts,) for v in (*captured, *traced.outside())):
+        if self.splits_experts and any(v.shape[:1] == (self.experts,) for v in (*captured, *traced.outside())):
             what = f"The function of sl.route closes over a tensor with a row for each of the {self.experts} experts."
             raise trace.error(what, "A rank is given only its own experts, so pass that tensor as a weight.")
-        if self.is_divided and (op := traced.mixing_op()):
-            what = f"The function of sl.route combines different rows in {op.name}, at {op.source}."
-            raise trace.error(what, "A rank has only some of the rows, so each result must follow from its own row.")
-        if self.is_divided and traced.per_row() != other.per_row():
-            what = (
-                "What the function of sl.route does to a row depends on its expert's number, or on the number of rows."
-            )
-            raise trace.error(
-                what, "A rank numbers its own experts from 0. Pass what differs between them as a weight."
-            )
+        if others:
+            check_independence([traced, *others], self.splits_experts)
         if (self.is_divided or self.varying) and traced.draws and trace.options.whole_rng:
             what = 'The function of sl.route draws random numbers, which cannot be those of one device (rng="whole").'
             raise trace.error(what, 'Draw them outside sl.route, or use rng="local".')
 
-    def add(self, traced: ExpertTrace, other: ExpertTrace, inner: Sequence[str]) -> Value:
+    def add(self, traced: ExpertTrace, others: Sequence[ExpertTrace], inner: Sequence[str]) -> Value:
         trace, x, read = self.trace, self.tokens[0], traced.read()
         count = 1 + len(self.weights)
         used = [value in read for value in traced.graph.inputs[count:]]
@@ -230,7 +236,7 @@ class _Routing:
         rows = _without(next(filter(None, (v.layout.splits[0] for v in self.tokens)), ()), inner, x.shape[0])
         own = [*_axes(rows), *self.varying]
         working = [*own, *_axes(self.splits), *inner]
-        self.check(traced, other, captured)
+        self.check(traced, others, captured)
 
         def operand(value: Value, subject: str, *splits: Splits) -> Value:
             return _converted(trace, value, _layout(value, working, *splits), self.varying, f"{subject} of sl.route")
@@ -283,7 +289,7 @@ def trace_route(trace: Trace, closure: Closure, bind: Bind, tokens: Sequence[Any
     split = routing.tensor_parallel() if routing.inner else None
     inner = routing.inner if split else ()
     traced = split or routing.example(inner)
-    other = routing.example(inner, again=True) if routing.is_divided else traced
+    others = routing.variations(inner)
     trace.note_autocast()
     with trace:
-        return Tracer.of(trace, routing.add(traced, other, inner))
+        return Tracer.of(trace, routing.add(traced, others, inner))

@@ -5,6 +5,7 @@ The nodes are then thrown away, because at run time the function runs as it is, 
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,15 +22,13 @@ from shardlang.graph.per_rank import PerRank
 from shardlang.language.sizes import hinted
 from shardlang.planning.alias_analysis import CASTS, alias_info, is_view, local_bytes, shard_sizes
 from shardlang.planning.ordering import relabels
-from shardlang.rules.factoring import dims_of, named
 from shardlang.tracing.builder import Trace
 from shardlang.tracing.call_hook import observed
 from shardlang.tracing.data_dependent.reads import Read, Reads
 from shardlang.tracing.tracer import Tracer, needs_data
 
 _PRIMES = (101, 103, 107, 109, 113)
-"""Each expert gets one of these numbers of example rows, so that a dimension of rows can be told from the others."""
-_ALONG_A_DIMENSION = ("softmax", "cum", "sort", "topk", "flip", "roll", "fft")
+"""Example counts are multiples of one of these, so that a dimension of rows can be told from the others."""
 _OWNER = "a weight of sl.route, or a tensor that its function closes over"
 
 
@@ -38,7 +37,10 @@ class ExpertTrace:
     """The inputs of `graph` are the rows, the weights, and a stand-in for each tensor that the function can reach."""
 
     graph: Graph
-    per_expert: int
+    weights: int
+    """How many of the inputs are weights."""
+    counts: Sequence[int]
+    counts_value: Value
     draws: bool
 
     @property
@@ -62,30 +64,13 @@ class ExpertTrace:
         sources = gradient_sources(self.graph)
         return [bool(sources[value]) for value in self.graph.inputs]
 
-    def _row_dims(self, value: Value) -> list[int]:
-        return [dim for dim, n in enumerate(hinted(value.shape)) if n and n % self.per_expert == 0]
+    def row_dims(self, value: Value) -> list[int]:
+        return [dim for dim, n in enumerate(hinted(value.shape)) if n and n % self.counts[0] == 0]
 
-    def mixing_op(self) -> Op | None:
-        """An op that makes one row's result depend on other rows, such as a mean over them."""
-        from_rows = {self.graph.inputs[0]}
-        for node in self.graph.nodes:
-            if from_rows.isdisjoint(node.inputs) or _reads_no_values(node):
-                continue
-            from_rows.update(node.outputs)
-            dims = next(filter(None, (self._row_dims(v) for v in node.inputs if v in from_rows)), None)
-            if not isinstance(node, Op) or not dims or is_view(node):
-                continue
-            if len(self._row_dims(node.outputs[0])) != 1 or _works_along(node, dims[0]):
-                return node
-        return None
-
-    def per_row(self) -> tuple[Any, ...]:
-        """A row's shape, and the tensors and numbers used. None may depend on how many experts or rows there are."""
-        read, numbers = self.read(), set[Any]()
-        for op in self.ops:
-            if torch.Tag.pointwise in getattr(op.target, "tags", ()) and op.outputs[0].dtype.is_floating_point:
-                numbers.update((op.name, arg) for arg in op.args if type(arg) in (int, float) and arg == arg)
-        return hinted(self.result.shape[1:]), [value in read for value in self.graph.inputs], numbers, self.outside()
+    def interface(self) -> tuple[Any, ...]:
+        """A row's shape, and the tensors used. Neither may depend on how many experts or rows there are."""
+        read = self.read()
+        return hinted(self.result.shape[1:]), [value in read for value in self.graph.inputs], self.outside()
 
     def is_local_form_of(self, whole: ExpertTrace) -> bool:
         """Whether every rank would run the ops of `whole`, which is a trace on whole tensors of the local shapes."""
@@ -125,23 +110,16 @@ class ExpertTrace:
                 saved.update(bases.get(value, value) for value in kept)
                 scratch += info.saved_bytes
         saved.difference_update(graph.inputs[1:])
-        growing = sum(local_bytes(value) for value in saved if self._row_dims(value))
+        growing = sum(local_bytes(value) for value in saved if self.row_dims(value))
         return RowCost(rows.shape[0], (forward, backward), growing + scratch, sum(map(local_bytes, saved)) - growing)
 
 
-def _reads_no_values(node: Node) -> bool:
-    """Whether the op takes only a shape, a dtype or a device from the rows."""
-    return isinstance(node, Op) and (node.name.startswith("new_") or node.name.endswith("_like"))
-
-
-def _works_along(op: Op, dim: int) -> bool:
-    if not isinstance(op.target, compat.OpOverload):
-        return False
-    args = vars(named(op.target, op.args, dict(op.kwargs)))
-    if "batch_norm" in op.name:
-        return bool(args.get("training"))
-    along = any(word in op.name for word in _ALONG_A_DIMENSION)
-    return along and dim in dims_of(args.get("dim", args.get("dims")), len(op.inputs[0].shape))
+def other_numbers_of_experts(experts: int, values: Sequence[Any]) -> tuple[int, int]:
+    """A few, and at least `experts`. Both are primes, so that a dimension of experts can be told from the others."""
+    sizes = [n for value in values for n in hinted(tuple(value.shape)) if n]
+    primes = (n for n in itertools.count(3) if all(n % d for d in range(2, n)) and n not in _PRIMES)
+    usable = (prime for prime in primes if all(n % prime for n in sizes))
+    return next(usable), next(prime for prime in usable if prime >= experts)
 
 
 def _reads_of_constants(trace: Trace) -> Reads:
@@ -172,21 +150,23 @@ def trace_experts(
 ) -> ExpertTrace:
     """Traces `function(rows, counts, *weights, *others)` on new values like these.
 
-    `row` may have any length. If it is traced `again`, each expert gets another number of rows.
+    `row` may have any length. If it is traced `again`, the experts get other numbers of rows, and not all the same.
     """
     sizes = hinted([n for value in (*weights, *others) for n in value.shape] + list(row.shape[1:]))
     per_expert = [*(prime for prime in _PRIMES if all(n % prime for n in sizes if n)), *_PRIMES][again]
     experts, start = weights[0].shape[0], len(trace.nodes)
-    inputs = [attrs.evolve(row, shape=(experts * per_expert, *row.shape[1:])), *map(attrs.evolve, (*weights, *others))]
+    numbers = [per_expert * (1 + again * (expert % 2)) for expert in range(experts)]
+    inputs = [attrs.evolve(row, shape=(sum(numbers), *row.shape[1:])), *map(attrs.evolve, (*weights, *others))]
     before = trace.reads, trace.keeps, trace.selections
     trace.reads, trace.keeps, trace.selections = _reads_of_constants(trace), None, None
     try:
-        counts: Any = torch.full((experts,), per_expert, device=row.device)
+        counts: Any = torch.tensor(numbers, device="cpu").to(row.device)
+        counts_value = counts.value
         tracers = [Tracer.of(trace, value, owner=_OWNER * bool(index)) for index, value in enumerate(inputs)]
         result = observed(function, tracers[0], counts, *tracers[1:])
-        if not isinstance(result, Tracer) or not result.ndim or len(result) != experts * per_expert:
+        if not isinstance(result, Tracer) or not result.ndim or len(result) != sum(numbers):
             got = f"shape {list(result.shape)}" if isinstance(result, torch.Tensor) else f"a {type(result).__name__}"
-            what = f"The function of sl.route returns {got} for {experts * per_expert} example rows."
+            what = f"The function of sl.route returns {got} for {sum(numbers)} example rows."
             raise refuse(what, "It must return one tensor, with a row for each row that it gets.")
         output, nodes = result.value, trace.nodes[start:]
     except ShardTypeError as error:
@@ -205,4 +185,5 @@ def trace_experts(
             needed.update(node.inputs)
             live.append(node)
     graph = Graph(trace.mesh, tuple(inputs), tuple(reversed(live)), (output,))
-    return ExpertTrace(graph, per_expert, any(isinstance(node, Op) and node.random for node in nodes))
+    draws = any(isinstance(node, Op) and node.random for node in nodes)
+    return ExpertTrace(graph, len(weights), numbers, counts_value, draws)

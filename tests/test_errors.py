@@ -63,6 +63,23 @@ def routed(fn, choice=0):
     sl.route(fn, rows(), torch.full((4, 1), choice), rows(2))
 
 
+def staged(loss):
+    mesh = sl.Mesh.simulated({"pp": 2})
+    weights = [sl.shard(torch.ones(2, requires_grad=True), f"<pp: At({k})>", mesh) for k in (0, 1)]
+    sl.accumulate(lambda x: loss(x, *weights))([torch.ones(2)] * 2)
+
+
+@sl.shard_fn
+def product(x, first, second):
+    return (x * first * second).sum()
+
+
+def freezing(x, first, second):
+    loss = product(x, first, second)
+    first.requires_grad_(False)
+    return loss
+
+
 PROGRAMS = {
     "Expected a dimension after S": lambda: sl.Type("<dp: S>"),
     "so it has no dimension": lambda: sl.shard(torch.ones(2, 2), "<dp: S(5)>"),
@@ -100,10 +117,14 @@ PROGRAMS = {
     "with a row for each of the": lambda: routed(lambda rows, counts, _: rows + BIASES.repeat_interleave(2)[0]),
     "but out_like says": lambda: sl.local(lambda x: x[0], out_like=torch.ones(3))(rows()),
     "so it needs sl.local": lambda: on_pieces(lambda x: sl.all_to_all(x, "dp", counts=[1, 1]), rows()),
+    "needs a result of a pipeline": lambda: staged(lambda *args: product(*args).item()),
+    "a pipeline only sends forward": lambda: staged(lambda *args: sl.reshard(product(*args), "<pp: At(0)>").sin()),
+    "but before that call runs": lambda: staged(freezing),
     "matches no parameter or buffer": lambda: sl.shard_module(torch.nn.Linear(2, 2), {"wieght": "<dp: S(0)>"}),
     "Nothing has been loaded into": lambda: layer("meta")(rows()),
     "would take the norm of this process's shards": lambda: torch.nn.utils.clip_grad_norm_(layer().parameters(), 1),
     "which the signature never names": lambda: sl.shard_fn(lambda x: x, in_types=("<data: V>",))(rows()),
+    "reads an activation": lambda: staged(sl.shard_fn(lambda x, a, b: (y * b if (y := x * a).any() else y).sum())),
     "keeps changing": retraced,
 }
 

@@ -86,9 +86,9 @@ def export():
     mesh = sl.Mesh.distributed({"pp": 2, "tp": 2})
     x = sl.shard(whole := randn(4, 2), "<pp: At(1), tp: S(0)>", mesh)
     exported = sl.to_dtensor(x)
-    assert exported.placements == (Replicate(), Shard(0)) and exported.full_tensor().cpu().equal(whole)
+    assert exported.placements == (Replicate(), Shard(0)) and exported.full_tensor().equal(whole)
     exported.square().sum().backward()
-    torch.testing.assert_close(x.grad.full().cpu(), 2 * whole.detach())
+    torch.testing.assert_close(x.grad.full(), 2 * whole.detach())
     with pytest.raises(sl.ShardTypeError, match="has no placement"):
         sl.to_placements(x.type, mesh.device_mesh)
 

@@ -56,7 +56,7 @@ def transformer(kind, layers=4, **changes):
 
 def tokens(*shapes):
     generator = torch.Generator().manual_seed(1)
-    return [torch.randint(3, VOCABULARY, shape, generator=generator, device="cpu") for shape in shapes]
+    return [torch.randint(3, VOCABULARY, shape, generator=generator) for shape in shapes]
 
 
 def on(mesh, shape):

@@ -104,7 +104,7 @@ def test_llama_3_70b_in_a_pipeline_holds_and_sends_what_an_expert_would_write():
     rows = {"input_ids": "<dp: S(0)>", "labels": "<dp: S(0)>"}
     options = {"param_dtype": torch.bfloat16, "remat": {"model.layers.*": "full"}}
     sl.parallelize(model, sl.types_from_tp_plan(model), rows, "dp", mesh, "pp", **options)
-    batch = torch.zeros(16, 8192, dtype=torch.int64)
+    batch = torch.zeros(16, 8192, dtype=torch.int64, device="cpu")
     plan = sl.accumulate(lambda x: model(x, labels=x, use_cache=False).loss).plan([batch] * 16)
     sends = [c.bytes for c in plan.collectives if c.kind == "send"]
     assert sends == [8192 * 8192 * 2] * (2 * 7 * 16)

@@ -18,7 +18,7 @@ def layers(*middle):
 
 
 def rows(count=4):
-    return list(torch.randn(count, 6, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(1), device="cpu"))
+    return list(torch.randn(count, 6, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(1)))
 
 
 def cubes(model, x):

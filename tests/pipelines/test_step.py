@@ -269,5 +269,6 @@ def give_each_stage_its_own(mesh, what):
     ("what", "words"), [("values", "tokens"), ("shapes", "is taken as whole along 'pp'"), ("counts", "2 microbatches")]
 )
 def test_stages_that_are_given_different_batches_are_refused(ranks, what, words):
-    assert all(words in message for message in ranks.run(models.on_ranks, give_each_stage_its_own, what))
+    """Values are compared in the first step of new ranks, and then ever more rarely."""
     ranks.close()
+    assert all(words in message for message in ranks.run(models.on_ranks, give_each_stage_its_own, what))

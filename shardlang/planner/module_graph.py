@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from shardlang import trees
+from shardlang.graph.eager_ops import Route
 from shardlang.graph.flow import readers
 from shardlang.graph.nodes import Node, Value
 from shardlang.modules.parallel import called_by_a_library
@@ -46,8 +47,11 @@ class ModuleGraph:
         parameters: Sequence[Value],
         calls: Sequence[SubmoduleCall],
         submodules: Sequence[str],
+        routes: Sequence[Route],
     ) -> None:
         self.nodes, self.calls, self.submodules = nodes, calls, submodules
+        self.routes = routes
+        """The calls of `sl.route`. `nodes` has the ops of their experts in their place."""
         self.names = names
         """The names of each parameter and buffer. A tied one has several."""
         self.readers = readers(nodes)
@@ -133,4 +137,5 @@ def trace_module(module: nn.Module, batch: Batch) -> ModuleGraph:
         [value for value, group in groups.items() if not group[0].is_buffer],
         calls,
         called_submodules(copied),
+        [node for node in graph.nodes if isinstance(node, Route)],
     )

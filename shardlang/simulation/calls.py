@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import collections
 import functools
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 
 import attrs
 
-from shardlang.graph.nodes import Finish, Graph, Op, Start, Value
+from shardlang.graph.nodes import Finish, Graph, Node, Op, Start, Value
 from shardlang.graph.redirect import redirect_gradient
 from shardlang.language.mesh_shape import Coords
 from shardlang.planning.stages import as_held_by, runs_at
 from shardlang.planning.weights import weight_inputs
 from shardlang.simulation.fusion import fused
+from shardlang.simulation.repeats import Repeat
 
 Tensors = tuple[tuple[Value, Hashable], ...]
 """Inputs of a graph, each with a key that is equal wherever a step uses the same tensor."""
@@ -35,6 +37,7 @@ class Call:
     sinks: Tensors
     """The inputs that stand for pending gradients, with their weights' keys."""
     sums: tuple[Sum, ...] = ()
+    repeats: tuple[Repeat, ...] = ()
 
     @staticmethod
     def of(graph: Graph, weights: Collection[Value] | None = None) -> Call:
@@ -45,7 +48,18 @@ class Call:
     @functools.cached_property
     def kernels(self) -> Graph:
         """The graph as the device runs it."""
-        return fused(self.graph) if self.graph.tuning.compile else self.graph
+        return _kernels(self.graph)
+
+    @functools.cached_property
+    def marks(self) -> dict[Node, Repeat]:
+        """The ops at which a repeated stretch starts or stops."""
+        return {op: repeat for repeat in self.repeats for op in (repeat.start, repeat.stop)}
+
+
+@functools.lru_cache(maxsize=8)
+def _kernels(graph: Graph) -> Graph:
+    """Calls of one graph share its fused ops, which a `Repeat` refers to."""
+    return fused(graph) if graph.tuning.compile else graph
 
 
 @attrs.frozen
@@ -53,6 +67,11 @@ class Microbatch:
     calls: tuple[Call, ...]
     sums: tuple[Sum, ...] = ()
     """Those that are left when backward ends."""
+
+
+def copies(calls: Iterable[Call]) -> collections.Counter[Hashable]:
+    """How many further copies of each weight the repeats stand for."""
+    return collections.Counter({key: r.times for call in calls for r in call.repeats for key in r.weights})
 
 
 def at_stage(step: Sequence[Microbatch], coords: Coords) -> list[Microbatch]:

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+
+import attrs
 
 from shardlang.graph.flow import gradient_sources
 from shardlang.graph.nodes import Op, Start, Value
+from shardlang.graph.regions import Entry
 from shardlang.planning.alias_analysis import local_bytes
 from shardlang.planning.peak_memory import Block, Footprint, Heap, Memory, Replay
-from shardlang.simulation.calls import Call, Microbatch, Sum
+from shardlang.simulation.calls import Call, Microbatch, Sum, copies
 from shardlang.simulation.op_costs import op_cost
+from shardlang.simulation.repeats import Repeat
 
 
 def peak_memory(step: Sequence[Microbatch]) -> Memory:
@@ -34,16 +38,22 @@ class StepMemory:
 
     def __init__(self, calls: Sequence[Call], accumulates: bool) -> None:
         self.heap = heap = Heap()
+        count = copies(calls)
+
+        def held(value: Value, key: Hashable, kind: str) -> Block:
+            heap.new(count[key] * local_bytes(value), kind)
+            return heap.new(local_bytes(value), kind)
+
         weights = {key: value for call in calls for value, key in call.weights}
-        self.weights = {key: heap.new(local_bytes(value), "weights") for key, value in weights.items()}
+        self.weights = {key: held(value, key, "weights") for key, value in weights.items()}
         sinks = {key: value for call in calls for value, key in call.sinks}
-        self.pending = {key: heap.new(local_bytes(value), "gradients") for key, value in sinks.items()}
+        self.pending = {key: held(value, key, "gradients") for key, value in sinks.items()}
         self.gradients: dict[Hashable, Block] = {}
         for call in calls if accumulates else ():
             sources = gradient_sources(call.graph)
             for value, key in call.weights:
                 if sources[value] and key not in self.gradients:
-                    self.gradients[key] = heap.new(local_bytes(value), "gradients")
+                    self.gradients[key] = held(value, key, "gradients")
         self.running: list[tuple[Call, Replay]] = []
 
     def forward(self, calls: Sequence[Call]) -> None:
@@ -55,7 +65,7 @@ class StepMemory:
                 self.heap.drop(before.blocks[value] for value in made)
             shared = {v: self.weights[key] for v, key in call.weights} | {v: self.pending[key] for v, key in call.sinks}
             data = {v: self.heap.new(local_bytes(v)) for v in call.graph.inputs if v not in shared}
-            replay = Replay(call.kernels, self.heap, shared | data, _footprint)
+            replay = _Replay(call, self.heap, shared | data)
             replay.run_forward()
             self.heap.drop(block for value, block in data.items() if self.running and value.requires_grad)
             self.running.append((call, replay))
@@ -90,6 +100,36 @@ class StepMemory:
             else:
                 self.pending |= zip(each.weights, replay.finish(parts, transfers, each.node.outputs, "gradients"))
                 self.heap.drop(terms)
+
+
+class _Replay(Replay):
+    """Where a repeated stretch ends, the heap grows by what it has grown in that stretch, for each further run."""
+
+    def __init__(self, call: Call, heap: Heap, inputs: Mapping[Value, Block]) -> None:
+        super().__init__(call.kernels, heap, inputs, _footprint)
+        self._marks, self._in_backward = call.marks, False
+        self._before: dict[Repeat, Memory] = {}
+
+    def run(self, entry: Entry) -> list[Block]:
+        if not self._in_backward:
+            self._mark(entry)
+        return super().run(entry)
+
+    def differentiate(self, entry: Entry) -> None:
+        self._in_backward = True
+        self._mark(entry)
+        super().differentiate(entry)
+
+    def _mark(self, entry: Entry) -> None:
+        if not isinstance(entry, Op) or (repeat := self._marks.get(entry)) is None:
+            return
+        if repeat not in self._before:
+            self._before[repeat] = self.heap.now
+            return
+        growth = attrs.asdict((self.heap.now - self._before.pop(repeat)) * repeat.times)
+        # What shrinks goes first, so that the peak does not count both.
+        for kind in sorted(growth, key=growth.__getitem__):
+            self.heap.new(growth[kind], kind)
 
 
 def _footprint(op: Op) -> Footprint:

@@ -43,9 +43,14 @@ _OPTIMIZERS = {
 
 
 def optimizer_named(name: Any) -> Optimizer:
+    return _OPTIMIZERS[optimizer_name(name)]
+
+
+def optimizer_name(name: Any) -> str:
+    """The usual spelling of an optimiser's name."""
     plain = re.sub(r"[\s_-]+", " ", str(name).strip().lower()).removeprefix("fused ")
     if not isinstance(name, str | None) or plain not in _OPTIMIZERS:
         shown = repr(name) if isinstance(name, str) else f"the object {getattr(name, '__name__', type(name).__name__)}"
         known = ", ".join(repr(known) for known in _OPTIMIZERS if known != "none")
         raise refuse(f"optimizer must be {known} or None, but is {shown}.", "None leaves out its state and its step.")
-    return _OPTIMIZERS[plain]
+    return plain

@@ -15,7 +15,7 @@ from shardlang.graph.nodes import Effect, Graph, Op, Value
 from shardlang.language.mesh_shape import MeshShape
 from shardlang.planning.alias_analysis import local_bytes
 from shardlang.planning.peak_memory import Memory
-from shardlang.simulation.calls import Call, Microbatch
+from shardlang.simulation.calls import Call, Microbatch, copies
 from shardlang.simulation.cluster import Cluster
 from shardlang.simulation.memory import StepMemory, has_backward, peak_memory
 from shardlang.simulation.op_costs import is_users, op_cost
@@ -90,9 +90,10 @@ def check_cluster(cluster: Any, mesh: MeshShape) -> None:
         )
 
 
-def trained_bytes(calls: Iterable[Call]) -> int:
+def trained_bytes(calls: Sequence[Call]) -> int:
     trained = {key: v for call in filter(has_backward, calls) for v, key in call.weights if v.requires_grad}
-    return sum(map(local_bytes, trained.values()))
+    count = copies(calls)
+    return sum((1 + count[key]) * local_bytes(value) for key, value in trained.items())
 
 
 def notes_on(graphs: Iterable[Graph]) -> tuple[str, ...]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import collections
+from collections.abc import Hashable, Sequence
 
 import attrs
 
@@ -40,6 +41,9 @@ class Streams:
         self._doing = "forward"
         self._idle_from: dict[str, float] = {}
         self._spans: list[Span] = []
+        self._busy: dict[str, float] = collections.defaultdict(float)
+        self._marks: dict[Hashable, tuple[float, float, float, dict[str, float]]] = {}
+        self._repeated_compute = self._repeated_wait = 0.0
 
     def begin(self, doing: str) -> None:
         """Ends the device's current span. What it does from now on is of this kind."""
@@ -50,7 +54,25 @@ class Streams:
     def phase(self) -> Phase:
         self.wait(max(self._idle_from.values(), default=0.0))
         self.begin(self._doing)
-        return Phase(self.now - self._waited, self._waited, tuple(self._spans))
+        compute = self.now - self._waited + self._repeated_compute
+        return Phase(compute, self._waited + self._repeated_wait, tuple(self._spans))
+
+    def mark(self, stretch: Hashable, times: int) -> None:
+        """Called at both ends of a stretch, it counts that stretch `times` more, without spans.
+
+        The host, or a link, that is slower than the device in the stretch falls behind by that much each time.
+        """
+        if stretch not in self._marks:
+            self._marks[stretch] = self.now, self._waited, self._host, dict(self._busy)
+            return
+        start, waited, host, busy = self._marks.pop(stretch)
+        period, waited = self.now - start, self._waited - waited
+        self._repeated_compute += times * (period - waited)
+        self._repeated_wait += times * waited
+        self._host += times * (self._host - host - period)
+        for link, idle_from in self._idle_from.items():
+            sending = self._busy[link] - busy.get(link, 0.0)
+            self._idle_from[link] = max(idle_from + times * (sending - period), min(idle_from, self.now + sending))
 
     def run(self, kernels: Kernels, of: OpCost) -> None:
         self.move(kernels.bytes, kernels.launches, kernels.flops and kernels.flops / self._flops(of))
@@ -99,6 +121,7 @@ class Streams:
         link, seconds = collective_seconds(self.cluster, transfers[0].source.mesh, kind, axes, bytes_sent(transfers))
         start = max(self.now, self._idle_from.get(link, 0.0))
         end = self._idle_from[link] = start + seconds
+        self._busy[link] += seconds
         self._spans.append(Span(link, "collective", start, end, f"{kind} over {','.join(axes)}"))
         return end
 

@@ -76,7 +76,9 @@ class Walk:
 
     def forward(self, streams: Streams) -> None:
         streams.begin("forward")
-        self._run(streams, self.call.kernels.nodes)
+        for node in self.call.kernels.nodes:
+            self._mark(streams, node)
+            self._run(streams, [node])
 
     def backward(self, streams: Streams, accumulates: bool) -> None:
         """If it `accumulates`, the weights have gradients already."""
@@ -84,6 +86,10 @@ class Walk:
         self.reached = {value for value in self.call.graph.outputs if value.requires_grad}
         self.summed = {value for value, _ in self.call.weights} if accumulates else set()
         self._differentiate(streams, self.entries)
+
+    def _mark(self, streams: Streams, node: Node) -> None:
+        if repeat := self.call.marks.get(node):
+            streams.mark(repeat, repeat.times)
 
     def _run(self, streams: Streams, nodes: Sequence[Node]) -> None:
         for node in nodes:
@@ -124,6 +130,7 @@ class Walk:
                 streams.begin("backward")
                 self._differentiate(streams, entry.nodes)
             elif isinstance(entry, Op):
+                self._mark(streams, entry)
                 self._differentiate_op(streams, entry)
             else:
                 assert isinstance(entry, Reshard | ReshardGroup)

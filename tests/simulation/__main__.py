@@ -13,10 +13,10 @@ PAGE = pathlib.Path(__file__).parents[2] / "docs" / "simulation.md"
 
 def with_table(text, check, table):
     """The page's text, with `table` in place of the one under the caption of `check`."""
-    pattern = rf"(From `python -m tests\.simulation {check}[^`]*`:\n\n)(\|.*\n)+"
+    pattern = rf"(From `python -m tests\.\w+ {check}[^`]*`:\n\n)(\|.*\n)+"
     text, found = re.subn(pattern, lambda match: f"{match[1]}{table}\n", text)
     if found != 1:
-        raise ValueError(f"{PAGE.name} must have one table for {check!r}, but has {found}.")
+        raise ValueError(f"The page must have one table for {check!r}, but has {found}.")
     return text
 
 

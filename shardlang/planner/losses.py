@@ -1,0 +1,188 @@
+"""Finds a module's loss, and works out from its graph how the losses of microbatches add up to that of the batch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+import torch
+from torch import nn
+
+from shardlang import compat
+from shardlang.api.shard_fn import shard_fn
+from shardlang.errors import refuse
+from shardlang.graph.nodes import Graph, Node, Op, Ref, Reshard, Value
+from shardlang.modules.parallelize import parallelize
+from shardlang.planner.abstract import meta_copy
+from shardlang.planner.batches import GlobalBatch
+from shardlang.runtime.mesh import Mesh
+
+_SAME_ELEMENTS = {"view", "reshape", "flatten", "squeeze", "unsqueeze", "contiguous", "clone", "alias"}
+_SAME_ELEMENTS |= {"to", "_to_copy"}
+_BY_LABEL = {"cross_entropy_loss", "nll_loss", "nll_loss_nd"}
+_REDUCTIONS = {1: "mean", 2: "sum"}
+
+
+@attrs.frozen
+class Labels:
+    """A mean over the elements of an argument that are not `ignored`, from column `start` on."""
+
+    argument: str
+    ignored: int
+    start: int
+
+
+Reduction = str | Labels | None
+"""How a loss depends on rows: "mean", "sum", a mean over `Labels`, or None if microbatches do not add up to it."""
+
+
+@attrs.frozen
+class Loss:
+    path: tuple[str | int, ...]
+    """The keys, indices or attributes that lead from the module's result to a tensor."""
+    code: str
+    """The same path, as Python."""
+    is_scalar: bool
+    """If not, the module has no loss of its own, and the mean square of that tensor stands in for the user's."""
+    reduction: Reduction = None
+
+    def of(self, result: Any) -> torch.Tensor:
+        for key in self.path:
+            result = getattr(result, key) if isinstance(key, str) and hasattr(result, key) else result[key]
+        return result if self.is_scalar else result.float().square().mean()
+
+
+def find_loss(module: nn.Module, batch: GlobalBatch) -> Loss:
+    loss, graph = _traced(module, batch, 1)
+    if batch.rows == 1:
+        return loss
+    found = _Reductions(graph, batch)
+    reduction = found.of(graph.outputs[0])
+    if reduction and found.factors:
+        # A factor may be the number of rows.
+        one_row = _traced(module, batch, batch.rows)[1]
+        other = _Reductions(one_row, batch)
+        reduction = reduction if other.of(one_row.outputs[0]) == reduction and other.factors == found.factors else None
+    if reduction and _mixes_rows(_traced(module, batch, 1, ranks=2)[1]):
+        reduction = None
+    return attrs.evolve(loss, reduction=reduction)
+
+
+def _traced(module: nn.Module, batch: GlobalBatch, microbatches: int, ranks: int = 1) -> tuple[Loss, Graph]:
+    """The graph from the tensors that have rows, in order, to the loss."""
+    mesh, arguments, found = Mesh.abstract({"dp": ranks}), batch.part(microbatches), []
+    model = parallelize(meta_copy(module), inputs=batch.inputs(mesh.shape), mesh=mesh)
+
+    def loss(*tensors: torch.Tensor) -> torch.Tensor:
+        result = batch.call(model, arguments | dict(zip(batch.split, tensors)))
+        found.append(_located(result, type(module).__name__))
+        return found[-1].of(result)
+
+    with mesh:
+        graph = shard_fn(loss).plan(*(arguments[name].detach() for name in batch.split))._checked
+    return found[-1], graph
+
+
+def _located(result: Any, name: str) -> Loss:
+    """The result that is called "loss", or else the first scalar with a gradient, or else the first tensor with one."""
+
+    def within(x: Any, path: tuple[str | int, ...], code: str) -> list[Loss]:
+        if isinstance(x, torch.Tensor):
+            return [Loss(path, code, x.ndim == 0)] * x.requires_grad
+        fields = x if isinstance(x, Mapping) else dict(enumerate(x)) if isinstance(x, tuple | list) else None
+        found = []
+        for key, value in (getattr(x, "__dict__", {}) if fields is None else fields).items():
+            is_attribute = isinstance(key, str) and key.isidentifier() and getattr(x, key, None) is value
+            found += within(value, (*path, key), f"{code}.{key}" if is_attribute else f"{code}[{key!r}]")
+        return found
+
+    if not (losses := within(result, (), "")):
+        what = f"No result of {name} has a gradient, so there is no training step to plan."
+        raise refuse(what, "Some of its parameters must require one.")
+    return min(losses, key=lambda loss: (not loss.is_scalar, loss.path[-1:] != ("loss",)))
+
+
+class _Reductions:
+    """Follows a scalar back to the ops that reduce over the rows."""
+
+    def __init__(self, graph: Graph, batch: GlobalBatch) -> None:
+        self._producers = {value: node for node in graph.nodes for value in node.outputs}
+        self._arguments = dict(zip(graph.inputs, batch.split))
+        self._from_batch = set(self._arguments)
+        for node in graph.nodes:
+            if not self._from_batch.isdisjoint(node.inputs):
+                self._from_batch.update(node.outputs)
+        self.factors: list[Any] = []
+        """The numbers by which the reductions are scaled."""
+
+    def of(self, scalar: Value) -> Reduction:
+        node = self._producers.get(scalar)
+        if isinstance(node, Reshard):
+            return self.of(node.inputs[0])
+        if not isinstance(node, Op):
+            return None
+        operands = [value for value in node.inputs if value in self._from_batch]
+        if any(value.shape for value in operands):
+            return self._of_op(node)
+        found = {self.of(value) for value in operands}
+        reduction = found.pop() if len(found) == 1 else None
+        if node.name in ("add", "sub"):
+            # Each microbatch adds a term that does not depend on the batch, and a mean's shares add up to 1.
+            return None if reduction == "sum" and len(operands) < 2 else reduction
+        if node.name in ("mul", "div") and len(node.inputs) == 1 and node.args[0] == Ref(0):
+            self.factors.append(node.args[1])
+            return reduction
+        return reduction if node.name in (*_SAME_ELEMENTS, "neg") else None
+
+    def _of_op(self, op: Op) -> Reduction:
+        if op.name in ("mean", "sum"):
+            return op.name
+        given = _arguments(op)
+        reduction = _REDUCTIONS.get(given.get("reduction", 0))
+        if reduction != "mean" or op.name not in _BY_LABEL:
+            return reduction
+        target = op.inputs[given["target"].index]
+        if target.dtype.is_floating_point:
+            return reduction
+        return None if given["weight"] is not None else self._labels(target, given["ignore_index"])
+
+    def _labels(self, value: Value, ignored: int) -> Labels | None:
+        start = 0
+        while value not in self._arguments:
+            node = self._producers.get(value)
+            if node is None or len(node.inputs) != 1:
+                return None
+            given = _arguments(node)
+            name, value = getattr(node, "name", "alias"), node.inputs[0]
+            is_column = name == "slice" and len(value.shape) == 2 and given["dim"] in (1, -1)
+            if is_column and (given["start"] or 0) >= 0 and node.outputs[0].shape[1] + given["start"] == value.shape[1]:
+                start += given["start"]
+            elif name in ("pad", "constant_pad_nd"):
+                if given["value"] != ignored or given["pad"][0] or len(given["pad"]) > 2 or given["pad"][1] < 0:
+                    return None
+            elif name not in _SAME_ELEMENTS or (start and node.outputs[0].shape != value.shape):
+                return None
+        return Labels(self._arguments[value], ignored, start)
+
+
+def _arguments(node: Node) -> dict[str, Any]:
+    """The arguments of a PyTorch op by name, with their defaults."""
+    if not isinstance(node, Op) or not isinstance(node.target, compat.OpOverload):
+        return {}
+    declared = compat.schema(node.target).arguments
+    return {a.name: a.default_value for a in declared} | dict(
+        zip((a.name for a in declared), node.args), **dict(node.kwargs)
+    )
+
+
+def _mixes_rows(graph: Graph) -> bool:
+    """Whether ranks that have different rows exchange anything for the loss but its own sum, as batch norm does."""
+    exchanged: set[Value] = set()
+    mixed: set[Value] = set()
+    for node in graph.nodes:
+        if (isinstance(node, Reshard) and node.transfer.communicates) or not exchanged.isdisjoint(node.inputs):
+            exchanged.update(node.outputs)
+            if any(value.shape for value in node.outputs) or not mixed.isdisjoint(node.inputs):
+                mixed.update(node.outputs)
+    return graph.outputs[0] in mixed

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
 
 import attrs
 from torch import nn
@@ -89,7 +90,7 @@ def _stacks(module: nn.Module, prefix: str) -> Iterator[Stack]:
         yield from inner
 
 
-def _structure(layer: nn.Module) -> Hashable:
+def _structure(layer: nn.Module) -> tuple[Any, ...]:
     """What layers that cost the same have in common. Numbers are left out, since many hold their own index."""
     settings = tuple(
         (name, type(part), *((key, x) for key, x in vars(part).items() if isinstance(x, bool | str | None)))

@@ -31,7 +31,7 @@ def _features(s: Strategy) -> tuple[Hashable, ...]:
 
 
 class Ranking:
-    """The logarithm of a planned figure over its estimate is fitted, by ridge regression, to the strategy's settings."""
+    """Ridge regression on the strategies' settings predicts the logarithm of a planned figure over its estimate."""
 
     def __init__(self, strategies: Sequence[Strategy], estimates: Sequence[Estimate], capacity: float) -> None:
         self.strategies, self._capacity = strategies, capacity

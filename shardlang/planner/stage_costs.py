@@ -10,12 +10,14 @@ import attrs
 
 from shardlang.api.pipeline_plan import PipelinePlan
 from shardlang.display.timeline import Timeline
+from shardlang.graph.nodes import Op
 from shardlang.language.mesh_shape import MeshShape
 from shardlang.pipelines.costs import Costs
 from shardlang.planner.strategies import Pipeline, Strategy
 from shardlang.planner.workload import Workload
 from shardlang.planning.alias_analysis import local_bytes
 from shardlang.planning.peak_memory import Memory
+from shardlang.planning.stages import as_held_by
 from shardlang.simulation.calls import Call
 from shardlang.simulation.cluster import Cluster
 from shardlang.simulation.links import send_seconds
@@ -24,6 +26,8 @@ from shardlang.simulation.optimizers import Optimizer
 from shardlang.simulation.pipelines import RankMemory, RankTime, StageMemory, StageTime, simulate_pipeline
 from shardlang.simulation.results import Simulation, Time
 from shardlang.simulation.step import notes_on
+from shardlang.simulation.streams import Streams
+from shardlang.simulation.timing import Walk
 
 _SCHEDULES = (("1f1b", 1), ("zero-bubble", 1), ("interleaved", 2), ("zero-bubble", 2))
 """Each with the stages that a rank has. GPipe is as fast as 1F1B, and holds more."""
@@ -38,6 +42,8 @@ class _Layer:
     time: StageTime
     memory: StageMemory
     rank_time: RankTime
+    others: RankTime
+    """What one other layer's weights add to that: a rank has an empty op for each, to keep autograd in step."""
     rank_memory: RankMemory
     """Without the messages that are on their way."""
     saved: Memory
@@ -110,7 +116,22 @@ def _layers(costs: Costs, cluster: Cluster) -> Iterator[_Layer]:
         mail = Memory(buffers=sum(local_bytes(m.value) for m in messages if stage in (m.source, m.target)))
         crossing = sum(map(local_bytes, {m.value for m in messages if m.source <= stage < m.target}))
         without_mail = attrs.evolve(rank_memory, resident=rank_memory.resident - mail)
-        yield _Layer(time, memory, rank_time, without_mail, _saved(costs, stage), crossing)
+        own, count = _own_rank_time(costs, stage, cluster), len(costs.ranks) - 1
+        others = RankTime((rank_time.gathering - own.gathering) / count, (rank_time.summing - own.summing) / count)
+        yield _Layer(time, memory, own, others, without_mail, _saved(costs, stage), crossing)
+
+
+def _own_rank_time(costs: Costs, stage: int, cluster: Cluster) -> RankTime:
+    graph = as_held_by(costs.cut.weights.graph, costs.ranks[stage])
+    nodes = tuple(node for node in graph.nodes if not isinstance(node, Op) or any(map(local_bytes, node.outputs)))
+    walk, forward, backward = (
+        Walk(Call.of(attrs.evolve(graph, nodes=nodes), ()), {}),
+        Streams(cluster),
+        Streams(cluster),
+    )
+    walk.forward(forward)
+    walk.backward(backward, accumulates=False)
+    return RankTime(forward.phase().seconds, backward.phase().seconds)
 
 
 def _saved(costs: Costs, stage: int) -> Memory:
@@ -143,10 +164,11 @@ def _rank(stages: Sequence[Sequence[_Layer]], rank: int, ways: int) -> tuple[Ran
     own = range(rank, len(stages), ways)
     layers = [layer for stage in own for layer in stages[stage]]
     mail = sum(stages[at][-1].message for stage in own for at in (stage - 1, stage) if at >= 0)
+    times = [layer.rank_time if at in own else layer.others for at, stage in enumerate(stages) for layer in stage]
     memories = [layer.rank_memory for layer in layers]
     summing = sum((memory.summing for memory in memories), Memory())
     return (
-        RankTime(sum(layer.rank_time.gathering for layer in layers), sum(layer.rank_time.summing for layer in layers)),
+        RankTime(sum(time.gathering for time in times), sum(time.summing for time in times)),
         RankMemory(
             sum((memory.resident for memory in memories), Memory(buffers=mail)),
             attrs.evolve(summing, buffers=max(memory.summing.buffers for memory in memories)),

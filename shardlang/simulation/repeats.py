@@ -1,4 +1,4 @@
-"""Lets one block of layers in a graph stand for many, so that a deep model is simulated from the plan of a short one."""
+"""Lets one block of layers stand for many, so that a deep model is simulated from the plan of a short one."""
 
 from __future__ import annotations
 

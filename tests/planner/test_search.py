@@ -195,7 +195,7 @@ class Counting(nn.Module):
 
 
 def test_a_module_that_needs_all_its_layers_is_planned_whole_and_the_same_each_time():
-    first, again = (sl.search(Counting(), ROWS[:1], FOUR, tries=2) for _ in range(2))
+    first, again = (sl.search(Counting(), ROWS[:1], FOUR, mesh={"pp": 1}, tries=2) for _ in range(2))
     assert repr(first) == repr(again) and list(map(str, first)) == list(map(str, again))
     assert first[0].seconds == pytest.approx(first[0].plan().simulate(FOUR).seconds)
 

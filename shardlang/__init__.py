@@ -37,6 +37,7 @@ from shardlang.modules.shard_module import shard_module
 from shardlang.modules.sharded_module import ShardedModule
 from shardlang.optim import Muon
 from shardlang.planner.infer_types import infer_types
+from shardlang.planner.search import search
 from shardlang.runtime.mesh import Mesh, current_mesh, set_mesh
 from shardlang.runtime.sharded import Sharded
 from shardlang.simulation.cluster import Cluster
@@ -80,6 +81,7 @@ __all__ = [
     "reshard",
     "route",
     "save_checkpoint",
+    "search",
     "set_mesh",
     "shard",
     "shard_fn",

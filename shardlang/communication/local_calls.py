@@ -89,7 +89,7 @@ def _exchange(axes: tuple[str, ...], members: Sequence[Any]) -> list[tuple[torch
         return list(zip(wire.send([x.detach() for x in tensors], sent, received, watcher("rows")), received))
     watchers = watcher("rows"), watcher("rows", "gradient: ")
     with torch.enable_grad():
-        moved = all_to_all(wire, sent, received, watchers, None, *tensors, *(peer.token for peer in peers))
+        moved = all_to_all(wire, sent, received, watchers, *tensors, *(peer.token for peer in peers))
     for peer, token in zip(peers, moved[len(peers) :]):
         peer.token = token
     return list(zip(moved, received))

@@ -18,11 +18,12 @@ from shardlang import compat
 from shardlang.communication.bucket_buffer import Tensors
 from shardlang.communication.eager_calls import EagerCall
 from shardlang.communication.local_transfer import check_first_order
-from shardlang.communication.uneven import all_to_all, attach
+from shardlang.communication.uneven import Wire, all_to_all, attach
 from shardlang.errors import ShardTypeError, Source, refuse
 from shardlang.graph.eager_ops import Route
 from shardlang.graph.per_rank import Held
 from shardlang.language.chunks import local_size
+from shardlang.language.layout import Shape
 
 _COUNTS, _THERE, _BACK = range(3)
 _BAGGED = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
@@ -41,20 +42,23 @@ class _Permutation:
         narrow = torch.uint8 if limit < 2**8 else torch.int32
         self.order = keys.to(narrow).argsort(stable=True)
         places = torch.arange(keys.numel(), device=keys.device)
-        self.inverse = torch.empty_like(places).scatter_(0, self.order, places)
+        self.inverse = places.scatter(0, self.order, places)
 
 
-def _sum_of_rows(rows: torch.Tensor, places: torch.Tensor, gates: torch.Tensor | None = None) -> torch.Tensor:
-    """`rows[places].sum(1)`, with each row times its gate, but without the copy that indexing makes."""
+def _sum_of_rows(rows: torch.Tensor, places: torch.Tensor, shape: Shape, gates: torch.Tensor | None = None) -> Any:
+    """`rows[places.view(shape)].sum(1)`, with each row times its gate, but without the copy that indexing makes."""
     if rows.dtype not in _BAGGED or not rows.numel():
-        taken = rows[places]
+        taken = rows[places.view(shape)]
         return (taken if gates is None else taken * _spread(gates, taken)).sum(1)
     if rows.ndim != 2:
         # A view that is made inside an autograd function could not be written into.
-        return _sum_of_rows(rows.reshape(len(rows), -1), places, gates).view(len(places), *rows.shape[1:]).clone()
-    starts = torch.arange(0, places.numel(), places.shape[1], device=places.device)
+        return _sum_of_rows(rows.reshape(len(rows), -1), places, shape, gates).view(shape[0], *rows.shape[1:]).clone()
+    starts = torch.arange(0, places.numel(), shape[1], device=places.device)
+    # For operands that require gradients, the kernel would also compute what its own backward needs.
     weights = None if gates is None else gates.detach().reshape(-1)
-    return torch.embedding_bag(rows.detach(), places.view(-1), starts, False, 0, False, weights)[0]
+    return torch.embedding_bag(rows.detach() if rows.requires_grad else rows, places, starts, False, 0, False, weights)[
+        0
+    ]
 
 
 def _spread(gates: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
@@ -67,28 +71,64 @@ def gated_sum(results: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
 
 
 class _Permute(torch.autograd.Function):
+    """Its backward visits any further tensors too, as that of `attach` does."""
+
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, order: torch.Tensor, inverse: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: Any, x: torch.Tensor, order: torch.Tensor, inverse: torch.Tensor, *_: Any) -> torch.Tensor:
         ctx.save_for_backward(inverse)
         return x.index_select(0, order)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        return gradient.index_select(0, *ctx.saved_tensors), None, None
+        return gradient.index_select(0, *ctx.saved_tensors), *[None] * (len(ctx.needs_input_grad) - 1)
 
 
-class _Repeat(torch.autograd.Function):
-    """Makes the sorted rows. `places` is `[tokens, k]`, and says where each token's copies lie among them."""
-
-    @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, tokens: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
-        ctx.save_for_backward(places)
-        return x.index_select(0, tokens)
+class _Dispatch(torch.autograd.Function):
+    """From each member's tokens to the rows of its experts. Each buffer is freed once the next is made from it."""
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+    def forward(ctx: Any, wire: Wire | None, members: Sequence[_Member], *_: torch.Tensor) -> Any:
+        if wire is None:
+            (member,) = members
+            member.sort()
+            member.read(member.counts)
+            rows, ctx.back = [member.take_rows()], None
+        else:
+            # The sorts run while the counts, and then the rows, are under way.
+            call, counts = members[0].call, [member.counts for member in members]
+            for member, own in zip(members, wire.swap(counts, call.watching(_COUNTS)[0], _each(_Member.sort, members))):
+                member.read(own)
+            sent, received = [member.sent for member in members], [member.received for member in members]
+            (there, back), regroup = call.watching(_THERE), _each(_Member.regroup, members)
+            rows = wire.send([member.take_rows() for member in members], sent, received, there, regroup)
+            rows = [_reordered(own, m.regrouping and m.regrouping.order) for m, own in zip(members, rows)]
+            ctx.back = functools.partial(wire.send, sent=received, received=sent, watcher=back)
+        ctx.leaves_out, ctx.shapes = members[0].call.leaves_out, [member.shape for member in members]
+        by_token = [member.sorting.order if ctx.leaves_out else member.sorting.inverse for member in members]
+        ctx.save_for_backward(*by_token, *(member.regrouping and member.regrouping.inverse for member in members))
+        return tuple(rows)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
         check_first_order()
-        return _sum_of_rows(gradient, *ctx.saved_tensors), None, None
+        saved, rows = ctx.saved_tensors, list(gradients)
+        if ctx.back:
+            rows = ctx.back([_reordered(own, by_sender) for own, by_sender in zip(rows, saved[len(rows) :])])
+        return None, None, *map(_sum_of_some_rows if ctx.leaves_out else _sum_of_rows, rows, saved, ctx.shapes)
+
+
+def _reordered(rows: torch.Tensor, order: torch.Tensor | None) -> torch.Tensor:
+    return rows if order is None else rows.index_select(0, order)
+
+
+def _tokens(order: torch.Tensor, shape: Shape) -> torch.Tensor:
+    """The token behind each sorted row. `shape` is that of the choices."""
+    return order.floor_divide(max(shape[1], 1))
+
+
+def _sum_of_some_rows(rows: torch.Tensor, order: torch.Tensor, shape: Shape) -> torch.Tensor:
+    """For each token, the sum of its copies among `rows`, which are the first of the sorted rows."""
+    return rows.new_zeros(shape[0], *rows.shape[1:]).index_add_(0, _tokens(order[: len(rows)], shape), rows)
 
 
 class _Combine(torch.autograd.Function):
@@ -97,21 +137,20 @@ class _Combine(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: torch.Tensor, gates: torch.Tensor, order: torch.Tensor, places: torch.Tensor) -> Any:
         ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, gates, order, places)
-        return _sum_of_rows(rows, places, gates)
+        return _sum_of_rows(rows, places, gates.shape, gates)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         check_first_order()
         rows, gates, order, places = ctx.saved_tensors
-        of_rows, of_gates = gradient.contiguous().index_select(0, order // max(gates.shape[1], 1)), None
+        of_rows, of_gates = gradient.contiguous().index_select(0, _tokens(order, gates.shape)), None
         if rows is not None:
             n, width = rows.shape[0], math.prod(rows.shape[1:])
-            of_gates = torch.bmm(of_rows.view(n, 1, width), rows.reshape(n, width, 1)).view(n)[places]
-        scale = _spread(gates.reshape(-1)[order], of_rows)
-        return of_rows.mul_(scale), of_gates, None, None
+            of_gates = torch.bmm(of_rows.view(n, 1, width), rows.reshape(n, width, 1)).take(places).view_as(gates)
+        return of_rows.mul_(_spread(gates.take(order), of_rows)), of_gates, None, None
 
 
-_permute, _repeat, _combine = map(compat.apply_directly, (_Permute, _Repeat, _Combine))
+_permute, _dispatch, _combine = map(compat.apply_directly, (_Permute, _Dispatch, _Combine))
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -126,6 +165,10 @@ class RouteCall(EagerCall[Route]):
         """Rows are sorted into slots. These have a line for each member, and room in it for any member's experts."""
         mesh = self.backend.shape
         return mesh.size(*self.axes), local_size(self.node.experts, self.node.splits, dict.fromkeys(mesh.axes, 0))
+
+    @functools.cached_property
+    def group(self) -> Wire | None:
+        return self.wire(self.axes) if self.axes else None
 
     @functools.cached_property
     def leaves_out(self) -> bool:
@@ -148,43 +191,42 @@ class RouteCall(EagerCall[Route]):
         watchers = self.watchers or {}
         return watchers.get((exchange, "forward")), watchers.get((exchange, "backward"))
 
-    def apply(self, streams: Any, rows: torch.Tensor, counts: torch.Tensor, weights: Tensors) -> torch.Tensor:
-        """The user's function. Its backward reaches the same inputs on every rank, whichever of them it has read."""
-        node = self.node
+    def apply(self, streams: Any, rows: torch.Tensor, member: _Member) -> torch.Tensor:
+        """The results of the user's function, in the order of the senders.
+
+        Their backward reaches the same inputs on every rank, whichever of them the function has read.
+        """
+        node, weights, counts = self.node, member.weights, member.counts.sum(0)
         shape, dtype = (rows.shape[0], *self.shapes[0][1 if node.gated else 2 :]), node.outputs[0].dtype
         if not shape[0]:
             # A kernel may reject empty operands. The weights' gradients are zeros.
             return attach(rows.new_empty(shape, dtype=dtype), rows, *(attach(weight) for weight in weights))
         with self.as_traced(streams):
-            result = node.target(rows, counts, *weights)
+            result = node.target(rows, counts if self.held == self.grid[1] else counts[: self.held], *weights)
         if not isinstance(result, torch.Tensor) or (result.shape, result.dtype) != (shape, dtype):
             got = f"{result.dtype} {list(result.shape)}" if isinstance(result, torch.Tensor) else type(result).__name__
             what = f"The function of sl.route returns {got}, where its trace promised {dtype} {list(shape)}."
             raise refuse(what, "It must return one row for each that it gets, of a fixed shape.", node.source)
+        if member.regrouping:
+            return _permute(result, member.regrouping.inverse, member.regrouping.order, rows, *weights)
         return attach(result, rows, *weights) if torch.is_grad_enabled() else result
 
     @classmethod
     def run(cls, calls: Sequence[RouteCall], streams: Any, inputs: Sequence[Tensors]) -> Tensors:
-        first, node = calls[0], calls[0].node
-        members = [_Member(call, own) for call, own in zip(calls, inputs)]
-        if not node.axes:
-            (member,) = members
-            member.sort()
-            member.read(member.counts)
-            return [member.unsorted(member.results(streams, member.take_rows()))]
-        # The sorts run while the counts, and then the rows, are under way.
-        wire, counts = first.wire(node.axes), [member.counts for member in members]
-        for member, own in zip(members, wire.swap(counts, first.watching(_COUNTS)[0], _each(_Member.sort, members))):
-            member.read(own)
-        sent, received = [member.sent for member in members], [member.received for member in members]
-        there = wire, sent, received, first.watching(_THERE), _each(_Member.regroup, members)
-        # Each buffer is freed as soon as the next has been made from it.
-        rows = all_to_all(*there, *[member.take_rows() for member in members])
-        rows = [member.by_expert(own) for member, own in zip(members, rows)]
-        rows = [member.results(streams, own) for member, own in zip(members, rows)]
-        rows = [member.by_sender(own) for member, own in zip(members, rows)]
-        rows = all_to_all(wire, received, sent, first.watching(_BACK), None, *rows)
-        return [member.unsorted(own) for member, own in zip(members, rows)]
+        first, members = calls[0], list(map(_Member, calls, inputs))
+        rows = _dispatch(first.group, members, *[member.x for member in members])
+        rows = [member.call.apply(streams, own, member) for member, own in zip(members, rows)]
+        if first.group:
+            sent, received = [member.sent for member in members], [member.received for member in members]
+            rows = all_to_all(first.group, received, sent, first.watching(_BACK), *rows)
+        return list(map(_Member.unsorted, members, rows))
+
+
+def _count(keys: torch.Tensor, bins: int) -> torch.Tensor:
+    if keys.is_cpu:
+        return keys.bincount(minlength=bins)
+    # `bincount` would make the host wait for the largest key.
+    return keys.new_zeros(bins).scatter_add_(0, keys, torch.ones_like(keys))
 
 
 def _each(step: Callable[[_Member], object], members: Sequence[_Member]) -> Callable[[], Any]:
@@ -208,8 +250,8 @@ class _Member:
         keys = inputs[1].reshape(-1)
         # Without a read, only the GPU's own assertion in `scatter_add_` can notice a choice that is out of range.
         self.reads = bool(node.axes) or call.leaves_out or keys.is_cpu
-        self.keys = call.slots[keys.clamp(-1, node.experts)] if self.reads else keys.long()
-        counts = self.keys.new_zeros(slots + 2 * self.reads).scatter_add_(0, self.keys, torch.ones_like(self.keys))
+        self.keys = call.slots.take(keys.long().clamp(-1, node.experts)) if self.reads else keys.long()
+        counts = _count(self.keys, slots + 2 * self.reads)
         if self.reads:
             # Negative counts tell the whole group of a mistake, so that all its ranks raise.
             counts = torch.sub(counts[:slots], counts[-1], alpha=self.keys.numel() + 1)
@@ -219,44 +261,36 @@ class _Member:
     def sort(self) -> None:
         self.sorting = _Permutation(self.keys, math.prod(self.call.grid) + 1)
         if not self.call.leaves_out:
-            self.rows = _repeat(self.x, self._tokens(), self.sorting.inverse.view(self.shape))
-
-    def _tokens(self) -> torch.Tensor:
-        return self.sorting.order // max(self.shape[1], 1)
+            self.rows = self.x.index_select(0, _tokens(self.sorting.order, self.shape))
 
     def read(self, received: torch.Tensor) -> None:
         """Takes the counts from each member, and makes the one read by the host."""
         if self.reads:
-            self.sent, self.received = torch.stack([self.counts, received]).sum(2).tolist()
+            self.sent, self.received = (
+                list(map(sum, table)) for table in torch.stack([self.counts, received]).tolist()
+            )
             if min(self.received) < 0:
                 raise out_of_range(self.call.node.experts, self.call.node.source)
         self.counts = received
 
     def take_rows(self) -> torch.Tensor:
         rows, self.rows = self.rows, None
-        return self.x.index_select(0, self._tokens()[: sum(self.sent)]) if rows is None else rows
+        return (
+            self.x.index_select(0, _tokens(self.sorting.order[: sum(self.sent)], self.shape)) if rows is None else rows
+        )
 
     def regroup(self) -> None:
         if self.call.held > 1:
             room = self.call.grid[1]
-            keys = torch.repeat_interleave(self.counts.view(-1), output_size=sum(self.received)) % room
+            keys = torch.repeat_interleave(self.counts.view(-1), output_size=sum(self.received)).remainder_(room)
             self.regrouping = _Permutation(keys, room)
-
-    def by_expert(self, rows: torch.Tensor) -> torch.Tensor:
-        return _permute(rows, self.regrouping.order, self.regrouping.inverse) if self.regrouping else rows
-
-    def results(self, streams: Any, rows: torch.Tensor) -> torch.Tensor:
-        return self.call.apply(streams, rows, self.counts.sum(0)[: self.call.held], self.weights)
-
-    def by_sender(self, rows: torch.Tensor) -> torch.Tensor:
-        return _permute(rows, self.regrouping.inverse, self.regrouping.order) if self.regrouping else rows
 
     def unsorted(self, rows: torch.Tensor) -> torch.Tensor:
         order, inverse, gates = self.sorting.order, self.sorting.inverse, self.gates
         if self.call.leaves_out:
             rows = rows.new_zeros(len(order), *rows.shape[1:]).index_copy_(0, order[: len(rows)], rows)
         elif gates is not None and gates.dtype == rows.dtype in _BAGGED:
-            return _combine(rows, gates, order, inverse.view(self.shape))
+            return _combine(rows, gates, order, inverse)
         else:
             rows = _permute(rows, inverse, order)
         rows = rows.view(*self.shape, *rows.shape[1:])

@@ -116,20 +116,20 @@ def reordered(x: torch.Tensor, sizes: Sequence[int], order: Sequence[int]) -> tu
 
 class _AllToAll(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, wire: Wire, sent: Sizes, received: Sizes, watchers: Any, work: Work, *tensors: Any) -> Any:
+    def forward(ctx: Any, wire: Wire, sent: Sizes, received: Sizes, watchers: Any, *tensors: Any) -> Any:
         ctx.dual = wire, received, sent, watchers[1]
-        return *wire.send(tensors[: len(sent)], sent, received, watchers[0], work), *tensors[len(sent) :]
+        return *wire.send(tensors[: len(sent)], sent, received, watchers[0]), *tensors[len(sent) :]
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
         check_first_order()
         wire, sent, received, watcher = ctx.dual
         moved = wire.send(gradients[: len(sent)], sent, received, watcher)
-        return None, None, None, None, None, *moved, *gradients[len(sent) :]
+        return None, None, None, None, *moved, *gradients[len(sent) :]
 
 
 all_to_all = compat.apply_directly(_AllToAll)
-"""Takes a `Wire`, the sizes sent and received, a watcher for each phase, `Work`, and each local member's rows.
+"""Takes a `Wire`, the sizes sent and received, a watcher for each phase, and each local member's rows.
 
 Further tensors pass through, so that whatever reads them makes backward run this collective.
 """

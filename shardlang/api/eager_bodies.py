@@ -9,6 +9,7 @@ from typing import Any
 import attrs
 import torch
 
+from shardlang import compat
 from shardlang.api.collectives import Axis, axis_names, row_counts, to_itself
 from shardlang.api.interception import interception
 from shardlang.communication.uneven import reordered
@@ -28,18 +29,23 @@ class EagerBody:
 
     def call(self, args: Sequence[Any], kwargs: Any, tensors: Sequence[torch.Tensor], peers: Any = None) -> Any:
         function = self.closure.with_tensors(dict(zip(map(id, self.captured), tensors)))
-        before, interception.handler = interception.handler, functools.partial(self._intercept, peers)
+        handler = functools.partial(self._intercept, peers, compat.saved_tensors_hooks_in_force())
+        before, interception.handler = interception.handler, handler
         try:
             return function(*args, **kwargs)
         finally:
             interception.handler = before
 
-    def _intercept(self, peers: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _intercept(self, peers: Any, hooks: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         name = function.__name__
         if name == "__call__":
             if args[0]._body.builtin or args[0]._body.plain_results:
                 raise self.found_sharded()
             return args[0]._body.function(*args[1:], **kwargs)
+        if compat.saved_tensors_hooks_in_force() != hooks:
+            # Backward would repeat the call outside this body, where it knows of no ranks.
+            what = f"sl.{name} cannot be called under a checkpoint that starts inside the function of sl.{self.name}."
+            raise refuse(what, f"Call it before that checkpoint, or put the checkpoint around sl.{self.name}.")
         if name == "axis_size":
             return self.mesh.size(*self._present(*args, **kwargs))
         if peers is not None and name == "axis_index":

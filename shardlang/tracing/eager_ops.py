@@ -197,13 +197,13 @@ class _Routing:
         return split if split.is_local_form_of(whole) and not split.outside() else None
 
     def variations(self, inner: Sequence[str]) -> list[ExpertTrace]:
-        """Traces with other counts, and with other numbers of experts if a rank has only some."""
+        """Traces on whole weights with other counts, and with other numbers of experts if a rank has only some."""
         if not self.splits_experts:
-            return [self.example(inner, again=True)] if self.is_divided else []
+            return [self.example((), again=again) for again in (False, True) if self.is_divided and (again or inner)]
         one_of_each = [attrs.evolve(value, shape=value.shape[1:]) for value in (self.tokens[0], *self.weights)]
         few, many = other_numbers_of_experts(self.experts, [*one_of_each, *self.closure.tensors])
         try:
-            return [self.example(inner, experts=few), self.example(inner, experts=many, again=True)]
+            return [self.example((), experts=few), self.example((), experts=many, again=True)]
         except (LookupError, RuntimeError, AssertionError) as error:
             raise depends_on_counts(f"With other numbers of those, it raises {error!r}.") from error
 

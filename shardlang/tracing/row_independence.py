@@ -8,22 +8,23 @@ comparing two traces that have different counts.
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from shardlang import compat
 from shardlang.errors import ShardTypeError, refuse
-from shardlang.graph.nodes import Node, Op, Ref, Value, map_args
+from shardlang.graph.nodes import ATTENTION, Node, Op, Ref, Value, map_args
 from shardlang.language.sizes import hinted
 from shardlang.planning.alias_analysis import is_opaque, is_view
-from shardlang.rules.factoring import dims_of, named
+from shardlang.rules.factoring import Args, Local, Operand, dims_of, named
 from shardlang.tracing.expert_function import ExpertTrace
+from shardlang.tracing.inference.sharding_propagation import decide
 
-_ALONG_A_DIMENSION = ("softmax", "cum", "sort", "topk", "flip", "roll", "fft")
 _SLICES = {"select", "slice", "narrow", "unbind", "split", "split_with_sizes", "tensor_split", "chunk"}
-_GATHERS = {"index", "index_select", "gather", "take_along_dim", "embedding"}
+_GATHERS = {"index", "index_select", "gather", "take_along_dim", "embedding", "repeat_interleave"}
+_JOINS = {"cat", "concat", "concatenate", "stack", "vstack", "pad_sequence"}
 _WRITES = ("index_put", "index_add", "index_copy", "scatter")
 _GROUPED = {"grouped_matmul", "_grouped_mm", "_scaled_grouped_mm"}
 _SCALARS = {"number", "Optional[number]", "Tensor", "Optional[Tensor]"}
@@ -38,7 +39,7 @@ _OWN_COUNTS = (
 
 
 def check_independence(traces: Sequence[ExpertTrace], splits_experts: bool) -> None:
-    """The last two traces differ in their counts, and in their numbers of experts if those are split."""
+    """The last two traces are on whole weights. They differ in their counts, and in their experts if split."""
     with compat.plain_eager():
         first, second = (_Analysis(traced, splits_experts) for traced in traces[-2:])
     for own, other in ((second, first), (first, second)):
@@ -158,6 +159,9 @@ class _Analysis:
             return False
         if any(self._has_rows(operand) for operand in (base, *(v for v in node.inputs if v not in self.constants))):
             return not _writes(node) or value is not node.inputs[-1] or len(node.inputs) == 2
+        if node.name == "repeat_interleave":
+            is_counts = tuple(self.contents(value).flatten().tolist()) == tuple(self.traced.counts)
+            return is_counts and (base in self.stacked or not self.splits_experts)
         if base not in self.stacked:
             return False
         if self._row_dims(value):
@@ -209,7 +213,7 @@ class _Analysis:
         kinds = {}
         if isinstance(op.target, compat.OpOverload):
             kinds = {parameter.name: str(parameter.type) for parameter in compat.schema(op.target).arguments}
-        for name, arg in vars(named(op.target, op.args, dict(op.kwargs))).items():
+        for name, arg in vars(_arguments(op)).items():
             is_operand = type(arg) in (int, bool) and (slices or not op.inputs or kinds.get(name) in _SCALARS)
             # Python's `sum` starts from 0, and a loop then treats its first expert differently.
             if (
@@ -223,7 +227,7 @@ class _Analysis:
         """If the op slices the rows or the stacked weights: the experts in each output."""
         if op.name not in _SLICES or not isinstance(op.target, compat.OpOverload):
             return []
-        whole, dim = op.inputs[0], named(op.target, op.args, dict(op.kwargs)).dim % len(op.inputs[0].shape)
+        whole, dim = op.inputs[0], _arguments(op).dim % len(op.inputs[0].shape)
         if whole in self.stacked and dim in self._expert_dims(whole):
             owners = torch.arange(self.experts, device="cpu").repeat_interleave(whole.shape[dim] // self.experts)
         elif whole.shape[dim] == len(self.owners):
@@ -235,17 +239,21 @@ class _Analysis:
 
     def _check_mixing(self, op: Op) -> None:
         inputs, result = [value for value in _read_by(op) if not self._only_chooses(op, value)], op.outputs[0]
-        dims, kept = next(filter(None, map(self._row_dims, inputs)), None), len(self._row_dims(result))
-        mixes = dims and not is_view(op) and (kept != 1 or _works_along(op, dims[0]))
+        rows, kept = [(value, dim) for value in inputs for dim in self._row_dims(value)], len(self._row_dims(result))
+        pads = op.name in ("pad", "constant_pad_nd") and vars(_arguments(op)).get("mode", "constant") == "constant"
+        mixes = rows and not (is_view(op) or pads) and (kept != 1 or any(_works_along(op, *each) for each in rows))
         broadcasts = op.name.startswith("expand") or torch.Tag.pointwise in getattr(op.target, "tags", ())
         if mixes or (broadcasts and kept and any(v in self.from_rows and not self._row_dims(v) for v in inputs)):
             raise refuse(f"The function of sl.route combines different rows in {op.name}.", _OWN_ROW, op.source)
-        stacked = next((value for value in inputs if value in self.stacked), None)
-        if stacked is None or self._has_rows(result) or result in self.expert_of or self._parts(op):
+        # A sum over the experts is each row's own term, if a one-hot mask is among the factors.
+        if result in self.expert_of or self._parts(op) or any(self.experts in value.shape for value, _ in rows):
             return
-        if result not in self.stacked or _works_along(op, self._expert_dims(stacked)[0]):
-            what = f"The function of sl.route combines the weights of different experts in {op.name}."
-            raise refuse(what, "A rank has only some of the experts, so do that before sl.route.", op.source)
+        for value in self.stacked.intersection(inputs):
+            if _works_along(op, value, self._expert_dims(value)[0]) or not (
+                result in self.stacked or self._has_rows(result)
+            ):
+                what = f"The function of sl.route combines the weights of different experts in {op.name}."
+                raise refuse(what, "A rank has only some of the experts, so do that before sl.route.", op.source)
 
     def _compare_experts(self, live: Sequence[Node]) -> None:
         """Where the function takes its experts one by one, it must do the same for each."""
@@ -287,21 +295,48 @@ def _writes(node: Node) -> bool:
     return isinstance(node, Op) and any(word in node.name for word in _WRITES)
 
 
-def _works_along(op: Op, dim: int) -> bool:
-    if not isinstance(op.target, compat.OpOverload):
+def _arguments(op: Op) -> Args:
+    return named(op.target, op.args, dict(op.kwargs))
+
+
+def _works_along(op: Op, value: Value, dim: int) -> bool:
+    """Whether a part of the result needs other parts of an operand's dimension, as the op's sharding rule tells."""
+    if op.name in ("tril", "triu", *ATTENTION):
+        # Their rules let shards of these dimensions work alone, by telling each its position.
+        return dim >= len(value.shape) - 2
+    moves = is_view(op) or _writes(op) or op.name in _GATHERS | _JOINS
+    if moves or is_opaque(op) or not isinstance(op.target, compat.OpOverload):
         return False
-    args = vars(named(op.target, op.args, dict(op.kwargs)))
-    if "batch_norm" in op.name:
-        return bool(args.get("training"))
-    along = any(word in op.name for word in _ALONG_A_DIMENSION)
-    return along and dim in dims_of(args.get("dim", args.get("dims")), len(op.inputs[0].shape))
+    operands = [
+        Operand(index, v.shape, torch.empty(v.shape, device="meta").stride(), v.dtype, v.device, v.layout, False)
+        for index, v in enumerate(op.inputs)
+    ]
+    choice = decide(op.target, Local(op.target, *_filled(op, operands)), operands, value.layout.mesh).by_rule
+    args = vars(_arguments(op))
+    if choice is None:
+        along = args.get("dim", args.get("dims"))
+        if along is None or value is not op.inputs[0]:
+            return False
+        # A weight norm names the one dimension that it leaves alone.
+        return (dim in dims_of(along, len(value.shape))) != (op.name == "_weight_norm")
+    # A loss needs an algorithm for a split batch only to take a mean, and then its result shows that.
+    rule, algorithms = choice.rule, () if "reduction" in args else choice.rule.when_split
+    joint = {None, *rule.whole, *(factor for factors, _ in algorithms for factor in factors)}
+    own = [rule.operands.get(each, [None] * each.ndim)[dim] for each, v in zip(operands, op.inputs) if v is value]
+    return not rule.arrange and any(factor in joint or factor not in rule.results[0] for factor in own)
+
+
+def _filled(op: Op, inputs: Sequence[Any], other: Callable[[Any], Any] = lambda arg: arg) -> tuple[Any, Any]:
+    def fill(arg: Any) -> Any:
+        return inputs[arg.index] if isinstance(arg, Ref) else other(arg)
+
+    return map_args(fill, op.args), {name: map_args(fill, arg) for name, arg in op.kwargs}
 
 
 def _run(op: Op, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     def on_cpu(arg: Any) -> Any:
-        if isinstance(arg, torch.Tensor):
-            return arg.cpu()
-        return inputs[arg.index] if isinstance(arg, Ref) else _CPU if isinstance(arg, torch.device) else arg
+        return arg.cpu() if isinstance(arg, torch.Tensor) else _CPU if isinstance(arg, torch.device) else arg
 
-    returned = op.target(*map_args(on_cpu, op.args), **{name: map_args(on_cpu, arg) for name, arg in op.kwargs})
+    args, kwargs = _filled(op, inputs, on_cpu)
+    returned = op.target(*args, **kwargs)
     return [returned] if op.picks is None else [returned[index] for index in op.picks]

@@ -150,3 +150,17 @@ def test_mistakes_are_refused(fn, message):
     function = sl.shard_fn(lambda x: sl.local(fn, out_like=x)(x), in_types=["<dp: V>"])
     with sl.Mesh.simulated({"dp": 2, "tp": 2}), pytest.raises(sl.ShardTypeError, match=message):
         function(sl.shard(operands()[0].detach(), "<dp: S(0)>"))
+
+
+def test_a_checkpoint_inside_the_function_may_not_ask_about_ranks():
+    """Backward would repeat the question where the answer is that of one device."""
+
+    def scaled(x, inside):
+        size = None if inside else sl.axis_size("dp")
+        return checkpoint(lambda x: (x * (size or sl.axis_size("dp"))).sin(), x, use_reentrant=False)
+
+    fn = sl.shard_fn(lambda x, inside: sl.local(scaled, out_like=x)(x, inside), in_types=["<dp: V>", None])
+    x, mesh = operands()[0], sl.Mesh.simulated({"dp": 2})
+    sl.testing.check(fn, x, False, mesh=mesh)
+    with pytest.raises(sl.ShardTypeError, match="axis_size cannot be called under a checkpoint that starts inside"):
+        sl.testing.check(fn, x, True, mesh=mesh)

@@ -87,6 +87,7 @@ class Product(torch.autograd.Function):
 
 RIGHT = {
     "repeated bias": lambda r, n, w: product(r, n, w) + w[:, 0].repeat_interleave(n, 0),
+    "repeated without a read": lambda r, n, w: r * w[:, 0].repeat_interleave(n, 0, output_size=len(r)),
     "indexed": lambda r, n, w: (r[:, None] @ w[owners(n)])[:, 0] * w[owners_without_a_read(r, n), 0],
     "embedding": lambda r, n, w: r * F.embedding(owners(n), w[:, 1]),
     "gather": lambda r, n, w: r * w[:, 0].gather(0, owners(n)[:, None].expand_as(r)),
@@ -100,9 +101,14 @@ RIGHT = {
     "own norm": lambda r, n, w: product(r, n, w / w.abs().amax((1, 2), keepdim=True)),
     "active experts": lambda r, n, w: product(r, n[n > 0], w[n > 0]),
     "features": lambda r, n, w: product(r, n, w[:, [1, 0, 3, 2]]) * torch.arange(WIDTH) + torch.ones(len(r), 1),
+    "weight norm": lambda r, n, w: product(r, n, torch._weight_norm(w, w[:, :1, :1].exp(), 0)),
+    "loss": lambda r, n, w: F.cross_entropy(product(r, n, w), r.argmax(1), reduction="none"),
     "largest": lambda r, n, w: product(r, n, w)[torch.arange(len(r)), r.argmax(1)],
     "chunks": lambda r, n, w: torch.cat([x.tanh() for x in product(r, n, w).split(64)]),
     "custom": lambda r, n, w: Product.apply(r, n, w.detach()),
+    "aligned": lambda r, n, w: each(r, n, lambda e, x: (F.pad(x, (0, 0, 0, -len(x) % 8)) @ w[e])[: len(x)]),
+    "attention within a row": lambda r, n, w: F.scaled_dot_product_attention(*[r.view(-1, 1, 2, 2)] * 3),
+    "one-hot einsum": lambda r, n, w: torch.einsum("ne,nd,edh->nh", F.one_hot(owners(n), len(n)).to(r), r, w),
     "padded": padded,
     "slices": written_by_slices,
     "masked writes": written_by_masks,
@@ -112,6 +118,7 @@ RIGHT = {
 COUNTS, NUMBER, POSITION = "values of its counts|number of rows", "expert's number", "position of a row"
 BY_COUNTS = [
     (lambda r, n, w: r / n.repeat_interleave(n)[:, None], COUNTS),
+    (lambda r, n, w: r / n.repeat_interleave(n, output_size=len(r))[:, None], COUNTS),
     (lambda r, n, w: r * n.sum(), COUNTS),
     (lambda r, n, w: r * (n / n.sum())[owners(n), None], COUNTS),
     (lambda r, n, w: r * (n > 0).sum(), COUNTS),
@@ -131,6 +138,16 @@ BY_COUNTS = [
     (lambda r, n, w: r * TABLE[: len(r)], COUNTS),
     (lambda r, n, w: r * torch.ones_like(r).cumsum(0), "different rows in cumsum"),
     (lambda r, n, w: r * w[owners(n), 0].mean(0), "different rows in mean"),
+    (lambda r, n, w: F.scaled_dot_product_attention(*[r[None, None]] * 3)[0, 0], "different rows in scaled_dot"),
+    (lambda r, n, w: F.avg_pool1d(r.T, 3, 1, 1).T, "different rows in avg_pool"),
+    (lambda r, n, w: F.layer_norm(r, r.shape), "different rows in layer_norm"),
+    (lambda r, n, w: F.instance_norm(r.T[None])[0].T, "different rows in instance_norm"),
+    (lambda r, n, w: F.batch_norm(r, None, None, training=True), "different rows in batch_norm"),
+    (lambda r, n, w: r.flip(0), "different rows in flip"),
+    (lambda r, n, w: r.roll(1), "different rows in roll"),
+    (lambda r, n, w: r.sort(0)[0], "different rows in sort"),
+    (lambda r, n, w: torch.fft.fft(r, dim=0).real, "different rows in fft"),
+    (lambda r, n, w: r.tril(), "different rows in tril"),
     (lambda r, n, w: r - r[0], "different rows in sub"),
 ]
 BY_EXPERT = [
@@ -147,6 +164,7 @@ BY_EXPERT = [
     (lambda r, n, w: r @ w[0], NUMBER),
     (lambda r, n, w: product(r, n, w / w.abs().max()), "different experts in max"),
     (lambda r, n, w: product(r, n, w.softmax(0)), "different experts in softmax"),
+    (lambda r, n, w: torch.einsum("nd,edh->nh", r, w), "different experts in einsum"),
     (lambda r, n, w: product(r, n, w - w.mean(0)), "different experts in mean"),
 ]
 

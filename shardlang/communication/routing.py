@@ -88,6 +88,7 @@ class _Dispatch(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, wire: Wire | None, members: Sequence[_Member], *_: torch.Tensor) -> Any:
+        rows: Tensors
         if wire is None:
             (member,) = members
             member.sort()
@@ -101,7 +102,7 @@ class _Dispatch(torch.autograd.Function):
             sent, received = [member.sent for member in members], [member.received for member in members]
             (there, back), regroup = call.watching(_THERE), _each(_Member.regroup, members)
             rows = wire.send([member.take_rows() for member in members], sent, received, there, regroup)
-            rows = [_reordered(own, m.regrouping and m.regrouping.order) for m, own in zip(members, rows)]
+            rows = [own.index_select(0, m.regrouping.order) if m.regrouping else own for m, own in zip(members, rows)]
             ctx.back = functools.partial(wire.send, sent=received, received=sent, watcher=back)
         ctx.leaves_out, ctx.shapes = members[0].call.leaves_out, [member.shape for member in members]
         by_token = [member.sorting.order if ctx.leaves_out else member.sorting.inverse for member in members]
@@ -113,12 +114,9 @@ class _Dispatch(torch.autograd.Function):
         check_first_order()
         saved, rows = ctx.saved_tensors, list(gradients)
         if ctx.back:
-            rows = ctx.back([_reordered(own, by_sender) for own, by_sender in zip(rows, saved[len(rows) :])])
+            regrouped = zip(rows, saved[len(rows) :])
+            rows = ctx.back([own if inverse is None else own.index_select(0, inverse) for own, inverse in regrouped])
         return None, None, *map(_sum_of_some_rows if ctx.leaves_out else _sum_of_rows, rows, saved, ctx.shapes)
-
-
-def _reordered(rows: torch.Tensor, order: torch.Tensor | None) -> torch.Tensor:
-    return rows if order is None else rows.index_select(0, order)
 
 
 def _tokens(order: torch.Tensor, shape: Shape) -> torch.Tensor:

@@ -32,6 +32,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker("real_ranks")
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    """So that a test draws the same numbers, whichever ran before it."""
+    torch.manual_seed(0)
+
+
 @pytest.fixture(scope="session")
 def ranks():
     """Four Gloo processes: `ranks.run(fn, *args)` returns what `fn(*args)` gives on each."""

@@ -75,7 +75,8 @@ def kinds(model, batch, types, ranks=2):
 
 
 def test_a_hand_written_model_is_split_as_megatron_would():
-    model = Model()
+    """Its tied head predicts the input so well that the gradients are mostly rounding in float32."""
+    model = Model().double()
     types = infer_types(model, (IDS,))
     assert types == {
         "e.weight": COLUMN,

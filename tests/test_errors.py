@@ -114,6 +114,8 @@ PROGRAMS = {
     "that it did not ask for": lambda: sl.shard_fn(lambda x: x.softmax(0), collectives="explicit")(rows()),
     "was given a choice outside": lambda: routed(lambda rows, *_: rows, choice=2),
     "combines different rows": lambda: routed(lambda rows, *_: rows.softmax(0)),
+    "sl.route computes with": lambda: routed(lambda rows, counts, _: rows * counts.sum()),
+    "combines the weights of different experts": lambda: routed(lambda rows, _, weights: rows / weights.norm()),
     "with a row for each of the": lambda: routed(lambda rows, counts, _: rows + BIASES.repeat_interleave(2)[0]),
     "but out_like says": lambda: sl.local(lambda x: x[0], out_like=torch.ones(3))(rows()),
     "so it needs sl.local": lambda: on_pieces(lambda x: sl.all_to_all(x, "dp", counts=[1, 1]), rows()),

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 from torch.distributed.tensor import DTensor
 
 from shardlang.errors import ShardTypeError, nearest_names, refuse
@@ -51,16 +50,6 @@ def require_loaded(weights: Sequence[Weight]) -> None:
             advice += "load_state_dict(..., strict=False)."
         names = listed([weight.names[0] for weight in blank])
         raise refuse(f"Nothing has been loaded into {names}, which came from the meta device.", advice)
-
-
-def on_meta(weights: Sequence[Weight]) -> dict[str, torch.Tensor]:
-    """A tensor without data for each weight, under all its names."""
-    found: dict[str, torch.Tensor] = {}
-    for weight in weights:
-        tensor = torch.empty(weight.value.shape, dtype=weight.value.dtype, device="meta")
-        tensor = tensor if weight.is_buffer else nn.Parameter(tensor, weight.value.requires_grad)
-        found |= dict.fromkeys(weight.names, tensor)
-    return found
 
 
 def views(weights: Sequence[Weight]) -> dict[str, torch.Tensor]:

@@ -1,4 +1,4 @@
-"""`Deferred`: a result of a call that `sl.accumulate` has put off."""
+"""`Deferred`: a placeholder for the result of a call that `sl.accumulate` has recorded, but not yet run."""
 
 from __future__ import annotations
 
@@ -26,18 +26,18 @@ AFTERWARDS = "Keep the tensor, and read it once the step has returned."
 
 
 class TooEarly(ShardTypeError):
-    """Something needs the value of a result that has been put off."""
+    """Raised when code needs the value of a `Deferred` before its step has run."""
 
 
 class Deferred(torch.Tensor):
-    """A result of a pipeline's call. It has only a shape and a dtype, until its step turns it into its value."""
+    """A tensor with only a shape and a dtype. Once the step has run, it is swapped in place for the real result."""
 
     recording: Any
     result: Result
     plain: bool
-    """Whether it is a plain tensor wherever its type allows that, as the results of a parallel module are."""
+    """Whether it becomes a plain tensor if its type allows that, as the results of a parallel module do."""
     aliased: bool
-    """Whether another tensor may share its memory, so that a write into it cannot be put off."""
+    """Whether another tensor may share its memory. If so, an in-place op on it is refused."""
 
     @staticmethod
     def of(recording: Any, result: Result, plain: bool) -> Deferred:

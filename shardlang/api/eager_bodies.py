@@ -1,4 +1,4 @@
-"""What shardlang's own functions mean inside the function of `sl.route` or `sl.local`, which runs on local tensors."""
+"""Runs the function of `sl.route` or `sl.local` on local tensors, and handles its calls of shardlang's functions."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from shardlang.tracing.closures import Closure
 
 @attrs.frozen(eq=False)
 class EagerBody:
-    """Calls the user's function with local tensors in the place of `captured`, which it closes over."""
+    """Calls the user's function, with local tensors in place of the `captured` tensors that it closes over."""
 
     name: str
     mesh: MeshShape
@@ -43,7 +43,7 @@ class EagerBody:
                 raise self.found_sharded()
             return args[0]._body.function(*args[1:], **kwargs)
         if compat.saved_tensors_hooks_in_force() != hooks:
-            # Backward would repeat the call outside this body, where it knows of no ranks.
+            # The checkpoint would recompute this call in backward, when this handler is no longer installed.
             what = f"sl.{name} cannot be called under a checkpoint that starts inside the function of sl.{self.name}."
             raise refuse(what, f"Call it before that checkpoint, or put the checkpoint around sl.{self.name}.")
         if name == "axis_size":
@@ -77,7 +77,7 @@ class EagerBody:
         counts = row_counts(x, kw["counts"], mesh.size(*axes), split_dim, concat_dim)
         if not (group := mesh.real(axes)):
             return to_itself(x, counts)
-        # The user numbers the ranks in the order in which the axes are named, and a group in that of the mesh.
+        # The user's counts follow the order in which the axes are named, but a group's ranks are in mesh order.
         named = [mesh.rank(member, axes) for member in mesh.members(peers.coords, group)]
         if counts is not None:
             x, counts = reordered(x, counts, named)

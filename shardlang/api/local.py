@@ -40,7 +40,7 @@ def local(fn: Callable[..., Any], *, out_like: Any) -> Callable[..., Any]:
         if active.trace is not None:
             return _traced(fn, out_like(*args, **kwargs) if callable(out_like) else out_like, args, kwargs)
         if any(isinstance(leaf, Sharded | DTensor) for leaf in trees.leaves((args, kwargs))):
-            # A meta tensor among the arguments would make the call one that only plans.
+            # A shard_fn that is given a meta tensor can only plan, so replace those in `out_like`.
             return _on_mesh(fn, trees.map_leaves(_without_meta, out_like), args, kwargs)
         return fn(*args, **kwargs)
 
@@ -60,7 +60,7 @@ _on_mesh = ShardFn(shard_fn(_local)._body, warns=False)
 
 
 class _Region:
-    """The target of a `LocalCall`. Its closure is of the call, so the arguments are among the tensors of that."""
+    """The target of a `LocalCall`. The call's arguments are bound into the closure, so `tensors` includes them."""
 
     def __init__(self, body: EagerBody) -> None:
         self.body = body

@@ -78,7 +78,7 @@ class PipelinePlan(Plan):
     def _stage_plan(self, cut: Cut, stage: int) -> Plan:
         part = cut.stages[stage]
         plan = Plan(f"{self.name}_stage{stage}", self._backend, [part.graph], (), [part.checked])
-        # Its graph says nothing of the pipeline's axis, along which it would seem to be repeated.
+        # A stage's graph is `I` along the pipeline's axis, so its work would otherwise count as redundant.
         plan._work = work(part.checked, alone_on=cut.axis)
         return plan
 

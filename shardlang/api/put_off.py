@@ -1,4 +1,4 @@
-"""The microbatches of one step that have been put off, and the values that their results get once they have run."""
+"""Queues the recorded microbatches of a step, runs them as a pipeline, and fills in their `Deferred` results."""
 
 from __future__ import annotations
 
@@ -28,14 +28,14 @@ class PutOff:
         self._stale = StaleBuffers()
 
     def recording(self, **options: bool) -> Recording:
-        """Within this, the calls of one more microbatch are put off."""
+        """Returns a context that records the calls of one more microbatch instead of running them."""
         return Recording(self._known, self._stale, **options)
 
     def add(self, recording: Recording, loss: torch.Tensor) -> None:
         self._results += recording.finish(loss)
         assert recording.microbatch is not None
         self.microbatches.append(recording.microbatch)
-        # A result that the caller keeps must not keep the batch.
+        # Each `Deferred` refers to its recording, and must not keep the batch alive through it.
         recording.microbatch = None
 
     def run(self) -> None:
@@ -46,7 +46,7 @@ class PutOff:
             self._fill(list(itertools.chain(*run_step(microbatches, self.schedule))))
 
     def rehearse(self) -> None:
-        """Gives the results zeros, by way of the collectives that their values would take."""
+        """For a plan: fills the results with zeros, which go through the same collectives as real values would."""
         zeros = []
         for microbatch, pipeline in zip(self.microbatches, pipelines_of(self.microbatches, self.schedule)):
             for result, (_, stage) in zip(microbatch.results, pipeline.cuts[0].results):
@@ -56,7 +56,7 @@ class PutOff:
         self._fill(zeros)
 
     def _fill(self, values: Sequence[Sharded]) -> None:
-        """Each result becomes what its call would have returned, but detached."""
+        """Swaps each `Deferred` in place for what its call would have returned, detached."""
         results, self._results = self._results, []
         for x, value in zip(results, on_every_rank(values)):
             value = value.in_layout(x.result.spec.layout) if value.ndim else value
@@ -66,7 +66,7 @@ class PutOff:
 
 
 def on_every_rank(values: Sequence[Any]) -> list[Any]:
-    """Sums the scalars that are pending, and sends those of one stage to all. Those of one type share a collective."""
+    """All-reduces `P` scalars and broadcasts `At` scalars. Scalars of the same type share one collective."""
     found, alike = list(values), collections.defaultdict[Spec, list[int]](list)
     for index, x in enumerate(values):
         if isinstance(x, Sharded) and not x.ndim and x.spec.layout.axes("PA"):

@@ -1,7 +1,7 @@
-"""Puts off the calls of one microbatch, so that a schedule can run their stages later.
+"""Records the calls of one microbatch instead of running them, so that a schedule can run their stages later.
 
 The function of `sl.accumulate` runs once for each microbatch, as ordinary Python. Its first call that has stages
-returns `Deferred` tensors, and whatever is computed from those is put off too.
+returns `Deferred` tensors, and any op on those is deferred too.
 """
 
 from __future__ import annotations
@@ -38,9 +38,9 @@ _warned: dict[Any, Any] = {}
 
 @functools.lru_cache(maxsize=2048)
 def _one_op(function: Callable[..., Any], writes: bool) -> tuple[ShardFn, dict[Any, Any]]:
-    """It returns the op's results, and for each the operand that it is, or shares memory with.
+    """Wraps one PyTorch function as a `shard_fn` that returns its results, and which operand each of them aliases.
 
-    The dict is for its cache entries by keys that are quicker to make. No stage starts until all ops are recorded.
+    The dict caches its entries under cheaper keys. Speed matters, because no stage starts until all ops are recorded.
     """
 
     def one_op(args: Any, kwargs: Any) -> Any:
@@ -58,7 +58,7 @@ def _one_op(function: Callable[..., Any], writes: bool) -> tuple[ShardFn, dict[A
 
 
 class Recording:
-    """Within this, the thread's calls that have stages are put off. `runs` is False for a plan."""
+    """A context that defers this thread's calls that have stages. `runs` is False when only making a plan."""
 
     def __init__(
         self, known: dict[Any, Operands], stale: StaleBuffers, runs: bool = True, takes_backward: bool = False
@@ -67,7 +67,7 @@ class Recording:
         self._known, self._stale = known, stale
         self.microbatch: Microbatch | None = None
         self.loss: Any = None
-        """If it `takes_backward`, the result on which `backward()` was called."""
+        """With `takes_backward`, the result on which the user's code called `backward()`."""
         self._takes_backward = takes_backward
         self._runs, self._open = runs, False
         self._made: list[weakref.ref[Deferred]] = []
@@ -91,7 +91,7 @@ class Recording:
         self.loss = loss
 
     def finish(self, loss: torch.Tensor) -> list[Deferred]:
-        """The loss, and then the other results that the caller still holds. Only those are computed."""
+        """Returns the loss, and then the other results that the caller still refers to. Only these are computed."""
         assert self.microbatch is not None
         if type(loss) is not Deferred or loss.recording is not self:
             advice = "Return the loss that is computed from the pipeline's results."
@@ -122,7 +122,7 @@ class Recording:
             raise too_early(f"{entry.name}(), which reads values,")
         if deferred or (entry and entry.has_stages):
             return self._defer(entry, mesh, operands)
-        # The reads of values have run, and must not run again.
+        # The lookup has already run the call's reads of values, so run its entry directly to avoid repeating them.
         return (
             entry.run(mesh, operands) if entry and self._outer[0] is None else self._pass_on(function, *args, **kwargs)
         )
@@ -194,7 +194,7 @@ class Recording:
         return entry.build(results)
 
     def op(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """Puts off one PyTorch function on `Deferred` operands."""
+        """Defers one PyTorch function that has `Deferred` operands."""
         name = getattr(function, "__name__", "op")
         if active.trace is not None:
             raise refuse("A shard_fn reads a result of a pipeline from outside.", "Pass it as an argument.")
@@ -248,14 +248,14 @@ class Recording:
         return known[key], [x for x in args if isinstance(x, torch.Tensor)]
 
     def _with_scalar_tensors(self, name: str, args: Sequence[Any]) -> Sequence[Any]:
-        """A number that scales the loss may change in every step. As a tensor, it needs no new trace."""
+        """Turns a Python number in arithmetic into a tensor, so that a changing loss scale causes no new trace."""
         is_scaled = name in _ARITHMETIC and len(args) == 2 and type(args[1]) in (int, float)
         if is_scaled and (dtype := args[0].result.spec.dtype) in (torch.float32, torch.float64):
             return args[0], torch.scalar_tensor(args[1], dtype=dtype, device="cpu")
         return args
 
     def _as_pieces(self, tree: Any) -> Any:
-        """Where each process has a batch of its own, a plain tensor is this process's piece."""
+        """If the model's inputs are `V`, wraps each plain tensor as this process's piece of a `V` value."""
         return trees.map_leaves(self._as_piece, tree) if self._piece_axes else tree
 
     def _as_piece(self, x: Any) -> Any:

@@ -1,4 +1,4 @@
-"""`route`, which runs each token through the experts that it has chosen, and the product that experts are made of."""
+"""`route`, which runs each token through its chosen experts, and `grouped_matmul`, for writing those experts."""
 
 from __future__ import annotations
 

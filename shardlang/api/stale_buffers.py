@@ -1,4 +1,4 @@
-"""Keeps the function of `sl.accumulate` from reading a buffer whose update has been put off."""
+"""Keeps the function of `sl.accumulate` from reading a buffer that a deferred call has yet to update."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ _ADVICE = "Such a buffer may be read only by tensor ops in the model, or in an o
 
 
 class StaleBuffers:
-    """The buffers that waiting calls update. While they are hidden, whatever asks for their shards is refused."""
+    """The buffers that deferred calls will update. Between `hide` and `reveal`, reading their shards raises."""
 
     def __init__(self) -> None:
         self._buffers: dict[int, Sharded] = {}
         self._hidden: list[tuple[Sharded, Any]] = []
-        """Each with the function that computed its shards before, if any."""
+        """Each hidden buffer, with the function that lazily computed its shards before it was hidden, if any."""
 
     def __bool__(self) -> bool:
         return bool(self._buffers)

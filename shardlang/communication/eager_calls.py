@@ -1,4 +1,4 @@
-"""One rank's part in an `EagerOp`, and how the ranks in this process run theirs together."""
+"""The base class that runs an `EagerOp` (`sl.route` or `sl.local`) for all the ranks of a group in this process."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ _Node = TypeVar("_Node", bound=EagerOp)
 
 @attrs.frozen(eq=False, slots=False)
 class EagerCall(Joint, Generic[_Node]):
-    """It is given the call's random streams, the `Slot` of a selective checkpoint or None, and then its tensors."""
+    """One rank's call of an `EagerOp`.
+
+    Its arguments are the random streams, the `Slot` of a selective checkpoint or None, and then the input tensors.
+    """
 
     node: _Node
     backend: Backend
@@ -31,9 +34,9 @@ class EagerCall(Joint, Generic[_Node]):
     shapes: Sequence[Shape]
     """The local shape of each output."""
     draw: operator.methodcaller | None
-    """Maps the call's random streams to the context in which the user's function draws."""
+    """Given the call's random streams, returns the context that sets the generator for the user's function."""
     watchers: Mapping[tuple[int, str], Watcher] | None
-    """By the number of an exchange and the phase. None on a rank whose collectives are not recorded."""
+    """The hooks for each all-to-all, by its index and phase. None on a rank whose collectives are not recorded."""
 
     @property
     def axes(self) -> tuple[str, ...]:
@@ -46,7 +49,7 @@ class EagerCall(Joint, Generic[_Node]):
         return Wire(self.backend, axes, self.backend.shape.rank(self.coords, axes))
 
     def as_traced(self, streams: Any) -> contextlib.AbstractContextManager[Any]:
-        """The autocast state and the random stream for the user's function."""
+        """A context with the traced autocast state and the rank's random stream, for running the user's function."""
         stream = self.draw(streams) if self.draw and streams is not None else contextlib.nullcontext()
         return self._with_autocast(stream) if self.node.autocast else stream
 
@@ -57,7 +60,7 @@ class EagerCall(Joint, Generic[_Node]):
 
     @classmethod
     def run(cls, calls: Sequence[Any], streams: Any, inputs: Sequence[Tensors]) -> Tensors:
-        """The outputs of one member after another's."""
+        """Runs the calls of the group's local ranks, and returns all their outputs in one flat list, rank by rank."""
         raise NotImplementedError
 
     @classmethod
@@ -70,7 +73,7 @@ class EagerCall(Joint, Generic[_Node]):
         if slot is None:
             return self.run(calls, streams, [args[2:] for args in given])
         flags = [index in call.node.reaches[0] for call in calls for index in range(len(call.node.inputs))]
-        # The first member's slot keeps what all of them need.
+        # The ranks run as one op, so the first rank's slot saves the results that any of them needs.
         slot = attrs.evolve(slot, needed=[needed for args in given for needed in args[1].needed])
         tensors = [tensor for args in given for tensor in args[2:]]
         return slot.op(functools.partial(self.run_flat, calls), flags, streams, *tensors)

@@ -10,7 +10,7 @@ from shardlang.language.layout import Layout
 
 
 def holders(backend: Backend, layout: Layout) -> tuple[Backend, tuple[int, ...]]:
-    """A backend for the local ranks that hold values of `layout`, and their places among the local ranks."""
+    """A backend for the local ranks that hold values of `layout`, and their indices among all local ranks."""
     places = tuple(place for place, coords in enumerate(backend.coords) if layout.is_held_at(coords))
     return backend if len(places) in (0, len(backend.ranks)) else _simulator(backend, places), places
 

@@ -27,17 +27,17 @@ from shardlang.errors import Source, refuse
 from shardlang.graph.eager_ops import LocalCall
 
 _INPUT = "shardlang.local"
-"""Marks the autograd nodes of the inputs. An all-to-all leads to those of other simulated ranks too."""
+"""Marks the inputs' autograd nodes. Through an all-to-all, a rank's graph reaches other simulated ranks' inputs too."""
 
 
 @attrs.define(eq=False)
 class Peers:
-    """One rank's view of the others, while its function runs."""
+    """The handle through which one rank's function communicates with the other ranks."""
 
     call: LocalRun
     turns: Turns | None
     token: torch.Tensor | None = None
-    """Each all-to-all takes it from the one before, and the results take it from the last."""
+    """An empty tensor that chains the all-to-alls and the results in autograd, so that backward runs all of them."""
 
     @property
     def coords(self) -> Any:
@@ -48,7 +48,7 @@ class Peers:
         return self.call.axes
 
     def all_to_all(self, x: torch.Tensor, axes: tuple[str, ...], counts: list[int] | None) -> tuple[Any, list[int]]:
-        """`counts` has one for each member in mesh order, or is None if those that the user gave are invalid."""
+        """`counts` has the rows to send to each rank of the group, in mesh order. None means invalid user counts."""
         own, mesh = (self, x, counts, Source.here()), self.call.backend.shape
         if self.turns is None:
             return _exchange(axes, [own])[0]
@@ -70,7 +70,7 @@ def _exchange(axes: tuple[str, ...], members: Sequence[Any]) -> list[tuple[torch
         label = f"all_to_all over {','.join(axes)}: {occasion}sl.local: {what}"
         return None if call.watchers is None else Watcher(before, label)
 
-    # A rank tells each other one its count of rows, a hash of their form, and whether they have a gradient.
+    # First exchange headers: the row count, a hash of the row shape and dtype, and whether the rows need a gradient.
     for x, counts in zip(tensors, sent):
         form = zlib.crc32(f"{x.dtype}{list(x.shape[1:])}".encode())
         flows = x.requires_grad and torch.is_grad_enabled()
@@ -128,7 +128,7 @@ class LocalRun(EagerCall[LocalCall]):
                 return calls[index]._run_own(Peers(calls[index], turns), inputs[index])
 
         indices = {call.backend.shape.rank(call.coords): index for index, call in enumerate(calls)}
-        # This puts the generator's state back afterwards.
+        # Leaving this context restores the generator's state.
         with calls[0].as_traced(streams):
             return [out for own in turns.run(lambda rank: member(indices[rank]), list(indices)) for out in own]
 

@@ -1,7 +1,7 @@
 """Runs `sl.route`: sorts the rows by expert, sends them to their experts, and brings the results back.
 
-The host reads counts once, and only if rows travel or are left out. Rows move by gathers in both phases, so a
-gradient needs neither zeros nor atomic additions.
+The host reads the counts at most once in a call. Where it can, it permutes rows by gathers in forward and in
+backward, so that a gradient needs neither a zeroed buffer nor atomic additions.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ def out_of_range(experts: int, source: Source | None = None) -> ShardTypeError:
 
 
 class _Permutation:
-    """The stable sort of some keys. Row `i` of the sorted rows is row `order[i]`, and `inverse` undoes that."""
+    """The permutation that stably sorts `keys`. Sorted row `i` is row `order[i]`, and `inverse` undoes the sort."""
 
     def __init__(self, keys: torch.Tensor, limit: int) -> None:
         # A radix sort takes time in proportion to the keys' width.
@@ -71,7 +71,7 @@ def gated_sum(results: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
 
 
 class _Permute(torch.autograd.Function):
-    """Its backward visits any further tensors too, as that of `attach` does."""
+    """Permutes rows. Any further tensors only get an autograd edge, as in `attach`."""
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, order: torch.Tensor, inverse: torch.Tensor, *_: Any) -> torch.Tensor:
@@ -84,7 +84,7 @@ class _Permute(torch.autograd.Function):
 
 
 class _Dispatch(torch.autograd.Function):
-    """From each member's tokens to the rows of its experts. Each buffer is freed once the next is made from it."""
+    """Copies each rank's tokens to the ranks of their experts, sorted by expert. Frees each buffer early."""
 
     @staticmethod
     def forward(ctx: Any, wire: Wire | None, members: Sequence[_Member], *_: torch.Tensor) -> Any:
@@ -95,7 +95,7 @@ class _Dispatch(torch.autograd.Function):
             member.read(member.counts)
             rows, ctx.back = [member.take_rows()], None
         else:
-            # The sorts run while the counts, and then the rows, are under way.
+            # Overlap the sorts with the all-to-alls of the counts and of the rows.
             call, counts = members[0].call, [member.counts for member in members]
             for member, own in zip(members, wire.swap(counts, call.watching(_COUNTS)[0], _each(_Member.sort, members))):
                 member.read(own)
@@ -120,12 +120,12 @@ class _Dispatch(torch.autograd.Function):
 
 
 def _tokens(order: torch.Tensor, shape: Shape) -> torch.Tensor:
-    """The token behind each sorted row. `shape` is that of the choices."""
+    """The index of the token that each sorted row is a copy of. `shape` is the shape of the choices."""
     return order.floor_divide(max(shape[1], 1))
 
 
 def _sum_of_some_rows(rows: torch.Tensor, order: torch.Tensor, shape: Shape) -> torch.Tensor:
-    """For each token, the sum of its copies among `rows`, which are the first of the sorted rows."""
+    """Sums the rows of each token. `rows` is only a prefix of the sorted rows: those of this group's experts."""
     return rows.new_zeros(shape[0], *rows.shape[1:]).index_add_(0, _tokens(order[: len(rows)], shape), rows)
 
 
@@ -160,7 +160,7 @@ class RouteCall(EagerCall[Route]):
 
     @functools.cached_property
     def grid(self) -> tuple[int, int]:
-        """Rows are sorted into slots. These have a line for each member, and room in it for any member's experts."""
+        """The shape of the table of counts: (ranks in the group, most experts on a rank). Each cell is a slot."""
         mesh = self.backend.shape
         return mesh.size(*self.axes), local_size(self.node.experts, self.node.splits, dict.fromkeys(mesh.axes, 0))
 
@@ -175,7 +175,10 @@ class RouteCall(EagerCall[Route]):
 
     @functools.cached_property
     def slots(self) -> torch.Tensor:
-        """Each expert's slot, or the one after the last if no member has it. A last entry is for mistakes."""
+        """Maps each expert to its slot, which is the sort key of its rows.
+
+        An expert outside the group maps to one past the last slot, and a choice that is out of range to two past it.
+        """
         node, (ways, room) = self.node, self.grid
         with compat.plain_eager():
             table = torch.full((node.experts + 1,), ways * room, device="cpu")
@@ -190,9 +193,9 @@ class RouteCall(EagerCall[Route]):
         return watchers.get((exchange, "forward")), watchers.get((exchange, "backward"))
 
     def apply(self, streams: Any, rows: torch.Tensor, member: _Member) -> torch.Tensor:
-        """The results of the user's function, in the order of the senders.
+        """Runs the user's function on this rank's rows, and returns its results ordered by the rank that sent them.
 
-        Their backward reaches the same inputs on every rank, whichever of them the function has read.
+        Backward reaches the same inputs on every rank, whichever of them the function has read.
         """
         node, weights, counts = self.node, member.weights, member.counts.sum(0)
         shape, dtype = (rows.shape[0], *self.shapes[0][1 if node.gated else 2 :]), node.outputs[0].dtype
@@ -236,7 +239,7 @@ class _Member:
 
     sorting: _Permutation
     regrouping: _Permutation | None = None
-    """From the order of the senders to that of the experts, where those differ."""
+    """Reorders the received rows from sender order to expert order. None if the two are the same."""
     rows: torch.Tensor | None = None
     sent: Sequence[int] = ()
     received: Sequence[int] = ()
@@ -246,15 +249,15 @@ class _Member:
         self.call, self.x, self.shape = call, inputs[0], inputs[1].shape
         self.gates, self.weights = inputs[2] if node.gated else None, inputs[node.first_weight :]
         keys = inputs[1].reshape(-1)
-        # Without a read, only the GPU's own assertion in `scatter_add_` can notice a choice that is out of range.
+        # If the host does not read the counts, only the device assertion in `scatter_add_` catches an invalid choice.
         self.reads = bool(node.axes) or call.leaves_out or keys.is_cpu
         self.keys = call.slots.take(keys.long().clamp(-1, node.experts)) if self.reads else keys.long()
         counts = _count(self.keys, slots + 2 * self.reads)
         if self.reads:
-            # Negative counts tell the whole group of a mistake, so that all its ranks raise.
+            # An invalid choice makes all counts negative, so that every rank of the group raises.
             counts = torch.sub(counts[:slots], counts[-1], alpha=self.keys.numel() + 1)
         self.counts = counts.view(call.grid)
-        """For each member and each of its experts: the rows for it, and after `read` those from it."""
+        """Row counts by rank and expert: those to send, and after `read` those to receive."""
 
     def sort(self) -> None:
         self.sorting = _Permutation(self.keys, math.prod(self.call.grid) + 1)
@@ -262,7 +265,7 @@ class _Member:
             self.rows = self.x.index_select(0, _tokens(self.sorting.order, self.shape))
 
     def read(self, received: torch.Tensor) -> None:
-        """Takes the counts from each member, and makes the one read by the host."""
+        """Stores the received counts, and copies the split sizes to the host. That is the call's only host sync."""
         if self.reads:
             self.sent, self.received = (
                 list(map(sum, table)) for table in torch.stack([self.counts, received]).tolist()

@@ -22,9 +22,9 @@ from shardlang.communication.distributed import Distributed
 from shardlang.communication.local_transfer import check_first_order
 
 Sizes = Sequence[Sequence[int]]
-"""For each local member, a number of rows for each member of the group."""
+"""For each local rank, the number of rows that it sends to, or receives from, each rank of the group."""
 Work = Callable[[], Any] | None
-"""What to do while a collective is under way."""
+"""A callback to overlap with a collective."""
 
 _MOVABLE = {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32}
 """Other dtypes travel as bytes, since Gloo and NCCL do not both take them."""
@@ -41,7 +41,7 @@ _OPTIONS = _options(False), _options(True)
 
 @attrs.frozen
 class Watcher:
-    """What happens in front of one collective: `before` gets the bytes that the first local member sends."""
+    """A hook that runs before one collective, and its profiler label. `before` gets the first local rank's bytes."""
 
     before: Callable[[int], Any]
     label: str
@@ -49,7 +49,7 @@ class Watcher:
 
 @attrs.frozen(eq=False)
 class Wire:
-    """One group. `first` is the position in it of the first member that lives in this process."""
+    """Runs all-to-alls over one group. `first` is the index in that group of this process's first rank."""
 
     backend: Backend
     axes: tuple[str, ...]
@@ -58,7 +58,7 @@ class Wire:
     def swap(self, tables: Tensors, watcher: Watcher | None, meanwhile: Work = None) -> Tensors:
         """An even all-to-all of tensors that have a row for each member."""
         ones = [[1] * len(tables[0])] * len(tables)
-        # PyTorch's fake process group writes nothing, and the counts must still make sense.
+        # PyTorch's fake process group leaves the output unwritten, so start from a copy, which has valid counts.
         return self.send(tables, ones, ones, watcher, meanwhile, lambda table, _: table.clone())
 
     def send(
@@ -131,7 +131,7 @@ class _AllToAll(torch.autograd.Function):
 all_to_all = compat.apply_directly(_AllToAll)
 """Takes a `Wire`, the sizes sent and received, a watcher for each phase, and each local member's rows.
 
-Further tensors pass through, so that whatever reads them makes backward run this collective.
+Further tensors are returned unchanged, so that anything computed from them makes backward run this collective.
 """
 
 
@@ -146,7 +146,7 @@ class _Attach(torch.autograd.Function):
 
 
 attach = compat.apply_directly(_Attach)
-"""`attach(x, *others)` is `x`, but its backward visits `others` too, so that the rank joins their collectives.
+"""`attach(x, *others)` returns `x` with autograd edges to `others`, so that backward runs their collectives too.
 
-If it gets no gradient itself, `x` gets zeros.
+If backward reaches the result without a gradient, `x` gets zeros.
 """

@@ -31,13 +31,13 @@ class Cell:
 
 @attrs.frozen
 class Chart:
-    """Time is counted in forwards of one stage, and a backward takes two."""
+    """A schedule to draw. The unit of time is one stage's forward, and a backward takes two units."""
 
     schedule: str
     axis: str
     rows: Sequence[Sequence[Cell]]
     peaks: Sequence[int]
-    """The bytes of each row's ranks."""
+    """The peak memory of each row's ranks, in bytes."""
 
     @property
     def length(self) -> int:

@@ -96,7 +96,7 @@ def _text(text: str, x: int, row: int, anchor: str = "start") -> Html:
 
 
 def _sampled(spans: Sequence[Span], seconds: float, columns: int) -> list[str]:
-    """A kind for each column, or "" for none. Rounding errors carry over, so that each kind gets its share."""
+    """The kind of span to draw in each column, or "". Rounding errors carry over, so each kind gets its share."""
     step = seconds / columns
     shares = [collections.defaultdict[str, float](float) for _ in range(columns)]
     for span in spans:

@@ -34,11 +34,11 @@ class Exchange(Transfer):
     """An uneven all-to-all. `shape` is that of one row, since ranks differ in how many rows they send."""
 
     rows: Value | None = None
-    """The first rank's local elements of this value count the rows. None stands for one row."""
+    """The number of rows is this value's number of elements on the first rank. None means one row."""
     even: tuple[tuple[int, int], tuple[int, int]]
-    """For this direction and for its dual, the fraction of those rows that the busiest rank sends at an even load."""
+    """The fraction of the rows that the busiest rank sends at an even load: (numerator, denominator) for each phase."""
     worst: tuple[int, int]
-    """Likewise, how many times those rows it sends at most."""
+    """The most that a rank sends at any load, as a multiple of the rows, in forward and in backward."""
 
     @property
     def action(self) -> str:  # type: ignore[override]
@@ -71,7 +71,7 @@ class EagerOp(Op):
     """The dtype for each device type that has autocast on while the user's function runs."""
 
     def exchange(self, axes: tuple[str, ...], what: str, shape: Shape, dtype: torch.dtype, **load: Any) -> Reshard:
-        """One of its collectives, in the form in which a schedule lists them. It is no node of the graph."""
+        """Describes one of this op's all-to-alls as a `Reshard`, for the plan. The result is not added to the graph."""
         layout = Layout.whole(self.outputs[0].layout.mesh, len(shape)).with_kind(axes, "V")
         transfer = Exchange(axes, layout, layout, shape, dtype, **load)
         place: dict[str, Any] = {"source": self.source, "region": self.region, "keep": self.keep}
@@ -91,7 +91,7 @@ class LocalCall(EagerOp):
     grad_enabled: bool
     """Whether gradients were on where the function made the call."""
     may_draw: bool
-    """False for pieces under `rng="whole"`, which have no whole to draw for."""
+    """Whether the function may draw random numbers. False for `V` operands under `rng="whole"`."""
 
 
 @attrs.frozen
@@ -100,11 +100,11 @@ class RowCost:
 
     rows: int
     flops: tuple[int, int]
-    """Of forward and of backward."""
+    """The FLOPs of forward and of backward."""
     saved_bytes: int
-    """The part of what it saves for backward that grows with the rows."""
+    """The bytes saved for backward that grow with the number of rows."""
     fixed_bytes: int
-    """The rest, such as weights that it has cast."""
+    """The other saved bytes, such as those of weights that the function has cast."""
 
 
 @attrs.frozen(eq=False, kw_only=True)
@@ -118,7 +118,7 @@ class Route(EagerOp):
     gated: bool
     experts: int
     splits: Splits
-    """Those of the experts."""
+    """How the experts' dimension is split over the mesh."""
     cost: RowCost
 
     @property
@@ -142,7 +142,7 @@ class Route(EagerOp):
         return ceil_div(chosen * local_size(self.experts, self.splits, coords), self.experts)
 
     def flops(self, coords: Coords) -> tuple[int, int]:
-        """Of forward and of backward, at an even load."""
+        """A rank's FLOPs in forward and in backward, at an even load."""
         forward, backward = (flops * self.even_rows(coords) // self.cost.rows for flops in self.cost.flops)
         return forward, backward
 
@@ -154,7 +154,7 @@ class Route(EagerOp):
         return self.cost.saved_bytes * rows // self.cost.rows + self.cost.fixed_bytes + permutations + answers
 
     def exchanges(self) -> tuple[Reshard, ...]:
-        """The counts, the rows on their way to the experts, and the results on their way back. Or none."""
+        """The op's all-to-alls: counts, rows to the experts, and results back. Empty if no token leaves its rank."""
         if not self.axes:
             return ()
         (x, choices, *_), result = self.inputs, self.outputs[0]

@@ -1,7 +1,7 @@
 """Runs the experts of transformers' mixtures with `sl.route` while a function is traced.
 
-They all ask one registry for their `forward`. Outside a trace, and for an implementation that is not one of
-transformers' plain PyTorch ones, it answers as it always does.
+Each experts module looks up its `forward` in one registry, which this module patches. Outside a trace, and for an
+implementation that is not one of transformers' plain PyTorch ones, the lookup is unchanged.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from shardlang.tracing.builder import active
 from shardlang.tracing.lifting import lift
 
 _FOLLOWS_AUTOCAST = {None: True, "eager": True, "batched_mm": True, "grouped_mm": False, "auto": False}
-"""The implementations that are replaced. Some compute in the weights' dtype, even under autocast."""
+"""The implementations that are replaced, and whether each follows autocast or computes in the weights' dtype."""
 
 
 def adapt_experts() -> None:
@@ -56,7 +56,7 @@ def _forward(follows_autocast: bool, experts: Any, /, *args: Any, **kwargs: Any)
     biases = [getattr(experts, f"{name}_bias"), experts.down_proj_bias] if experts.has_bias else []
     has_norm = getattr(experts, "has_post_expert_norm", False)
     assert active.trace is not None
-    # Ranks that share an expert each have a term of its result, and the bias is to be added once.
+    # Under tensor parallelism an expert's result is a pending sum, so add the bias after `route`, only once.
     late_bias = biases.pop() if biases and any(lift(active.trace, down).sharding.splits[1:]) else None
     function = functools.partial(_experts, experts, follows_autocast)
     if not has_norm:

@@ -16,7 +16,7 @@ from shardlang.hf.trainer_batches import gathered
 
 
 class PipelinedSteps:
-    """Wraps a trainer's `training_step`. Each call is put off and returns 0, until the last runs them all."""
+    """Wraps a trainer's `training_step`. Each call is deferred and returns 0, until the step's last runs them all."""
 
     def __init__(self, step: Callable[..., Any], accelerator: Any, schedule: str) -> None:
         self._step, self._accelerator, self._schedule = step, accelerator, schedule_named(schedule)
@@ -48,7 +48,7 @@ class PipelinedSteps:
         return torch.zeros((), device=loss.device)
 
     def finish(self, *last: Any) -> Any:
-        """Runs what is waiting. The trainer adds up what its steps return, so the last one returns the sum."""
+        """Runs the deferred microbatches, and returns the sum of their losses, since the earlier calls returned 0."""
         losses, self._losses = [*self._losses, *last], []
         self._waiting.run()
         return sum(gathered(losses))

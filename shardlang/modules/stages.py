@@ -1,4 +1,4 @@
-"""`pipeline=`: which stage holds each of a module's layers, and the hooks that take activations there."""
+"""Implements `pipeline=`: assigns a module's layers to stages, and adds hooks that send activations to them."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ def place_on_stages(module: nn.Module, pipeline: Any, mesh: Mesh) -> tuple[dict[
     )
     numbers = itertools.accumulate(path in starts and ways > 1 for path in paths)
     stages = {path: Stage(axis, int(number), ways) for path, number in zip(paths, numbers)}
-    # A layer in which a stage begins gives way to its parts.
+    # If a stage begins inside a layer, hook the submodule at which it begins, and not the layer.
     anchors = [path for path in layers if not any(start.startswith(f"{path}.") for start in starts)] + starts
     inside = tuple(f"{path}." for path in layers + starts)
     stored: dict[str, Stage] = {}
@@ -85,7 +85,7 @@ def _parsed(pipeline: Any) -> tuple[str, int | list[str] | None]:
 
 
 def _checked(module: nn.Module, starts: list[str], paths: Sequence[str]) -> list[str]:
-    """Each name, or for a container such as a ModuleList its first element, since a container is never called."""
+    """Validates the names at which stages begin. A container is never called, so its first element replaces it."""
     called, found = set(called_submodules(module)), list[str]()
     for name in starts:
         first = next((p for p in paths if name and p in called and f"{p}.".startswith(f"{name}.")), None)
@@ -104,7 +104,10 @@ def _size(module: nn.Module) -> int:
 
 
 def _layers(module: nn.Module, fewest: int) -> list[str]:
-    """The elements of the module's outermost lists. While those are too few, the largest is taken apart."""
+    """The paths of the layers: the elements of the outermost module lists.
+
+    While there are fewer than `fewest`, the largest layer is replaced by its children.
+    """
 
     def parts(path: str) -> list[str]:
         children = module.get_submodule(path).named_children()
@@ -128,12 +131,12 @@ def _layers(module: nn.Module, fewest: int) -> list[str]:
 
 
 def _balanced(module: nn.Module, layers: Sequence[str], count: int) -> list[str]:
-    """The first layer of each later stage, for the most even numbers of parameters. A tied one counts at each use."""
+    """The first layer of each stage but the first, balancing parameter counts. A tied weight counts at each use."""
     total, before = 0, {}
     for path, submodule in module.named_modules(remove_duplicate=False):
         before[path], total = total, total + sum(p.numel() for p in submodule.parameters(recurse=False))
     marks = [0, *(before[path] for path in layers[1:]), total]
-    # For the stages so far, by where the last of them ends: the sum of the squares of their sizes, and their ends.
+    # Dynamic programming. Maps the end of the stages so far to their least sum of squared sizes, and their ends.
     best: dict[int, tuple[int, tuple[int, ...]]] = {0: (0, ())}
     for stage in range(count):
         best = {
@@ -146,7 +149,7 @@ def _balanced(module: nn.Module, layers: Sequence[str], count: int) -> list[str]
 
 
 class StageInForce:
-    """While a module is traced: the stage of the last layer that has been entered."""
+    """Tracks the current stage while a module is traced: the latest stage of any layer entered so far."""
 
     def __init__(self, trace: Trace, layers: Mapping[nn.Module, Stage], typed: Callable[..., Tracer]) -> None:
         self._trace, self._layers, self._typed = trace, layers, typed
@@ -154,11 +157,14 @@ class StageInForce:
         self._in_layers = {id(parameter) for layer in layers for parameter in layer.parameters()}
 
     def weight(self, x: Tracer, stored: Any, name: str) -> Tracer:
-        """Sends a weight to where it is used, before it is gathered. A layer's own goes only to later stages."""
+        """Sends a weight to the current stage, before it is gathered. A layer's weight never goes to an earlier one."""
         return self._moved(x, f"the weight {name}", backward=id(stored) not in self._in_layers)
 
     def _moved(self, x: Any, subject: str, backward: bool = False) -> Any:
-        """What a layer is given in a list or a dict stays, since it may change those. Its ops then send it."""
+        """Sends a tensor, or a tuple of them, to the current stage.
+
+        Lists and dicts are left alone, because the layer may mutate them. The ops that read their tensors send those.
+        """
         if type(x) is tuple:
             return tuple(self._moved(each, subject) for each in x)
         stage = self._stage
@@ -174,7 +180,7 @@ class StageInForce:
     def _enter(self, name: str, layer: nn.Module, args: Any, kwargs: Any) -> Any:
         self._stage = max(self._layers[layer], self._stage or self._layers[layer], key=lambda stage: stage.number)
         note_axes(self._trace, self._stage.type)
-        # Attention modules test `query is key`.
+        # Send a repeated argument once, because attention modules test `query is key`.
         moved: dict[int, Any] = {}
         for x in (*args, *kwargs.values()):
             moved[id(x)] = moved[id(x)] if id(x) in moved else self._moved(x, f"the input of {name}")

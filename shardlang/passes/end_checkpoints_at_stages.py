@@ -1,4 +1,4 @@
-"""The pass that leaves each activation checkpoint at one stage, which recomputes it without waiting for another."""
+"""Splits activation checkpoints at pipeline stage boundaries, so that recomputation never waits for another stage."""
 
 from __future__ import annotations
 
@@ -26,10 +26,10 @@ def end_checkpoints_at_stages(graph: Graph) -> Graph:
 
 
 def _parts(nodes: Sequence[Node], axes: set[str]) -> Iterator[tuple[list[Node], list[Node]]]:
-    """Cuts a checkpoint into smaller ones, each with the nodes that go in front of it.
+    """Splits a checkpoint's nodes into pairs: nodes to run outside any checkpoint, and then a smaller checkpoint.
 
-    A node leaves if it involves other stages. It cuts the checkpoint only if it needs something from inside, which the
-    send of an input or of a weight does not.
+    A node that involves other stages moves out. It splits the checkpoint only if it reads a value computed inside,
+    which the send of an input or of a weight does not.
     """
     staged = any(value.layout.stages for node in nodes for value in (*node.inputs, *node.outputs))
     outside, inside, made, stages = list[Node](), list[Node](), set[Value](), None

@@ -14,7 +14,7 @@ _KEY = digest("sl.accumulate")
 
 
 def check_step(microbatches: Sequence[Microbatch], pipelines: Sequence[Pipeline], schedule: str) -> None:
-    """The shapes are compared in every step, since a receive of another size than its send is not an error in NCCL.
+    """Compares shapes across stages in every step, because NCCL does not detect a send and receive of unequal size.
 
     The values of the inputs that all stages take as whole are compared in the 1st, 2nd, 4th step and so on.
     """

@@ -1,4 +1,4 @@
-"""What the parts of a cut microbatch cost the first rank of each stage, in memory and on a cluster."""
+"""The memory and the time that a microbatch costs the first rank of each pipeline stage."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from shardlang.simulation.step import graph_cost
 
 
 class Costs:
-    """`cut` has plain numbers for its sizes."""
+    """The costs of one `Cut`, whose sizes must be plain numbers and not symbolic."""
 
     def __init__(self, cut: Cut) -> None:
         self.cut, self.mesh = cut, cut.graph.mesh
@@ -81,7 +81,7 @@ class Costs:
             (sum(p.transfer.dual.buffer_bytes for p in s.parts if p.transfer.dual.communicates) for s in steps),
             default=0,
         )
-        # One microbatch's messages have arrived early, or are still being sent.
+        # Allow for one microbatch's messages, which have arrived early or are still being sent.
         axis, ways = self.cut.axis, len(self.ranks)
         mail = sum(
             local_bytes(m.value)

@@ -1,6 +1,6 @@
 """Cuts one microbatch's graph into a graph for each stage, and the parts that run outside the schedule.
 
-A stage's graph says nothing of stages: on its own ranks, a value that is `At` the stage is as good as `I`.
+A stage's graph has no `At` placements: on the stage's own ranks such a value acts as `I`, so it is retyped as `I`.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ _PLAIN_LOOP = "Or call backward() on each microbatch yourself, which runs the st
 
 @attrs.frozen(eq=False)
 class Part:
-    """An optimised graph, with the values of the whole microbatch that its inputs and outputs stand for."""
+    """An optimised subgraph. `takes` and `gives` are its inputs and outputs, as values of the microbatch's graph."""
 
     graph: Graph
     checked: Graph
@@ -59,28 +59,30 @@ class Message:
 
 @attrs.frozen(eq=False)
 class Cut:
+    """A microbatch's graph, partitioned into stages and the two parts that run outside the schedule."""
+
     graph: Graph
     """The whole microbatch."""
     axis: str
     inputs: tuple[Value, ...]
     places: tuple[int, ...]
-    """The place of each input among the microbatch's tensors."""
+    """The index of each input among the microbatch's tensors."""
     weights: Part
     """Gathers the weights, and sends those that are tied. It runs once in a step, and so does its backward."""
     data: Part
-    """What else every stage has a part in, such as a draw that they share. It runs before the schedule."""
+    """The other work that involves all stages, such as a shared random op. It runs before the schedule."""
     stages: tuple[Part, ...]
     messages: tuple[Message, ...]
     results: tuple[tuple[Value, int | None], ...]
-    """The loss, and then the other results, each with its stage. Those of `data` have none."""
+    """The loss, and then the other results, each with its stage, or with None if `data` computes it."""
     updates: tuple[tuple[Value, Value, int | None], ...]
     """Each buffer that is written, its new contents, and the stage that computes them."""
     differentiated: frozenset[Value]
-    """The values between the parts that get a gradient."""
+    """The inputs and outputs of the parts that get a gradient."""
 
 
 def cut(joined: Joined, weights: Collection[int]) -> Cut:
-    """`weights` has the places of the tensors that all microbatches share."""
+    """Partitions a microbatch's graph. `weights` has the indices of the tensors that all microbatches share."""
     graph = joined.graph
     axes = graph.mesh.real(list(stage_axes(graph)))
     if len(axes) != 1:
@@ -97,13 +99,13 @@ class _Cutter:
         self.graph, self.axis, self.once = graph, axis, set(weights)
         self.weight_nodes: list[Node] = []
         self.shared_nodes: list[Node] = []
-        """The nodes that read no value of a stage. Each stage repeats those that it needs, if that is all they do."""
+        """The nodes that read no `At` value. A stage recomputes those that it needs, where `can_repeat` allows."""
         self.data = {value for value in graph.inputs if value not in weights}
         """The values of `shared_nodes` that no stage can compute for itself."""
         self.own: dict[int, list[Node]] = collections.defaultdict(list)
         self.stage = {value: value.layout.stages[axis] for value in graph.inputs if axis in value.layout.stages}
         self.same: dict[Value, Value] = {}
-        """For a value that has only been moved, the one that it was made as."""
+        """Maps the result of a reshard along the pipeline's axis to the value that was originally computed."""
         self.taken: dict[tuple[Value, int], Value] = {}
         self.lines: dict[tuple[Value, int], Source] = {}
         for node in graph.nodes:
@@ -143,7 +145,11 @@ class _Cutter:
         return whole and not any(value.requires_grad for value in (*node.inputs, *node.outputs))
 
     def take(self, value: Value, stage: int, line: Source) -> Value:
-        """The value as a stage reads it. The gradient of one that all stages hold must get back to all of them."""
+        """Returns the value for `stage` to read.
+
+        A value that all stages hold is first resharded to `At(stage)` if it has a gradient, so that backward returns
+        that gradient to all of them.
+        """
         if value in self.stage:
             line = self.lines.setdefault((value, stage), line)
             if self.stage[value] > stage:
@@ -220,7 +226,7 @@ class _Cutter:
         return attrs.evolve(node, **changes)
 
     def subgraph(self, nodes: Iterable[Node], outputs: Sequence[Value]) -> Graph:
-        """The nodes that `outputs` need. Its inputs are all the values that those do not make."""
+        """The graph of those `nodes` that `outputs` need. Any value that they read but do not compute is an input."""
         graph = eliminate_dead_code(attrs.evolve(self.graph, nodes=tuple(nodes), outputs=tuple(outputs)))
         made = {value for node in graph.nodes for value in node.outputs}
         read = [*(value for node in graph.nodes for value in node.inputs), *outputs]
@@ -234,7 +240,7 @@ class _Cutter:
         return Part(optimise(eager), graph, graph.inputs, graph.outputs)
 
     def weights_part(self, gives: Sequence[Value], differentiated: set[Value]) -> Part:
-        """The passes are shown one reader of all the weights, as a loss is, so that they may share buckets."""
+        """Builds the part that gathers weights. A temporary op reads them all, so that the passes may bucket them."""
         checked = graph = self.subgraph(self.weight_nodes, gives)
         if graph.nodes:
             reaches = tuple(index for index, value in enumerate(gives) if value in differentiated)

@@ -18,7 +18,7 @@ from shardlang.passes.rewriting import op_on
 from shardlang.planning.alias_analysis import aten
 
 Wire = int | tuple[int, int]
-"""Where an operand comes from: its place among the microbatch's tensors, or an earlier call and its result's number."""
+"""Where an operand comes from: its index among the microbatch's tensors, or (an earlier call, its result's index)."""
 
 
 @attrs.frozen(eq=False)
@@ -26,7 +26,7 @@ class Joined:
     graph: Graph
     """Its outputs are the results that were asked for, and then the new contents of `updated`."""
     places: tuple[int, ...]
-    """The place of each input among the microbatch's tensors."""
+    """The index of each input among the microbatch's tensors."""
     updated: tuple[Value, ...]
 
 
@@ -37,7 +37,7 @@ def join(
 ) -> Joined:
     """Each call is a trace, with a wire for each input. Each result is a wire, with the layout to read it in.
 
-    The tensors at the places `written` count as updated, since other microbatches update them.
+    The tensors at the indices `written` count as updated, since other microbatches update them.
     """
     inputs: dict[Any, Value] = {}
     contents: dict[Value, Value] = {}
@@ -52,7 +52,7 @@ def join(
             detach, value = op_on(value, source, aten.detach.default), attrs.evolve(value, requires_grad=False)
             nodes.append(attrs.evolve(detach, outputs=(value,), reaches=((),)))
         if value.layout != layout:
-            # A plain result is this process's piece, along the axes on which each process has a batch of its own.
+            # Along the axes on which the model's inputs are `V`, a plain result is retyped as this process's piece.
             step = Transfer(value.layout.differing(layout), value.layout, layout, value.shape, value.dtype)
             before, value = value, attrs.evolve(value, layout=layout)
             nodes.append(Reshard(inputs=(before,), outputs=(value,), source=source, transfer=step, reason="a piece"))

@@ -21,7 +21,7 @@ _LAG = 4
 
 
 class Mailbox:
-    """A tensor for a local rank is handed over as it is. Those of other processes travel in one batch for each tick."""
+    """Passes tensors directly between local ranks, and to other processes in one batch of sends for each tick."""
 
     def __init__(self, backend: Backend, axis: str) -> None:
         self._group = backend.groups[axis,] if isinstance(backend, Distributed) else None
@@ -30,7 +30,7 @@ class Mailbox:
         self._batch: list[tuple[Any, torch.Tensor, int, list[Any]]] = []
         self._sending: collections.deque[list[tuple[torch.Tensor, list[Any]]]] = collections.deque()
         if self._group and self._device.type != "cpu" and self._group.process_group not in _connected:
-            # NCCL needs every rank of a group in its first call, and a send has only two.
+            # NCCL needs all ranks of a group to join its first call, but a send involves only two.
             dist.all_reduce(torch.zeros(1, device=self._device), group=self._group.process_group)
             _connected.add(self._group.process_group)
 

@@ -1,4 +1,4 @@
-"""The calls that one microbatch has put off."""
+"""The deferred calls of one microbatch, and the tensors that they read."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from shardlang.runtime.spec import Spec
 
 @attrs.frozen
 class Result:
-    """One result of a call that has been put off."""
+    """One result of a deferred call."""
 
     wire: tuple[int, int]
     spec: Spec
@@ -37,10 +37,10 @@ class Result:
 
 
 class Operands:
-    """The tensors that some calls read, each once."""
+    """The distinct tensors that deferred calls read. A tensor's index in `tensors` is called its place."""
 
     def __init__(self, mesh: Mesh, first: Operands | None = None) -> None:
-        """It begins with the tensors of `first`."""
+        """Starts with the tensors of `first`, if that is given."""
         self._mesh, self.start = mesh, len(first.tensors) if first else 0
         self.tensors: list[Any] = [*first.tensors] if first else []
         self.columns: list[Sequence[Any]] = [*first.columns] if first else []
@@ -48,7 +48,7 @@ class Operands:
         self.labels: list[str] = [*first.labels] if first else []
         self._places: dict[int, int] = dict(first._places) if first else {}
         self._states: list[tuple[int, tuple[int, int], bool]] = []
-        """The place of each tensor that it adds, its counts of writes, and whether it requires a gradient."""
+        """For each tensor that is not from `first`: its place, its version counters, and its `requires_grad`."""
 
     def place(self, tensor: Any, label: str) -> int:
         if (place := self._places.get(id(tensor))) is None:
@@ -68,7 +68,7 @@ class Operands:
         return frozenset(self._places[key] for key in tensors if key in self._places)
 
     def hooked(self) -> list[int]:
-        """The `id` of each tensor that it adds, and whose gradient has a hook."""
+        """The `id` of each tensor that has a gradient hook, apart from those of `first`."""
         places = (place for place, _, requires_grad in self._states if requires_grad)
         return [id(self.tensors[p]) for p in places if is_hooked(self.tensors[p], self.columns[p][0])]
 
@@ -93,30 +93,30 @@ class Operands:
 
 class Microbatch:
     def __init__(self, mesh: Mesh, known: dict[Any, Operands]) -> None:
-        """`known` has what the step's calls close over, so that not every microbatch lists the weights anew."""
+        """`known` caches the tensors that the step's calls close over, so that the weights are listed only once."""
         self.mesh, self._known = mesh, known
         self.calls: list[tuple[CacheEntry, tuple[Wire, ...]]] = []
-        """Each has a wire for every argument and closed-over tensor, and then for what its reads of values hand on."""
+        """Each call, with a wire for every argument, closed-over tensor and intermediate result from before a read."""
         self.weights: Operands
-        """What the first call closes over. `operands` begins with them."""
+        """The tensors that the first call closes over. `operands` begins with them."""
         self.operands: Operands
         self.closed_over: set[int] = set()
-        """The places of what later calls close over."""
+        """The places of the tensors that later calls close over."""
         self.reads: list[Round] = []
-        """What its calls have run at once, to read values."""
+        """The parts of its calls that could not be deferred, because the calls read their values."""
         self.written: list[Any] = []
         """The buffers that its calls update."""
         self.results: list[Result] = []
         """The loss, and then the other results that the caller has kept."""
 
     def add(self, entry: CacheEntry | Resumed, given: Sequence[Any]) -> int:
-        """Returns the call's number. Each of `given` is a tensor, or the wire of an earlier result."""
+        """Records a call, and returns its index. Each of `given` is a tensor, or the wire of an earlier result."""
         call, entry = (entry.call, entry.entry) if isinstance(entry, Resumed) else (None, entry)
         if self.calls:
             closed = self._closed_over(entry, self.operands)
             self.closed_over.update(closed)
         else:
-            # An entry at other sizes has the same list.
+            # The entries of one symbolic trace share this list, so they share the key.
             if (key := id(entry.closed_over)) not in self._known:
                 self._closed_over(entry, self._known.setdefault(key, Operands(self.mesh)))
             self.weights, self.operands = self._known[key], Operands(self.mesh, self._known[key])
@@ -148,7 +148,10 @@ class Microbatch:
         return self.operands.tensors[self.operands.start :]
 
     def pipeline(self, shared: set[int], hooked: set[int], written: set[int], postpones: bool) -> Pipeline:
-        """The sets have the `id`s of the tensors that several microbatches read, that have a hook, or that change."""
+        """The cached `Pipeline` for this microbatch.
+
+        The sets have the `id`s of the tensors that several microbatches read, that have a hook, and that are written.
+        """
         start = self.operands.start
         more = frozenset(self.closed_over.union(p for p, x in enumerate(self.arguments, start) if id(x) in shared))
         sharing = Sharing(start, more, self.operands.places_of(hooked), self.operands.places_of(written))
@@ -162,7 +165,7 @@ class Microbatch:
         return pipeline
 
     def _for_any_sizes(self, form: Any) -> Pipeline | None:
-        """That of the first call's symbolic trace, if no later call depends on its sizes."""
+        """A `Pipeline` cut from the first call's symbolic trace, or None if that cannot serve this microbatch."""
         (sized, wires), *later = self.calls
         if not isinstance(sized, SizedEntry) or any(isinstance(entry, SizedEntry) for entry, _ in later):
             return None
@@ -172,7 +175,7 @@ class Microbatch:
             return None
         calls = ((entry, wires), *later)
         if (pipeline := entry.pipelines.pop((calls, form), None)) is None:
-            # Passes run again, and may ask more of the sizes than this call's satisfy.
+            # The passes run again, and may add size guards that this call's sizes fail.
             with contextlib.ExitStack() as stack:
                 for traced in set(entry.traces):
                     stack.enter_context(traced.sizes.reopened())

@@ -1,4 +1,4 @@
-"""The programs into which one kind of microbatch is cut."""
+"""Generates and caches the programs that run the parts of a microbatch."""
 
 from __future__ import annotations
 
@@ -24,16 +24,16 @@ from shardlang.runtime.program import Program
 
 @attrs.frozen
 class Sharing:
-    """What a microbatch has in common with the others of its step, by places among its tensors."""
+    """Which of a microbatch's tensors it shares with the others of its step, as indices among its tensors."""
 
     first: int
-    """All microbatches read this many of the first tensors."""
+    """The number of leading tensors that all microbatches read."""
     more: frozenset[int]
-    """Any others that several read."""
+    """Any other tensors that several microbatches read."""
     hooked: frozenset[int]
-    """Those that need the gradient of each microbatch apart."""
+    """The tensors with a gradient hook, which must get each microbatch's gradient separately."""
     written: frozenset[int]
-    """Those that any microbatch updates."""
+    """The tensors that any microbatch updates."""
 
     @property
     def weights(self) -> frozenset[int]:
@@ -75,7 +75,7 @@ class Pipeline:
             for stage in range(self.count)
             for kind in "FBIW"
         }
-        """For each local rank, what a pass of a stage sends."""
+        """By stage and kind of action, each local rank's `messages_of`."""
         self.inputs = [
             {
                 name: [(v, place) for v, place in zip(own.inputs, own.places) if (v in taken) == (name == "weights")]
@@ -84,7 +84,7 @@ class Pipeline:
             for own in self.cuts
             for taken in [set(own.weights.takes)]
         ]
-        """For each local rank, the inputs that only the part "weights" takes, and the others, with their places."""
+        """For each local rank, the inputs of the "weights" part and the remaining "data" inputs, with their indices."""
         self.dropped = tuple(dict.fromkeys(axis for entry, _ in calls for axis in entry.dropped))
 
     def generate(self) -> None:
@@ -111,7 +111,7 @@ class Pipeline:
 
     @functools.cached_property
     def weights_form(self) -> tuple[str, list[int]]:
-        """What the part that gathers the weights does, and the places of the tensors that it takes."""
+        """A fingerprint of the part that gathers the weights, and the indices of the tensors that it takes."""
         own = self.cuts[0]
         graph, names = own.weights.checked, {value: index for index, value in enumerate(own.weights.takes)}
         lines = []
@@ -126,7 +126,7 @@ class Pipeline:
         return self.places[part] if isinstance(part, int) else range(len(self.cuts))
 
     def program(self, part: int | str) -> Program:
-        """That of a stage, or of "weights" or "data"."""
+        """The program of a stage, given its number, or of the part "weights" or "data"."""
         if part not in self._programs:
             cuts = [self.cuts[place] for place in self._places(part)]
             parts = {own: own.stages[part] if isinstance(part, int) else getattr(own, part) for own in cuts}
@@ -156,7 +156,7 @@ class Pipeline:
 
 
 def messages_of(own: Cut, stage: int, kind: str) -> list[tuple[int, int]]:
-    """The number of each message that a pass of a stage sends, and the stage that it goes to."""
+    """The index and the target stage of each message that a stage sends after an action of this `kind`."""
     if kind == "F":
         return [(number, m.target) for number, m in enumerate(own.messages) if m.source == stage]
     return [

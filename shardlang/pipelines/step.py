@@ -43,13 +43,13 @@ def pipelines_of(microbatches: Sequence[Microbatch], schedule: str) -> list[Pipe
 
 
 def weights_key(microbatch: Microbatch, pipeline: Pipeline) -> Hashable:
-    """Equal for microbatches that do the same with the same weights, so that one run of that part serves them all."""
+    """A key that is equal for microbatches that gather the same weights in the same way, and so share one gather."""
     form, places = pipeline.weights_form
     return form, *map(id, map(microbatch.operands.tensors.__getitem__, places))
 
 
 def sent(pipeline: Pipeline, number: int, action: Action, rank: int = 0) -> Collective:
-    """The record of message `number`, or of its gradient, for the local rank at `rank`."""
+    """The `Collective` record for sending message `number`, or its gradient, from the local rank at index `rank`."""
     message, shape = pipeline.cuts[rank].messages[number], pipeline.shapes[rank][number]
     value, forward = message.value, action.kind == "F"
     size = torch.Size(value.layout.largest_shape(shape)).numel() * value.dtype.itemsize
@@ -59,7 +59,7 @@ def sent(pipeline: Pipeline, number: int, action: Action, rank: int = 0) -> Coll
 
 @attrs.frozen
 class _Drawn:
-    """Stands for a mesh's random state in one part of one microbatch."""
+    """Replaces the mesh's random state, so that each part of each microbatch has its own seed."""
 
     streams: Streams | None
     part: int
@@ -69,7 +69,7 @@ class _Drawn:
 
 
 class _Detached:
-    """The outputs of a part that runs outside the schedule, and the leaves in which stages add up their gradients."""
+    """The outputs of a part that runs outside the schedule, and detached leaves that accumulate their gradients."""
 
     def __init__(self, parts: Sequence[Part], outputs: Sequence[Sequence[torch.Tensor]], pipeline: Pipeline) -> None:
         self.leaves: list[list[torch.Tensor]] = []
@@ -83,7 +83,7 @@ class _Detached:
 
 
 class _Seed(torch.autograd.Function):
-    """Starts a backward with the gradients of some leaves. It keeps none, so autograd need not copy them."""
+    """A root for backward, which gives `outputs` the gradients of `leaves`. It clears those, to save a copy."""
 
     @staticmethod
     def forward(ctx: Any, leaves: list[torch.Tensor], *outputs: torch.Tensor) -> torch.Tensor:
@@ -109,7 +109,7 @@ def _backward(parts: Sequence[_Detached]) -> None:
 
 
 class _Run:
-    """One microbatch on its way."""
+    """The state of one microbatch while the schedule runs."""
 
     def __init__(self, microbatch: Microbatch, pipeline: Pipeline) -> None:
         self.microbatch, self.pipeline = microbatch, pipeline
@@ -118,7 +118,7 @@ class _Run:
         self.stored = [{old: own[old] for old, _, _ in cut.updates} for cut, own in zip(pipeline.cuts, self.tensors)]
         self.streams = microbatch.mesh.random.next_call() if any(e.draws for e, _ in microbatch.calls) else None
         self.passing: dict[tuple[int, int], Tensors] = {}
-        """By stage and local rank, what has come in and gone out in forward."""
+        """By stage and local rank, the forward's inputs and outputs that its backward needs."""
         self.products: dict[int, list[Product]] = {}
         self.results: list[Tensors] = [{} for _ in pipeline.cuts]
 
@@ -144,7 +144,7 @@ class _Run:
             own.update(zip(getattr(cut, name).gives, leaves))
 
     def read_buffers(self, stage: int | None, places: Sequence[int]) -> None:
-        """Backward may need a buffer as it was, and later microbatches write it meanwhile."""
+        """Clones the buffers that a stage updates, since later microbatches overwrite what backward may need."""
         for place in places:
             for old, _, at in self.pipeline.cuts[place].updates:
                 if at == stage:
@@ -158,7 +158,7 @@ class _Run:
                 self.stored[place][old].copy_(made[new])
 
     def result(self, index: int) -> Sharded:
-        """A result as a value of its stage."""
+        """Returns a result as a `Sharded`, typed `At` the stage that computed it, if any."""
         pipeline, spec = self.pipeline, self.microbatch.results[index].spec
         stage = pipeline.cuts[0].results[index][1]
         spec = spec if stage is None else spec.with_layout(spec.layout.with_stages({pipeline.axis: stage}))
@@ -173,7 +173,7 @@ class _Step:
         self.backend, self.axis = first.backend, first.axis
         self.mailbox, self.ways = Mailbox(self.backend, self.axis), self.backend.shape.size(self.axis)
         self.outgoing: dict[tuple[int, int, int], torch.Tensor] = {}
-        """By the stage that has just run, the local rank and the message's number."""
+        """The tensors waiting to be sent, by sending stage, local rank and message index."""
 
     def forward(self, run: _Run, action: Action) -> None:
         stage, places = action.stage, run.pipeline.places[action.stage]
@@ -217,7 +217,7 @@ class _Step:
         self.outgoing |= {key: torch.zeros_like(x) if x.grad is None else x.grad for key, x in received.items()}
 
     def _seed(self, run: _Run, place: int, loss: torch.Tensor) -> torch.Tensor:
-        """The gradient of a loss that is `R` is a pending sum, of which only the first rank has a term."""
+        """The loss's initial gradient: ones, but zeros on all ranks except the first along axes where it is `P`."""
         layout = run.microbatch.results[0].spec.layout.dual.with_kind([self.axis], "I")
         coords = self.backend.coords[place]
         return torch.zeros_like(loss) if any(coords[axis] for axis in layout.axes("P")) else torch.ones_like(loss)
@@ -265,7 +265,7 @@ def run_step(microbatches: Sequence[Microbatch], schedule: str) -> list[list[Sha
         if (key := weights_key(run.microbatch, run.pipeline)) not in weights:
             weights[key] = run.outside("weights", run.inputs("weights"))
             for _, leaf in weights[key].pairs:
-                # Many terms of half precision would lose the small ones.
+                # Accumulate in float32 at least, since half precision would lose small terms.
                 leaf.grad_dtype = torch.promote_types(leaf.dtype, torch.float32)  # type: ignore[attr-defined]
         run.use("weights", weights[key])
         run.read_buffers(None, everyone)

@@ -74,7 +74,7 @@ class _Linear(torch.autograd.Function):
         if gradient is None:
             return None, None, None, None
         (x, weight), (outputs_first, copies, postponed, rank, index) = ctx.saved_tensors, ctx.how
-        # Compiled code reuses the memory of its tensors, whoever else holds them.
+        # Compiled code may reuse a tensor's memory even while we hold a reference, so copy it.
         factors = [t.clone() if copies else t.detach() for t in ((gradient, x) if outputs_first else (x, gradient))]
         postponed.products.append(Product(rank, index, *factors))
         of_x = gradient.matmul(weight if outputs_first else weight.t()) if ctx.needs_input_grad[0] else None

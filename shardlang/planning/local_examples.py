@@ -1,6 +1,6 @@
 """Finds the all-to-alls of an `sl.local`, for a plan, by running its function on example tensors.
 
-Each all-to-all hands the rank its own rows back, which is as many as it gets at an even load.
+Each all-to-all is mocked to return the rank's own rows, which is as many as it would receive at an even load.
 """
 
 from __future__ import annotations
@@ -20,9 +20,9 @@ from shardlang.language.layout import Layout
 from shardlang.language.sizes import hinted
 
 _LARGEST_EXAMPLE = 2**28
-"""If the function reads values and its inputs have more bytes than this, they are not made."""
+"""The most bytes of real example inputs to allocate. Larger inputs are tried only as meta tensors."""
 _HEADER = 3
-"""The integers that a rank sends each other one in front of the rows."""
+"""How many integers are in the header that a rank sends to each other rank before the rows."""
 
 
 @attrs.frozen
@@ -74,7 +74,7 @@ def example_exchanges(op: LocalCall) -> list[tuple[Reshard, bool]]:
 
 
 def _run_example(op: LocalCall) -> list[_Sent]:
-    """It tries meta tensors first, and then small random floats with integers of 0."""
+    """Runs the function on meta tensors, or failing that on real example tensors, and returns its all-to-alls."""
     first, generator = dict.fromkeys(op.outputs[0].layout.mesh.axes, 0), torch.Generator().manual_seed(0)
 
     def real(meta: torch.Tensor, device: torch.device) -> torch.Tensor:

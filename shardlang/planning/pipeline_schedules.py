@@ -43,7 +43,11 @@ class Timed:
 
 @functools.lru_cache(maxsize=256)
 def orders(schedule: str, ranks: int, stages: int, microbatches: int) -> tuple[tuple[Action, ...], ...]:
-    """Each rank's actions. A count that a schedule rejects takes the order of the next one, without the extra ones."""
+    """Each rank's actions, in order.
+
+    If PyTorch's schedule rejects this number of microbatches, the next valid number is used, and the actions of the
+    extra microbatches are dropped.
+    """
     kind = SCHEDULES[schedule][stages > ranks]
     count = next(
         n for n in itertools.count(max(microbatches, ranks)) if "Interleaved" not in kind or n % (n // ranks) == 0

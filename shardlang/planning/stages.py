@@ -53,7 +53,7 @@ def as_held_by(graph: Graph, coords: Coords) -> Graph:
 
 
 def runs_at(node: Node, coords: Coords) -> bool:
-    """Every rank along an axis joins the steps over that axis, whichever stages they move a value between."""
+    """Whether a rank runs a node. All ranks along an axis join a collective over it, whichever stages it links."""
     if not isinstance(node, Reshard | ReshardGroup):
         return node.outputs[0].layout.is_held_at(coords)
     transfer = node.parts[0].transfer
@@ -62,9 +62,9 @@ def runs_at(node: Node, coords: Coords) -> bool:
 
 
 def _without_other_stages(graph: Graph, coords: Coords) -> Graph:
-    """Each value of another stage that the rank reads becomes one empty op on the values that it came from.
+    """Drops the nodes of other stages. Each of their values that the rank still reads comes from a placeholder op.
 
-    That op has the autograd edges of the nodes that it stands for, so backward reaches the same sends on every rank.
+    That op has the autograd edges of the nodes that it replaces, so backward reaches the same sends on every rank.
     """
     origins: dict[Value, tuple[Node, int, int]] = {}
     """For a value of another stage: its node, and bit masks of the `known` values that it reads and differentiates."""
@@ -102,7 +102,7 @@ def _without_other_stages(graph: Graph, coords: Coords) -> Graph:
         if not isinstance(entry, Region):
             visit(entry)
             continue
-        # A checkpoint is one autograd node, whose backward goes on to all of its inputs. So it is on every stage.
+        # A checkpoint is one autograd node, whose backward reaches all of its inputs, so every stage must keep it.
         stand_in(entry.inputs, 0)
         for node in entry.nodes:
             visit(node)
@@ -113,7 +113,7 @@ def _without_other_stages(graph: Graph, coords: Coords) -> Graph:
 
 
 def _empty_op(node: Node, inputs: tuple[Value, ...], result: Value, reaches: tuple[int, ...], region: int) -> Op:
-    """A rank skips an op that contracts nothing, and makes its result's empty shard."""
+    """A placeholder op. It contracts a dimension of size 0, so the rank skips it and only makes an empty shard."""
     return Op(
         inputs=inputs,
         outputs=(result,),

@@ -22,7 +22,7 @@ def _is_aligned(x: torch.Tensor) -> bool:
 
 
 class _DenseGradient(torch.autograd.Function):
-    """The kernel's backward rejects a gradient that is expanded, as that of a sum is."""
+    """Makes the gradient contiguous, because the kernel's backward rejects an expanded one, such as a sum's."""
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
@@ -66,7 +66,7 @@ def split_matrices(call: Call) -> Factoring:
 
 @rule_for(*ops_named("_grouped_mm"))
 def split_kernel_operands(call: Call) -> Factoring | None:
-    """A shard must still suit the kernel, whose rows start at multiples of 16 bytes."""
+    """Splits a matrix dimension only if each shard's rows stay aligned to 16 bytes, as the kernel requires."""
     rows, matrices, *_ = call.operands
     if (rows.ndim, matrices.ndim) != (2, 3) or call.get("bias") is not None:
         return None

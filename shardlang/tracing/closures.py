@@ -1,8 +1,8 @@
-"""Carries the function of `sl.route` or `sl.local` out of a trace, so that it can run after the trace has ended.
+"""Snapshots the closure of the function of `sl.route` or `sl.local`, so that it can run after the trace has ended.
 
-It must then see what it would have seen when it was passed: local tensors in the place of the traced ones, and the
-earlier value of a loop variable. So whatever leads from it to a tensor, or has changed by the end of the trace, is
-copied for each run. Everything else is the user's own object.
+The function must then see the state from when it was passed: local tensors in place of the traced ones, and the
+earlier value of a loop variable. So each object through which it reaches a tensor, or that has changed by the end of
+the trace, is copied for each run. All other objects are shared with the user's code.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ _open = _Open()
 
 @contextlib.contextmanager
 def settling_closures() -> Iterator[None]:
-    """Surrounds a trace. At its end, each closure notes what has changed since it was passed."""
+    """A context around a trace. On exit, each `Closure` records which of its objects have changed since it was made."""
     _open.closures = closures = list[Closure]()
     try:
         yield
@@ -61,7 +61,7 @@ def _is_named_tuple(thing: Any) -> bool:
 
 
 def _parts(thing: Any) -> _Parts | None:
-    """What an object refers to, or None if it is not looked into."""
+    """The objects that `thing` refers to, by key, or None for a kind of object that is not traversed."""
     kind = type(thing)
     if kind in _SEQUENCES or _is_named_tuple(thing):
         return dict(enumerate(thing))
@@ -82,7 +82,7 @@ def _parts(thing: Any) -> _Parts | None:
         return {0: thing.func, 1: thing.args, 2: thing.keywords}
     is_users = kind.__module__.partition(".")[0] not in _LIBRARIES and kind.__new__ is object.__new__
     if isinstance(thing, nn.Module | types.SimpleNamespace) or (is_users and kind.__dictoffset__):
-        # Without its `CALL`, the copy of a parallel module is an ordinary one.
+        # Leave out `CALL`, so that the copy of a parallel module runs as an ordinary module.
         return {name: value for name, value in vars(thing).items() if name != compat.CALL}
     return None
 
@@ -92,12 +92,12 @@ def _differences(old: _Parts, new: _Parts) -> set[Any]:
 
 
 class Closure:
-    """A function, as it is when it is passed."""
+    """A snapshot of a function and of the objects that it can reach, taken when it is passed."""
 
     def __init__(self, function: Any, has_symbols: bool) -> None:
         self.function, self.source = function, Source.here()
         self.tensors: list[torch.Tensor] = []
-        """Those that the function can reach."""
+        """The tensors that the function can reach."""
         self._things: dict[int, tuple[Any, _Parts | None]] = {}
         self._parents: dict[int, list[tuple[int, Any]]] = collections.defaultdict(list)
         self._settled: dict[int, set[Any]] | None = None
@@ -109,7 +109,7 @@ class Closure:
                 continue
             self._things[id(thing)] = thing, (parts := _parts(thing))
             if parts and isinstance(thing, nn.Module):
-                # A parallel module's tables gather each weight as it is read, which only a trace can do.
+                # A parallel module's dicts gather each weight on access, which works only in a trace, so read them now.
                 tables = [table for table in (compat.PARAMETERS, compat.BUFFERS) if type(parts[table]) not in _DICTS]
                 parts.update({table: {name: parts[table][name] for name in parts[table]} for table in tables})
             for key, part in (parts or {}).items():
@@ -124,7 +124,7 @@ class Closure:
         _open.closures.append(self)
 
     def keep_own_changes(self) -> None:
-        """After the function has run: what it changes itself, such as a log, stays the user's own object."""
+        """Call after running the function. Objects that it mutates itself, such as a log, will not be copied."""
         self._kept = {key for key in self._changes() if not isinstance(self._things[key][0], nn.Module)}
 
     def settle(self) -> None:
@@ -170,7 +170,7 @@ class _Copier:
         if kind is Size:
             return thing.as_traced
         if kind is types.CellType:
-            # What can be filled later is made first, since it may lie on a cycle.
+            # Register a mutable object before copying its contents, since they may refer back to it.
             made = self.made[id(thing)] = types.CellType()
             for part in self._parts(thing).values():
                 made.cell_contents = part

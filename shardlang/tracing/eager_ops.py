@@ -61,7 +61,7 @@ def _converted(trace: Trace, value: Value, layout: Layout, varying: Sequence[str
 
 
 def _at_latest_stage(trace: Trace, values: Sequence[Value], among: Sequence[Value], subject: str) -> list[Value]:
-    """The values at the latest stage that any of `among` is at, where an op on those runs."""
+    """Sends `values` to the latest pipeline stage that any of `among` is at, which is where an op on those runs."""
     stages = latest_stages(value.layout for value in among)
     return [_converted(trace, value, value.layout.with_stages(stages), (), subject) for value in values]
 
@@ -85,13 +85,13 @@ def _call_fields(trace: Trace, name: str, inputs: Sequence[Value]) -> dict[str, 
 
 @unobserved
 def trace_local(trace: Trace, closure: Closure, bind: Bind, args: Sequence[Any], forms: Sequence[Form]) -> list[Tracer]:
-    """Operands that are split along an axis without pieces are gathered, which keeps the meaning on one device."""
+    """Adds the node of `sl.local`. Split operands are gathered, so that the function sees what one device would."""
     trace.note_autocast()
     with trace:
         tensors = list({id(tensor): tensor for tensor in (*args, *closure.tensors)}.values())
         values = [lift(trace, tensor).value for tensor in tensors]
         varying = _varying(trace, "local", values, values[: len(args)])
-        # The function cannot be using a tensor that is split where others are pieces, or else it fails on it.
+        # Drop closed-over tensors that are `S`, `P` or `At` along a `V` axis. If the function uses one, it fails.
         usable = [all(value.layout.kind(axis)[0] not in "SPA" for axis in varying) for value in values]
         captured = [tensor for tensor, flag in zip(tensors, usable) if flag]
         values = [value for value, flag in zip(values, usable) if flag]
@@ -125,7 +125,7 @@ def _is_inexact(dtype: torch.dtype) -> bool:
 
 
 def _without(splits: Splits, axes: Sequence[str], n: int) -> Splits:
-    """The splits of a dimension of size `n` over other axes. They lose their blocks if those no longer divide it."""
+    """Removes the splits over `axes` from a dimension of size `n`. The rest lose `blocks` that no longer divide it."""
     kept = tuple(split for split in splits if split.axis not in axes)
     return kept if kept == splits or local_sizes(n, kept) else tuple(Split(s.axis, s.ways) for s in kept)
 
@@ -149,7 +149,7 @@ class _Routing:
         self.splits = pinned(next(filter(None, (weight.layout.splits[0] for weight in self.weights)), ()))
         inner = {axis for weight in self.weights for nest in weight.layout.splits[1:] for axis in _axes(nest)}
         self.inner = trace.mesh.real(list(inner.difference(self.varying, _axes(self.splits))))
-        """The axes that split the inside of each expert."""
+        """The axes of tensor parallelism, which split the weights within each expert."""
         self.splits_experts = bool(trace.mesh.real(_axes(self.splits)))
         dividing = [axis for value in (*self.tokens, *self.weights) for axis in _axes(value.layout.splits[0])]
         self.is_divided = bool(trace.mesh.real(dividing))
@@ -162,9 +162,9 @@ class _Routing:
     def example(
         self, inner: Sequence[str], as_local: bool = False, experts: int = 0, again: bool = False
     ) -> ExpertTrace:
-        """The function's trace on weights that are split over `inner`, or whole with those local shapes.
+        """Traces the function on example weights split over `inner`, or with `as_local` on whole ones of local shape.
 
-        It gets as many `experts` as the first rank has, unless told otherwise. Traced `again`, it gets other counts.
+        `experts` defaults to the number that the first rank has. With `again`, the example counts are different.
         """
         trace = self.trace
         held = experts or local_size(self.experts, self.splits, dict.fromkeys(trace.mesh.axes, 0))
@@ -185,14 +185,14 @@ class _Routing:
         return traced
 
     def tensor_parallel(self) -> ExpertTrace | None:
-        """The trace with split experts, if each rank can run the function on its shards and send nothing."""
+        """The tensor-parallel trace, or None unless each rank can run the function on its shards with no collective."""
         split = self.example(self.inner)
         if any(split.result.layout.kind(axis) not in "SP" for axis in self.inner) or split.result.layout.splits[0]:
             return None
         try:
             whole = self.example(self.inner, as_local=True)
         except Exception:
-            # It counts on the weights' global shapes.
+            # The function relies on the weights' global shapes.
             return None
         return split if split.is_local_form_of(whole) and not split.outside() else None
 
@@ -275,7 +275,7 @@ class _Routing:
             splits=self.splits,
             cost=traced.cost(),
         )
-        # A compiled checkpoint runs every op again that is hidden from the compiler.
+        # Under `compile=True` a checkpoint recomputes every op that is opaque to the compiler, so this is not kept.
         keeps, trace.keeps = trace.keeps, None if trace.compiled else trace.keeps
         trace.add(node)
         trace.keeps = keeps

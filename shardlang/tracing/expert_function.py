@@ -34,7 +34,7 @@ _OWNER = "a weight of sl.route, or a tensor that its function closes over"
 
 @attrs.frozen(eq=False)
 class ExpertTrace:
-    """The inputs of `graph` are the rows, the weights, and a stand-in for each tensor that the function can reach."""
+    """A trace of the function. Its inputs are the rows, the weights, and each tensor that the function can reach."""
 
     graph: Graph
     weights: int
@@ -68,7 +68,7 @@ class ExpertTrace:
         return [dim for dim, n in enumerate(hinted(value.shape)) if n and n % self.counts[0] == 0]
 
     def interface(self) -> tuple[Any, ...]:
-        """A row's shape, and the tensors used. Neither may depend on how many experts or rows there are."""
+        """The shape of a result row, and the tensors read. Neither may depend on the number of experts or rows."""
         read = self.read()
         return hinted(self.result.shape[1:]), [value in read for value in self.graph.inputs], self.outside()
 
@@ -115,7 +115,10 @@ class ExpertTrace:
 
 
 def other_numbers_of_experts(experts: int, values: Sequence[Any]) -> tuple[int, int]:
-    """A few, and at least `experts`. Both are primes, so that a dimension of experts can be told from the others."""
+    """Two numbers of experts to trace with: a small one, and one of at least `experts`.
+
+    Both are primes that divide no size in `values`, so that a dimension of experts can be told from the others.
+    """
     sizes = [n for value in values for n in hinted(tuple(value.shape)) if n]
     primes = (n for n in itertools.count(3) if all(n % d for d in range(2, n)) and n not in _PRIMES)
     usable = (prime for prime in primes if all(n % prime for n in sizes))
@@ -123,7 +126,7 @@ def other_numbers_of_experts(experts: int, values: Sequence[Any]) -> tuple[int, 
 
 
 def _reads_of_constants(trace: Trace) -> Reads:
-    """Lets an op read the sizes of its results, if they follow from the example counts."""
+    """Answers reads of values that depend only on constants, such as the example counts, and refuses all others."""
     latest: list[torch.Tensor] = []
 
     def answer(read: Read) -> torch.Tensor:

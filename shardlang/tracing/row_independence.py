@@ -1,8 +1,8 @@
 """Checks that the function of `sl.route` computes each result from its own row and its expert's weights alone.
 
-A rank has other counts than one device, and numbers its experts from 0. So whatever follows from those may choose rows
-and weights, but may not reach a result by arithmetic. Python numbers leave no trail in a graph, so they are found by
-comparing two traces that have different counts.
+A rank's counts differ from one device's, and it numbers its experts from 0. So values derived from those may index rows
+and weights, but may not enter a result by arithmetic. A graph does not show where a Python number came from, so such
+numbers are found by comparing two traces that have different counts.
 """
 
 from __future__ import annotations
@@ -39,7 +39,11 @@ _OWN_COUNTS = (
 
 
 def check_independence(traces: Sequence[ExpertTrace], splits_experts: bool) -> None:
-    """The last two traces are on whole weights. They differ in their counts, and in their experts if split."""
+    """Raises if a result depends on other rows, other experts or the counts.
+
+    The last two traces must be on whole weights, with different counts, and with different numbers of experts if
+    `splits_experts`.
+    """
     with compat.plain_eager():
         first, second = (_Analysis(traced, splits_experts) for traced in traces[-2:])
     for own, other in ((second, first), (first, second)):
@@ -60,22 +64,22 @@ def _depends(node: Node, cause: str) -> ShardTypeError:
 
 
 class _Analysis:
-    """Of one trace. It raises for what that trace alone shows, and leaves `numbers` to be compared with another's."""
+    """Analyses one trace. It raises for faults that it shows, and collects `numbers` to compare with another."""
 
     def __init__(self, traced: ExpertTrace, splits_experts: bool) -> None:
         self.traced, self.splits_experts, self.experts = traced, splits_experts, len(traced.counts)
         self.graph, self.counts = hinted((traced.graph, traced.counts_value))
         self.owners = torch.repeat_interleave(torch.tensor(traced.counts, device="cpu"))
         self.constants: dict[Value, Node] = {}
-        """What follows from shapes and counts alone, with the node that makes it."""
+        """The values that depend only on shapes and counts, each with the node that computes it."""
         self.from_rows = {self.graph.inputs[0]}
         self.stacked = set(self.graph.inputs[1 : 1 + traced.weights] if splits_experts else ())
-        """What has a dimension of experts, as the weights do."""
+        """The values that have a dimension of experts, as the weights do."""
         self.uses: dict[Value, Node] = dict(zip(self.graph.outputs, self.graph.nodes[-1:]))
-        """What reaches the result other than as an index. For a constant, the node at which it meets data."""
+        """The values that reach the result other than as an index. A constant maps to the node where it meets data."""
         self.numbers: dict[Any, Node] = {}
         self.expert_of: dict[Value, int] = {}
-        """What belongs to one expert: a slice of the rows or the weights, a mask, and what is made from those."""
+        """The expert of each value that belongs to just one: a slice of rows or weights, a mask, or their results."""
         self.contents = functools.cache(self._contents)
         for node in self.graph.nodes:
             self._classify(node)
@@ -111,7 +115,7 @@ class _Analysis:
             self.stacked.update(v for v in node.outputs if self._expert_dims(v) and not self._row_dims(v))
 
     def _contents(self, value: Value) -> torch.Tensor:
-        """A constant, on the CPU."""
+        """Evaluates a constant on the CPU."""
         node = self.constants.get(value)
         if node is None:
             return torch.empty((), dtype=value.dtype, device="cpu").expand(value.shape)
@@ -130,12 +134,12 @@ class _Analysis:
         return tensor.reshape(rows, -1) if tensor.numel() else None
 
     def _is_owners(self, value: Value) -> bool:
-        """Whether it is each row's expert."""
+        """Whether the value is a constant that holds the index of each row's expert."""
         table = self._by_row(value)
         return table is not None and self.experts > 1 and bool((table == self.owners[:, None]).all())
 
     def _is_mask(self, value: Value) -> bool:
-        """Whether it marks one expert's rows, or all others, or is each row's expert in one-hot form."""
+        """Whether the value is a mask of one expert's rows, its complement, or a one-hot code of each row's expert."""
         table = self._by_row(value)
         if table is None or table.shape[1] not in (1, self.experts) or table.is_complex():
             return False
@@ -177,7 +181,7 @@ class _Analysis:
         return self.uses[first] if first in self.constants else node
 
     def _follow(self, node: Node) -> bool:
-        """Going backwards: notes the operands whose values reach the result through this node, if any do."""
+        """One step of a backward walk: marks the operands that reach the result, and returns whether the node does."""
         used = [value for value in node.outputs if value in self.uses]
         for value in [value for value in used if value in self.constants]:
             if self._is_mask(value) or (self._is_owners(value) and not self.splits_experts):
@@ -191,7 +195,7 @@ class _Analysis:
         return bool(used)
 
     def _cause(self, value: Value) -> str:
-        """Why a constant differs between a rank and one device, unless only its operands could tell."""
+        """Why a constant differs between a rank and one device, or "" if the constant itself shows no difference."""
         if value is self.counts:
             return "the values of its counts"
         if self._is_owners(value):
@@ -258,7 +262,7 @@ class _Analysis:
     def _compare_experts(self, live: Sequence[Node]) -> None:
         """Where the function takes its experts one by one, it must do the same for each."""
         steps: list[dict[Any, Node]] = [{} for _ in range(self.experts)]
-        # What each value that has neither rows nor experts was made from.
+        # `origins` has the numbers and outside tensors behind each value that has neither rows nor experts.
         given = {
             *self.graph.inputs[: 1 + self.traced.weights],
             *(value for n in self.graph.nodes for value in n.outputs),
@@ -284,7 +288,7 @@ class _Analysis:
 
 
 def _read_by(node: Node) -> Sequence[Value]:
-    """Its operands, without one that gives only a shape, a dtype or a device."""
+    """The operands whose values a node reads, which leaves out one that gives only a shape, a dtype or a device."""
     name = node.name if isinstance(node, Op) else ""
     if name.startswith("new_") or name.endswith("_like"):
         return ()
@@ -300,9 +304,9 @@ def _arguments(op: Op) -> Args:
 
 
 def _works_along(op: Op, value: Value, dim: int) -> bool:
-    """Whether a part of the result needs other parts of an operand's dimension, as the op's sharding rule tells."""
+    """Whether the op mixes elements along `dim` of the operand `value`, judged by its sharding rule."""
     if op.name in ("tril", "triu", *ATTENTION):
-        # Their rules let shards of these dimensions work alone, by telling each its position.
+        # These rules allow such splits only by telling each shard its offset, so the result depends on position.
         return dim >= len(value.shape) - 2
     moves = is_view(op) or _writes(op) or op.name in _GATHERS | _JOINS
     if moves or is_opaque(op) or not isinstance(op.target, compat.OpOverload):
@@ -319,7 +323,7 @@ def _works_along(op: Op, value: Value, dim: int) -> bool:
             return False
         # A weight norm names the one dimension that it leaves alone.
         return (dim in dims_of(along, len(value.shape))) != (op.name == "_weight_norm")
-    # A loss needs an algorithm for a split batch only to take a mean, and then its result shows that.
+    # A loss has a `when_split` for the batch only to take a mean, which its result's shape already shows.
     rule, algorithms = choice.rule, () if "reduction" in args else choice.rule.when_split
     joint = {None, *rule.whole, *(factor for factors, _ in algorithms for factor in factors)}
     own = [rule.operands.get(each, [None] * each.ndim)[dim] for each, v in zip(operands, op.inputs) if v is value]

@@ -126,12 +126,13 @@ def _with_routing(op: Route, products: OpCost) -> OpCost:
     hidden = max(op.cost.saved_bytes * count // op.cost.rows - rows, 0)
     # Rows that travel are sorted by rank, and then by expert.
     copied = 2 * (2 if op.axes else 1) * (rows + results)
-    # About half of the hidden tensors have a gradient at once, after the results are freed and before these exist.
+    # First the results' gradients are in flight. Then about half of the hidden tensors have one, once the results are
+    # freed. Both come before the operands' gradients exist.
     gradients = sum(local_bytes(value) for value in op.inputs if value.requires_grad)
     return OpCost(
         attrs.evolve(products.forward, launches=_ROUTE_LAUNCHES, other_bytes=copied + 2 * hidden),
         attrs.evolve(products.backward, launches=_ROUTE_LAUNCHES, other_bytes=copied + 4 * hidden),
-        Footprint(products.footprint.aliases, 0, max(hidden // 2 - results - gradients, 0)),
+        Footprint(products.footprint.aliases, 0, max(max(results, hidden // 2 - results) - gradients, 0)),
         min([products.itemsize, *(dtype.itemsize for _, dtype in op.autocast)]),
     )
 

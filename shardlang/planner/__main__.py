@@ -100,7 +100,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     except ShardTypeError as error:
         # The line of code that an error shows is of no use here, unless it is the model's.
-        message = re.sub(r"\n  \S*(runpy|<string>)\S*:\d+ .*", "", str(error))
+        message = re.sub(r"\n  (<frozen runpy>|runpy\.py):\d+.*", "", str(error))
     except Exception as error:
         message = f"The model cannot be planned with this batch. It raised {type(error).__name__}: {error}"
     print(message, file=sys.stderr)

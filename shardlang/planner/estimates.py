@@ -23,6 +23,8 @@ _UNSPLIT |= {(True, None): 0.08, (True, "selective"): 0.15, (True, "full"): 0.0}
 """About the share of saved activations that stay whole along tp, by sequence parallelism and `remat`."""
 _OVERHEAD = 0.03
 """About what the copies around collectives add to compute, each time that tp or cp doubles."""
+_STAGE_LAUNCHES = 12
+"""About how many ops a pipeline's rank runs in a step for each weight, of any stage."""
 _WEIGHT_COPIES = 8
 """About how often a microbatch reads or writes each weight, in casts, buckets and the sums of gradients."""
 
@@ -72,6 +74,7 @@ class Estimator:
         self.one_device = functools.cache(self._one_device)
         self._groups, self._weights = functools.cache(self._groups_of), functools.cache(self._weights_of)
         self._exchanges = functools.cache(self._exchanges_of)
+        self._tensors = len(list(workload.module.parameters()))
         self._depth = len(workload.layers.names) / len(workload.layers.kept) if workload.layers.kept else 1.0
 
     def _one_device(self, remat: str | None) -> OneDevice:
@@ -131,7 +134,8 @@ class Estimator:
             total = self._layers + self._head
             uneven = max(math.ceil(total / s.pp), 1 + self._head) * s.pp / total
             bubble = max(1 + (s.pp - 1) / (3 * count), (2 * s.pp + 1) / (3 * count))
-            return seconds * uneven * bubble + weights.gathering + weights.summing
+            host = _STAGE_LAUNCHES * self._tensors * cluster.launch
+            return seconds * uneven * bubble + weights.gathering + weights.summing + host
         busy, regathering = seconds / count, weights.gathering * s.regather_weights
         if s.tp > cluster.gpus_per_node or (s.ep * s.cp > 1 and s.ep * s.cp * s.tp > cluster.gpus_per_node):
             # Activations queue behind the weights on the network, so that little of either is hidden.

@@ -41,6 +41,7 @@ class Ranking:
         self._columns = np.array([[columns.setdefault(key, len(columns)) for key in row] for row in rows])
         """For each strategy, the numbers of its features. Those that are false have 0, whose coefficient stays 0."""
         self._meshes = np.array([meshes.setdefault(s.sizes, len(meshes)) for s in strategies])
+        self._is_plain = np.array([s.dp == math.prod(s.sizes) for s in strategies])
         figures = np.array([(e.least_seconds, e.least_bytes, e.seconds, e.state, e.working + 1) for e in estimates])
         self._least_seconds, self._least_bytes, self._seconds, self._state, self._working = figures.T
         self._open, self._visits = np.ones(len(strategies), bool), np.zeros(len(meshes))
@@ -56,7 +57,10 @@ class Ranking:
         over = np.maximum(memory / self._capacity - 1, 0)
         # One that seems a little too large is still worth a plan, if it is fast.
         score = seconds * (1 + _VARIETY * self._visits[self._meshes]) * (1 + over / 3 + 10 * over**2)
-        return self._least(score, (self._least_bytes <= self._capacity) & (self._least_seconds < within))
+        among = (self._least_bytes <= self._capacity) & (self._least_seconds < within)
+        # Plain data parallelism goes first, since its estimates are the best, and the others must beat it.
+        plain = among & self._is_plain & (over == 0) & self._open.all()
+        return self._least(score, plain if plain.any() else among)
 
     def smallest(self) -> int | None:
         return self._least(self._predicted()[1], self._open)

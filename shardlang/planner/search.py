@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import attrs
 import torch
 from torch import nn
 from tqdm import tqdm
@@ -30,7 +31,12 @@ _SEARCHED = ("types", "inputs", "fsdp", "pipeline", "remat")
 _WANTED = 10
 """A strategy is not planned if its lower bound is slower than this many choices."""
 _LAST_RESORTS = 4
-"""How many of the strategies that seem to hold the least are planned before the search says that nothing fits."""
+"""How many of the strategies that seem to hold the least are planned before the search says that nothing fits.
+
+If one does fit, as many more are planned in search of a faster one.
+"""
+_CHUNKS_MUST_GAIN = 0.04
+"""The simulation leaves out that small products run slower, and is measured to flatter chunks by at least this."""
 _LARGER_CLUSTERS = (2, 4, 8, 16, 32, 64)
 
 
@@ -71,12 +77,13 @@ def search(
         while len(run.found) < tries and len(run.failures) < tries and run.plan(run.ranking.fastest(run.to_beat)):
             bar.update(len(run.found) - bar.n)
         if not run.fitting and run.plan_the_smallest(_LAST_RESORTS):
-            for _ in range(tries // 4):
+            for _ in range(_LAST_RESORTS):
                 run.plan(run.ranking.fastest(run.to_beat))
         if not run.found:
             raise next(iter(run.failures.values()))
         if not run.fitting:
             raise _nothing_fits(run, fixed)
+        run.compare_the_first_without_chunks()
     title = f"{type(module).__name__}, {counted(planner.workload.batch.rows, 'row')} a step, on {_named(cluster)}"
     return Choices((planner.choice(s, *run.found[s]) for s in run.fitting), title, _notes(run))
 
@@ -93,7 +100,17 @@ class _Search:
 
     @property
     def fitting(self) -> list[Strategy]:
-        return sorted((s for s, (_, found) in self.found.items() if found.fits), key=lambda s: self.found[s][1].seconds)
+        """Fastest first, without those whose chunks gain too little."""
+        seconds = {strategy: found.seconds for strategy, (_, found) in self.found.items() if found.fits}
+
+        def gains(s: Strategy) -> bool:
+            return s.overlap_chunks == 1 or seconds[s] * (1 + _CHUNKS_MUST_GAIN) < seconds.get(_unchunked(s), math.inf)
+
+        return sorted(filter(gains, seconds), key=seconds.__getitem__)
+
+    def compare_the_first_without_chunks(self) -> None:
+        while (plain := _unchunked(self.fitting[0])) not in {*self.found, *self.failures} and plain in self.strategies:
+            self.plan(self.strategies.index(plain))
 
     @property
     def to_beat(self) -> float:
@@ -114,6 +131,10 @@ class _Search:
     def plan_the_smallest(self, tries: int) -> bool:
         """Whether one of them fits."""
         return any(self.plan(self.ranking.smallest()) and self.fitting for _ in range(tries))
+
+
+def _unchunked(strategy: Strategy) -> Strategy:
+    return attrs.evolve(strategy, overlap_chunks=1)
 
 
 @contextlib.contextmanager
@@ -202,8 +223,9 @@ def _nothing_fits(run: _Search, fixed: Mapping[str, int]) -> ShardTypeError:
 def _notes(run: _Search) -> list[str]:
     planner, workload = run.planner, run.planner.workload
     floor = planner.estimator.one_device(None).seconds / run.cluster.gpus
+    fit = sum(found.fits for _, found in run.found.values())
     notes = [
-        f"{len(run.found):,} of {len(run.strategies):,} strategies were planned, and {len(run.fitting)} of those fit. "
+        f"{len(run.found):,} of {len(run.strategies):,} strategies were planned, and {fit} of those fit. "
         f"One device's work, evenly divided, takes {duration(floor)}."
     ]
     if not workload.loss.is_scalar:

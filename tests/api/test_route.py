@@ -296,8 +296,8 @@ def test_a_large_layer_is_planned_without_memory():
         plan = sl.shard_fn(functools.partial(mixture, fn=kernel)).plan(*args)
     rows = tokens * 8 // 64
     assert (plan.flops, plan.redundancy) == (3 * 2 * rows * 3 * width * hidden, 1)
-    # The weights and their gradients; then the rows, their results, and four hidden tensors; then x, y and theirs.
-    by_hand = 2 * (2 * 4 * 3 * width * hidden + rows * (2 * width + 4 * hidden) + 4 * rows // 8 * width)
+    # The weights; then the rows, their results with gradients, and four hidden tensors; then x, y and y's gradient.
+    by_hand = 2 * (4 * 3 * width * hidden + rows * (3 * width + 4 * hidden) + 3 * rows // 8 * width)
     assert plan.peak_bytes == pytest.approx(by_hand, rel=0.01)
 
 

@@ -200,6 +200,12 @@ def test_a_module_that_needs_all_its_layers_is_planned_whole_and_the_same_each_t
     assert first[0].seconds == pytest.approx(first[0].plan().simulate(FOUR).seconds)
 
 
+def test_chunks_that_gain_nothing_are_not_chosen():
+    free = FOUR.replace(launch=0.0, latency=0.0, node_latency=0.0, node_bandwidth=1e15, memory_bandwidth=1e18)
+    choices = sl.search(Regressor(F.mse_loss), ROWS, free, mesh={"tp": 4}, tries=8)
+    assert choices and not any("overlap_chunks" in choice.options for choice in choices)
+
+
 def test_when_nothing_fits_it_says_by_how_much_and_names_a_cluster_that_does():
     with torch.device("meta"):
         model, batch = nn.Sequential(*(nn.Linear(4096, 4096) for _ in range(16))), (torch.empty(64, 4096),)

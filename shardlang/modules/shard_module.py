@@ -46,8 +46,7 @@ def shard_module(
     """Puts a copy of a module's weights on a mesh, and runs its `forward` as a `shard_fn`.
 
     The arguments are those of `parallelize`, except `pipeline`, `param_dtype` and `remat`. `parallelize` shards the
-    module itself, and so suits most programs better.
-    A `ShardedModule` given as `module` brings its present weights.
+    module itself, and so suits most programs better. A `ShardedModule` given as `module` brings its present weights.
     """
     source = module if isinstance(module, ShardedModule) else None
     module = _with_own_settings(module.module) if isinstance(module, ShardedModule) else module

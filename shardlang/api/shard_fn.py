@@ -285,8 +285,8 @@ def shard_fn(  # type: ignore[misc]
             which change how the function runs and never what it computes.
     """
     if unknown := tuning.keys() - attrs.fields_dict(Tuning).keys():
-        if only := unknown & {"param_dtype", "remat"}:
-            advice = "In a function, cast with .to(dtype), and recompute with torch.utils.checkpoint."
+        if only := unknown & {"param_dtype", "remat", "pipeline"}:
+            advice = "In a function, cast with .to(dtype), recompute with torch.utils.checkpoint, and place with At(k)."
             raise refuse(f"{min(only)} is an option of sl.parallelize only.", advice)
         known = ["in_types", "out_types", "collectives", "reduce_dtype", "grad_reduce_dtype", "rng"]
         known += attrs.fields_dict(Tuning)

@@ -153,7 +153,7 @@ class _Cutter:
         if value in self.stage:
             line = self.lines.setdefault((value, stage), line)
             if self.stage[value] > stage:
-                raise _goes_back(self.stage[value], stage, line)
+                raise _goes_back(self.stage[value], stage, self.graph.mesh.size(self.axis), line)
             return value
         if not value.requires_grad and value.layout.kind(self.axis) == "I":
             return value
@@ -268,6 +268,7 @@ def _reached(graph: Graph, differentiated: Collection[Value]) -> set[Value]:
     return {value for value in graph.inputs if sources[value]}
 
 
-def _goes_back(source: int, target: int, line: Source) -> ShardTypeError:
+def _goes_back(source: int, target: int, ways: int, line: Source) -> ShardTypeError:
     what = f"This takes a value from stage {source} back to stage {target}, and a pipeline only sends forward."
-    return refuse(what, f"Give it a later stage, such as At({target}, stage=...) on the same rank. {_PLAIN_LOOP}", line)
+    later = f"At({target % ways}, stage={target + ways * ceil_div(source - target, ways)})"
+    return refuse(what, f"Give it a later stage, such as {later} on the same rank. {_PLAIN_LOOP}", line)

@@ -59,7 +59,7 @@ def use_an_earlier_loss(model, batch, earlier=[]):  # noqa: B006
         (lambda model, x: model(x), "must return a scalar"),
         (lambda model, x: model(x, x).detach(), "has no gradient"),
         (lambda model, x: (model(x, x), torch.ones((), requires_grad=True))[1], "does not come from it"),
-        (lambda model, x: sl.reshard(model(x), "<pp: At(0)>").sum(), "from stage 1 back to stage 0"),
+        (lambda model, x: sl.reshard(model(x), "<pp: At(0)>").sum(), r"(?s)1 back to stage 0.*At\(0, stage=2\)"),
         (lambda model, x: sl.reshard(model(x), "<pp: S(0)>").sin().sum(), "needs all stages at once"),
         (write_into_a_view, "The write of mul_.. needs a result"),
         (write_a_weight, "embed.weight is written after a call that reads it"),

@@ -80,6 +80,10 @@ def freezing(x, first, second):
     return loss
 
 
+def search(cluster):
+    sl.search(torch.nn.Linear(64, 64), (torch.ones(8, 64),), cluster, mesh={"tp": 1})
+
+
 PROGRAMS = {
     "Expected a dimension after S": lambda: sl.Type("<dp: S>"),
     "so it has no dimension": lambda: sl.shard(torch.ones(2, 2), "<dp: S(5)>"),
@@ -125,6 +129,10 @@ PROGRAMS = {
     "matches no parameter or buffer": lambda: sl.shard_module(torch.nn.Linear(2, 2), {"wieght": "<dp: S(0)>"}),
     "Nothing has been loaded into": lambda: layer("meta")(rows()),
     "would take the norm of this process's shards": lambda: torch.nn.utils.clip_grad_norm_(layer().parameters(), 1),
+    "is not one of those known by name": lambda: sl.Cluster("H1000"),
+    "ranks, but the cluster has": lambda: sl.shard_fn(torch.sin).plan(rows()).simulate(sl.Cluster("H100", 1, 1)),
+    "can split a batch of": lambda: search(sl.Cluster("H100", 1, 7)),
+    "Nothing fits": lambda: search(sl.Cluster("H100", 1, 1, memory=2**14)),
     "which the signature never names": lambda: sl.shard_fn(lambda x: x, in_types=("<data: V>",))(rows()),
     "reads an activation": lambda: staged(sl.shard_fn(lambda x, a, b: (y * b if (y := x * a).any() else y).sum())),
     "keeps changing": retraced,

@@ -80,15 +80,16 @@ def report(args: argparse.Namespace) -> str:
         {"compile": True} if args.compile else {}
     )
     batch = {"input_ids": ids, "labels": ids}
+    if args.length > (longest := getattr(model.config, "max_position_embeddings", None) or args.length):
+        what = f"The model's config has only {longest:,} positions. A table of positions must be made longer."
+        print(what, file=sys.stderr)
     choices = search(model, batch, cluster, optimizer=optimizer, mesh=args.mesh, tries=args.tries, **options)
     if not 0 <= args.choice < len(choices):
         raise ShardTypeError(f"--choice must be from 0 to {len(choices) - 1}, but is {args.choice}.")
-    lines = [table_text(choices._table(max(args.choice + 1, 10)))]
-    if args.length > (longest := getattr(model.config, "max_position_embeddings", None) or args.length):
-        lines += [f"The model's config has only {longest:,} positions. A table of positions must be made longer."]
+    table = table_text(choices._table(max(args.choice + 1, 10)))
     imports, mesh, rest = choices[args.choice].code().partition("\nmesh = ")
     code = f"{imports.rstrip()}\nimport transformers\n\n{building_code(source, model)}\n{mesh}{rest}"
-    return "\n".join([*lines, "", code, "", "", "model.init_weights()  # Or load a checkpoint."])
+    return "\n".join([table, "", code, "", "", "model.init_weights()  # Or load a checkpoint."])
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -64,14 +64,17 @@ def _passes(workload: Workload, strategy: Strategy, pipeline: Pipeline | None) -
     value, lines, parts = f"model({arguments}){loss.code}", [""], [f"parts = {_parts(batch, count)}"]
     if not loss.is_scalar:
         value += ".float().square().mean()"
-    if count > 1 and isinstance(labels := loss.reduction, Labels):
-        key = list(batch.arguments).index(labels.argument) if batch.by_position else labels.argument
-        counted = f"part[{literal(key)}]" + f"[:, {labels.start}:]" * bool(labels.start)
-        lines += ["def labels(part):", f"    return int(({counted} != {labels.ignored}).sum())", ""]
-        value += " * (labels(part) / total)"
-        parts += ["parts, total = [part for part in parts if labels(part)], labels(batch)"]
-    elif count > 1 and loss.reduction == "mean":
-        value += f" / {count}"
+    if count > 1:
+        labels = loss.reduction if isinstance(loss.reduction, Labels) else None
+        name, argument = ("labels", labels.argument) if labels else ("rows", batch.split[0])
+        x = f"part[{literal(list(batch.arguments).index(argument) if batch.by_position else argument)}]"
+        x += f"[:, {labels.start}:]" if labels and labels.start else ""
+        counted = f"int(({x} != {labels.ignored}).sum())" if labels else f"len({x})"
+        lines += [f"def {name}(part):", f"    return {counted}", ""]
+        parts += [f"parts = [part for part in parts if {name}(part)]"]
+        if loss.reduction != "sum":
+            value += f" * ({name}(part) / total)"
+            parts += [f"total = {name}(batch)"]
     lines += [
         "def loss(part):",
         f"    return {value}" + "  # Put your own loss here." * (not loss.is_scalar),
@@ -87,7 +90,7 @@ def _passes(workload: Workload, strategy: Strategy, pipeline: Pipeline | None) -
 def _parts(batch: GlobalBatch, count: int) -> str:
     if count == 1:
         return "[batch]"
-    chunk, all_split = f"x.chunk({count})[i]", len(batch.split) == len(batch.arguments)
+    chunk, all_split = f"x.tensor_split({count})[i]", len(batch.split) == len(batch.arguments)
     if batch.by_position:
         places = tuple(at for at, name in enumerate(batch.arguments) if name in batch.split)
         each = (

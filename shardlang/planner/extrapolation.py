@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 
 import attrs
@@ -10,6 +11,7 @@ from torch import nn
 
 from shardlang.display.timeline import Timeline
 from shardlang.planner.layers import Layers
+from shardlang.planner.module_graph import ModuleGraph, trace_module
 from shardlang.planner.strategies import Strategy
 from shardlang.planner.workload import Workload
 from shardlang.runtime.sharded import Sharded
@@ -24,7 +26,31 @@ from shardlang.simulation.timing import microbatch_time
 
 
 class LayersDoNotRepeat(Exception):
-    """The elements of a list do not run one after another, so a few cannot stand for all."""
+    """The elements of a list do not run alike and one after another, so a few cannot stand for all."""
+
+
+def check_repeats(workload: Workload) -> None:
+    """Traces the whole module once, since its `forward` may do other work at later layers, such as pooling."""
+    if not workload.layers.shortened:
+        return
+    short, batch = workload.graph, workload.batch
+    made, starts = _bytes_made(short), dict[str, int]()
+    for call in short.calls:
+        places = [short.positions[short.producers[value]] for value in call.computes if value in short.producers]
+        starts.setdefault(call.path, min(places, default=0))
+    blocks = (
+        (starts[stack.block(1)[0]], starts[stack.block(2)[0]], stack.dropped) for stack in workload.layers.shortened
+    )
+    expected = made[-1] + sum(count * (made[stop] - made[start]) for start, stop, count in blocks)
+    found = _bytes_made(trace_module(workload.module, batch.arguments | batch.added))[-1]
+    if not math.isclose(found, expected, rel_tol=0.02):
+        raise LayersDoNotRepeat
+
+
+def _bytes_made(graph: ModuleGraph) -> list[int]:
+    """The bytes of the results of the first 0, 1, 2 and so on of the ops."""
+    sizes = (sum(math.prod(value.shape) * value.dtype.itemsize for value in node.outputs) for node in graph.nodes)
+    return list(itertools.accumulate(sizes, initial=0))
 
 
 def short_step(workload: Workload, strategy: Strategy) -> list[Microbatch]:

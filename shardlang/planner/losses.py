@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,11 +12,13 @@ from torch import nn
 
 from shardlang import compat
 from shardlang.api.shard_fn import shard_fn
-from shardlang.errors import refuse
+from shardlang.cache.trace_call import RankTrace
+from shardlang.errors import ShardTypeError, refuse
 from shardlang.graph.nodes import Graph, Node, Op, Ref, Reshard, Value
 from shardlang.modules.parallelize import parallelize
 from shardlang.planner.abstract import meta_copy
 from shardlang.planner.batches import GlobalBatch
+from shardlang.planner.row_coupling import depends_on_row_numbers, mixes_rows, reads_the_batch
 from shardlang.runtime.mesh import Mesh
 
 _SAME_ELEMENTS = {"view", "reshape", "flatten", "squeeze", "unsqueeze", "contiguous", "clone", "alias"}
@@ -54,23 +57,25 @@ class Loss:
 
 
 def find_loss(module: nn.Module, batch: GlobalBatch) -> Loss:
-    loss, graph = _traced(module, batch, 1)
-    if batch.rows == 1:
+    loss, whole = _traced(module, batch, 1)
+    if batch.rows == 1 or not (reduction := _Reductions(whole.checked, batch)).kind or reads_the_batch(whole, batch):
         return loss
-    found = _Reductions(graph, batch)
-    reduction = found.of(graph.outputs[0])
-    if reduction and found.factors:
-        # A factor may be the number of rows.
-        one_row = _traced(module, batch, batch.rows)[1]
-        other = _Reductions(one_row, batch)
-        reduction = reduction if other.of(one_row.outputs[0]) == reduction and other.factors == found.factors else None
-    if reduction and _mixes_rows(_traced(module, batch, 1, ranks=2)[1]):
-        reduction = None
-    return attrs.evolve(loss, reduction=reduction)
+    try:
+        one_row = _traced(module, batch, batch.rows)[1].checked
+    except (RuntimeError, IndexError, ValueError, ShardTypeError):
+        # The module needs several rows, as one does that compares pairs.
+        return loss
+    other = _Reductions(one_row, batch)
+    adds_up = (
+        (other.kind, [n * batch.rows for n in other.terms]) == (reduction.kind, reduction.terms)
+        and not depends_on_row_numbers(whole.checked, one_row, batch)
+        and not mixes_rows(_traced(module, batch, 1, ranks=2)[1].checked)
+    )
+    return attrs.evolve(loss, reduction=reduction.kind) if adds_up else loss
 
 
-def _traced(module: nn.Module, batch: GlobalBatch, microbatches: int, ranks: int = 1) -> tuple[Loss, Graph]:
-    """The graph from the tensors that have rows, in order, to the loss."""
+def _traced(module: nn.Module, batch: GlobalBatch, microbatches: int, ranks: int = 1) -> tuple[Loss, RankTrace]:
+    """The trace from the tensors that have rows, in order, to the loss."""
     mesh, arguments, found = Mesh.abstract({"dp": ranks}), batch.part(microbatches), []
     model = parallelize(meta_copy(module), inputs=batch.inputs(mesh.shape), mesh=mesh)
 
@@ -80,8 +85,8 @@ def _traced(module: nn.Module, batch: GlobalBatch, microbatches: int, ranks: int
         return found[-1].of(result)
 
     with mesh:
-        graph = shard_fn(loss).plan(*(arguments[name].detach() for name in batch.split))._checked
-    return found[-1], graph
+        entry, *_ = shard_fn(loss).look_up(tuple(arguments[name].detach() for name in batch.split), {}, runs=False)
+    return found[-1], entry.traces[0]
 
 
 def _located(result: Any, name: str) -> Loss:
@@ -100,7 +105,12 @@ def _located(result: Any, name: str) -> Loss:
     if not (losses := within(result, (), "")):
         what = f"No result of {name} has a gradient, so there is no training step to plan."
         raise refuse(what, "Some of its parameters must require one.")
-    return min(losses, key=lambda loss: (not loss.is_scalar, loss.path[-1:] != ("loss",)))
+    first = min(losses, key=lambda loss: (not loss.is_scalar, loss.path[-1:] != ("loss",)))
+    scalars = [loss.code for loss in losses if loss.is_scalar]
+    if len(scalars) > 1 and isinstance(first.path[-1], str) and first.path[-1] != "loss":
+        what = f"{name} returns several scalars with a gradient: {', '.join(scalars)}."
+        raise refuse(what, 'Call the one to train on "loss", or return it alone.')
+    return first
 
 
 class _Reductions:
@@ -113,8 +123,9 @@ class _Reductions:
         for node in graph.nodes:
             if not self._from_batch.isdisjoint(node.inputs):
                 self._from_batch.update(node.outputs)
-        self.factors: list[Any] = []
-        """The numbers by which the reductions are scaled."""
+        self.terms: list[int] = []
+        """How many elements each of those ops reduces."""
+        self.kind = self.of(graph.outputs[0])
 
     def of(self, scalar: Value) -> Reduction:
         node = self._producers.get(scalar)
@@ -124,6 +135,7 @@ class _Reductions:
             return None
         operands = [value for value in node.inputs if value in self._from_batch]
         if any(value.shape for value in operands):
+            self.terms.append(max(math.prod(value.shape) for value in operands))
             return self._of_op(node)
         found = {self.of(value) for value in operands}
         reduction = found.pop() if len(found) == 1 else None
@@ -131,7 +143,6 @@ class _Reductions:
             # Each microbatch adds a term that does not depend on the batch, and a mean's shares add up to 1.
             return None if reduction == "sum" and len(operands) < 2 else reduction
         if node.name in ("mul", "div") and len(node.inputs) == 1 and node.args[0] == Ref(0):
-            self.factors.append(node.args[1])
             return reduction
         return reduction if node.name in (*_SAME_ELEMENTS, "neg") else None
 
@@ -174,15 +185,3 @@ def _arguments(node: Node) -> dict[str, Any]:
     return {a.name: a.default_value for a in declared} | dict(
         zip((a.name for a in declared), node.args), **dict(node.kwargs)
     )
-
-
-def _mixes_rows(graph: Graph) -> bool:
-    """Whether ranks that have different rows exchange anything for the loss but its own sum, as batch norm does."""
-    exchanged: set[Value] = set()
-    mixed: set[Value] = set()
-    for node in graph.nodes:
-        if (isinstance(node, Reshard) and node.transfer.communicates) or not exchanged.isdisjoint(node.inputs):
-            exchanged.update(node.outputs)
-            if any(value.shape for value in node.outputs) or not mixed.isdisjoint(node.inputs):
-                mixed.update(node.outputs)
-    return graph.outputs[0] in mixed

@@ -12,7 +12,7 @@ from shardlang.planner.abstract import Batch, meta_copy
 from shardlang.planner.batches import GlobalBatch
 from shardlang.planner.choices import Choice
 from shardlang.planner.estimates import Estimator
-from shardlang.planner.extrapolation import short_step, simulate_step
+from shardlang.planner.extrapolation import check_repeats, short_step, simulate_step
 from shardlang.planner.layers import Layers
 from shardlang.planner.stage_costs import StageCosts
 from shardlang.planner.strategies import REMAT, Pipeline, Strategy, divisors, meshes, strategies
@@ -53,6 +53,7 @@ class Planner:
     def _prepare(self, workload: Workload) -> None:
         self.workload, self.estimator = workload, Estimator(workload, self.cluster, self.optimizer)
         self.estimator.one_device(None)
+        check_repeats(workload)
 
     def sizes(self, cluster: Cluster) -> dict[str, list[int]]:
         """The sizes that each axis may have."""

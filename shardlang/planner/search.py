@@ -37,6 +37,8 @@ If one does fit, as many more are planned in search of a faster one.
 """
 _CHUNKS_MUST_GAIN = 0.04
 """The simulation leaves out that small products run slower, and is measured to flatter chunks by at least this."""
+_LEAST_FIGURE = 10_000
+"""A smaller size or rate was meant in gigabytes or teraflops."""
 _LARGER_CLUSTERS = (2, 4, 8, 16, 32, 64)
 
 
@@ -62,12 +64,12 @@ def search(
         cluster: An `sl.Cluster`.
         optimizer: As for `plan.simulate`.
         mesh: Fixes the sizes of some axes, as in `{"pp": 1}`. The axes are pp, dp, ep, cp and tp.
-        tries: How many strategies to plan. The default grows with the cluster, from 14 to 24.
+        tries: How many strategies to plan. The default grows with the cluster, from 14 to 16.
         options: Those of `sl.parallelize` that every choice is to have, such as `param_dtype` and `compile`.
     """
     outside_a_trace("search")
     fixed = _checked(module, cluster, mesh, tries, options)
-    tries = tries or min(max(14, cluster.gpus // 16), 24)
+    tries = tries or min(max(14, cluster.gpus // 16), 16)
     with _progress(tries) as bar, torch.enable_grad(), _older_objects_frozen():
         planner = Planner(module, batch, cluster, optimizer, options)
         run = _Search(planner, cluster, fixed)
@@ -158,6 +160,10 @@ def _checked(module: Any, cluster: Any, mesh: Any, tries: Any, options: Mapping[
     """The sizes that `mesh` fixes."""
     if not isinstance(cluster, Cluster):
         raise refuse(f"sl.search takes a Cluster, but got {cluster!r}.", 'Pass sl.Cluster("H100", nodes=2).')
+    for name in ("memory", "flops", "memory_bandwidth", "node_bandwidth", "network_bandwidth"):
+        if (figure := getattr(cluster, name)) is not None and figure < _LEAST_FIGURE:
+            advice = "A Cluster counts bytes and operations, as in memory=80 * 2**30 and flops=989e12."
+            raise refuse(f"The cluster's {name} is only {figure:g}.", advice)
     if tries is not None and (type(tries) is not int or tries < 1):
         raise refuse(f"tries must be a positive whole number, but is {tries!r}.")
     if given := [name for name in _SEARCHED if name in options]:

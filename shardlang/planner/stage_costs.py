@@ -17,6 +17,7 @@ from shardlang.planner.strategies import Pipeline, Strategy
 from shardlang.planner.workload import Workload
 from shardlang.planning.alias_analysis import local_bytes
 from shardlang.planning.peak_memory import Memory
+from shardlang.planning.schedule import collectives
 from shardlang.planning.stages import as_held_by
 from shardlang.simulation.calls import Call
 from shardlang.simulation.cluster import Cluster
@@ -66,6 +67,7 @@ class StageCosts:
         self._layers = [found[name] for name in layers.stand_ins]
         self._notes = notes_on(stage.graph for stage in plan.stages)
         self._mesh = MeshShape(tuple(strategy.mesh), tuple(strategy.mesh.values()))
+        self._tied = _tied_time(plan._costs[0], cluster, self._mesh)
 
     def pipelines(self) -> Iterator[tuple[Pipeline, Simulation]]:
         """Each schedule, with stages that take about equally long."""
@@ -80,7 +82,7 @@ class StageCosts:
         ends = [0, *map(self._names.index, pipeline.starts), len(self._names)]
         stages = [self._layers[start:stop] for start, stop in itertools.pairwise(ends)]
         ways, count = self.strategy.pp, self.strategy.microbatches
-        ranks = [_rank(stages, rank, ways) for rank in range(ways)]
+        ranks = [_rank(stages, rank, ways, self._tied) for rank in range(ways)]
         times, memories = list(map(self._stage_time, stages)), list(map(_stage_memory, stages))
 
         def run(n: int) -> Simulation:
@@ -111,6 +113,7 @@ class StageCosts:
 
 def _layers(costs: Costs, cluster: Cluster) -> Iterator[_Layer]:
     columns = costs.stage_times(cluster), costs.stage_memories, costs.rank_times(cluster), costs.rank_memories
+    tied = _tied_time(costs, cluster, costs.mesh)
     for stage, (time, memory, rank_time, rank_memory) in enumerate(zip(*columns)):
         messages = costs.cut.messages
         mail = Memory(buffers=sum(local_bytes(m.value) for m in messages if stage in (m.source, m.target)))
@@ -118,7 +121,15 @@ def _layers(costs: Costs, cluster: Cluster) -> Iterator[_Layer]:
         without_mail = attrs.evolve(rank_memory, resident=rank_memory.resident - mail)
         own, count = _own_rank_time(costs, stage, cluster), len(costs.ranks) - 1
         others = RankTime((rank_time.gathering - own.gathering) / count, (rank_time.summing - own.summing) / count)
+        own = RankTime(max(own.gathering - tied.gathering, 0), max(own.summing - tied.summing, 0))
         yield _Layer(time, memory, own, others, without_mail, _saved(costs, stage), crossing)
+
+
+def _tied_time(costs: Costs, cluster: Cluster, mesh: MeshShape) -> RankTime:
+    """The sends of tied weights, which a rank waits for once, however many layers it has."""
+    sends = [record for record in collectives(costs.cut.weights.graph) if "pp" in record.axes]
+    phases = ([record.bytes for record in sends if record.phase == phase] for phase in ("forward", "backward"))
+    return RankTime(*(sum(send_seconds(cluster, mesh, "pp", size) for size in sizes) for sizes in phases))
 
 
 def _own_rank_time(costs: Costs, stage: int, cluster: Cluster) -> RankTime:
@@ -160,11 +171,12 @@ def _stage_memory(layers: Sequence[_Layer]) -> StageMemory:
     )
 
 
-def _rank(stages: Sequence[Sequence[_Layer]], rank: int, ways: int) -> tuple[RankTime, RankMemory]:
+def _rank(stages: Sequence[Sequence[_Layer]], rank: int, ways: int, tied: RankTime) -> tuple[RankTime, RankMemory]:
     own = range(rank, len(stages), ways)
     layers = [layer for stage in own for layer in stages[stage]]
     mail = sum(stages[at][-1].message for stage in own for at in (stage - 1, stage) if at >= 0)
     times = [layer.rank_time if at in own else layer.others for at, stage in enumerate(stages) for layer in stage]
+    times.append(tied)
     memories = [layer.rank_memory for layer in layers]
     summing = sum((memory.summing for memory in memories), Memory())
     return (

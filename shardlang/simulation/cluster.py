@@ -28,7 +28,7 @@ _GPUS = {
 """The SXM models, with one network card for each GPU, as in NVIDIA's DGX systems."""
 _AMPERE = {"matmul_efficiency": 0.75, "attention_efficiency": 0.55}
 """FlashAttention-2 was written for the A100, which also keeps its clock under load."""
-_OTHER_NAMES = {"A100-80GB": "A100", "H100-80GB": "H100", "H100-80GB-HBM3": "H100", "H100-SXM": "H100"}
+_OTHER_NAMES = {"A100-80GB": "A100", "H100-80GB": "H100", "H100-80GB-HBM3": "H100"}
 _REQUIRED = ("memory", "flops", "memory_bandwidth")
 
 
@@ -109,7 +109,8 @@ class Cluster:
             raise refuse(f"A cluster has no {unknown[0]!r}.", nearest_names(unknown[0], attrs.fields_dict(Cluster)))
         name = _known_name(gpu)
         if name is None and not figures.keys() >= set(_REQUIRED):
-            advice = f"{nearest_names(gpu.strip(), _GPUS)} For any other, give {', '.join(_REQUIRED)} and its links."
+            others = f"For any other, give sl.Cluster its {', '.join(_REQUIRED)} and links."
+            advice = f"{nearest_names(gpu.strip(), _GPUS)} {others}"
             raise refuse(f"The GPU {gpu!r} is not one of those known by name.", advice)
         known: dict[str, Any] = dict(zip(_DATA_SHEET, _GPUS[name])) if name else {}
         known |= _AMPERE if name and name.startswith("A100") else {}
@@ -160,7 +161,7 @@ class Cluster:
 
 def _known_name(gpu: str) -> str | None:
     def plain(name: str) -> str:
-        return re.sub(r"[\s_-]", "", name.upper()).removeprefix("NVIDIA")
+        return re.sub(r"SXM\d?(?![0-9G])|[\s_-]", "", name.upper()).removeprefix("NVIDIA")
 
     names = {name: name for name in _GPUS} | _OTHER_NAMES
     return next((name for spelling, name in names.items() if plain(spelling) == plain(gpu)), None)

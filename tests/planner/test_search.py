@@ -148,8 +148,19 @@ ROWS = (torch.randn(8, 8), 0.5, torch.randn(8, 8))
         (Regressor(lambda out, y: (out @ y.T).logsumexp(1).mean()), None),
         (Regressor(lambda out, y: (out / out.square().mean()).mean()), None),
         (Regressor(F.mse_loss, lambda: nn.BatchNorm1d(16)), None),
+        (Regressor(lambda out, y: (out - y).square().sum(1).mean()), "mean"),
+        (Regressor(lambda out, y: (out - y).square().mean(0).sum()), None),
+        (Regressor(lambda out, y: (out - y).square().sum(0).mean()), None),
+        (Regressor(lambda out, y: ((out - y).square() / len(y)).sum()), None),
+        (Regressor(lambda out, y: ((out - y).square() / torch.tensor(len(y))).sum()), None),
+        (Regressor(lambda out, y: F.mse_loss(out[y > 0], y[y > 0])), None),
+        (Regressor(lambda out, y: (out.square() / (y > 0).sum().item()).sum()), None),
+        (Regressor(lambda out, y: F.mse_loss(out, y) + (out.abs().mean() if (y > 2).any() else 0)), None),
+        (Regressor(lambda out, y: (out.square().mean(1) * 0.9 ** torch.arange(len(y))).mean()), None),
+        (Regressor(lambda out, y: (out.square() * 0.9 ** torch.arange(8)).mean()), "mean"),
+        (Regressor(lambda out, y: (out[::2] - out[1::2]).sigmoid().mean()), None),
+        (Regressor(lambda out, y: out[:1].square().mean()), None),
     ],
-    ids=["mean", "sum", "no loss", "over the rows", "root", "contrastive", "normalised", "batch norm"],
 )
 def test_a_batch_is_cut_only_if_its_microbatches_add_up_to_its_loss(module, reduction):
     planner = Planner(module, ROWS, FOUR, None, {})
@@ -159,6 +170,50 @@ def test_a_batch_is_cut_only_if_its_microbatches_add_up_to_its_loss(module, redu
     if reduction:
         choice = choice_of(planner, Strategy(dp=2, tp=2, microbatches=4))
         assert_equals_one_device(choice, module, ROWS, lambda model: loss.of(model(*ROWS)))
+        short = (ROWS[0][:3], ROWS[1], ROWS[2][:3])
+        assert_equals_one_device(choice, module, short, lambda model: loss.of(model(*short)))
+
+
+def test_a_padding_mask_does_not_keep_a_batch_from_being_cut():
+    batch = text_batch()
+    batch["attention_mask"] = (batch["labels"] != -100).long().sort(descending=True).values
+    assert find_loss(tiny("dense"), GlobalBatch(tiny("dense"), batch)).reduction == Labels("labels", -100, 1)
+
+
+def test_several_named_scalars_are_refused_unless_one_is_the_loss():
+    module = Regressor(lambda out, y: {"recon": F.mse_loss(out, y), "total": out.abs().mean()})
+    with pytest.raises(sl.ShardTypeError, match=r"several scalars with a gradient: \['recon'\], \['total'\]"):
+        sl.search(module, ROWS, FOUR)
+
+
+class Pooling(nn.Module):
+    def __init__(self, every):
+        super().__init__()
+        self.every, self.layers = every, nn.ModuleList(nn.Linear(512, 512) for _ in range(12))
+
+    def forward(self, x):
+        for number, layer in enumerate(self.layers, 1):
+            x = layer(x).relu()[:, :: 1 if number % self.every else 2]
+        return x.square().mean()
+
+
+@pytest.mark.parametrize(("every", "is_shortened"), [(5, False), (99, True)])
+def test_a_few_layers_stand_for_all_only_if_forward_treats_them_alike(every, is_shortened):
+    with torch.device("meta"):
+        planner = Planner(Pooling(every), (torch.empty(8, 4096, 512),), FOUR, "adam", {})
+    choice = choice_of(planner, Strategy(dp=4))
+    assert bool(planner.workload.layers.shortened) == is_shortened
+    assert choice.seconds == pytest.approx(choice.plan().simulate(FOUR).seconds, rel=0.03)
+
+
+def test_a_tied_weight_is_sent_once_however_many_layers_a_stage_has():
+    config = llama(8, 1024, 8, 8, 4096, 32000)
+    config.tie_word_embeddings = True
+    with torch.device("meta"):
+        model, ids = transformers.LlamaForCausalLM(config), torch.zeros(8, 1024, dtype=torch.int64)
+    planner = Planner(model, {"input_ids": ids, "labels": ids}, FOUR, "adam", {})
+    choice = choice_of(planner, Strategy(pp=4, microbatches=4))
+    assert choice.seconds == pytest.approx(choice.plan().simulate(FOUR).seconds, rel=0.03)
 
 
 def test_an_encoder_decoder_has_two_lists_of_layers_and_counts_every_label():
@@ -227,6 +282,7 @@ def test_when_nothing_fits_it_says_by_how_much_and_names_a_cluster_that_does():
         ({"mesh": {"ep": 2}}, "(?s)ep=2 does not suit.*ep may be 1"),
         ({"mesh": {"dp": 4, "tp": 2}}, "No mesh with dp=4 tp=2 has 4 ranks"),
         ({"mesh": {"tensor": 2}}, "has no axis 'tensor'"),
+        ({"cluster": FOUR.replace(memory=80)}, "(?s)memory is only 80.*counts bytes"),
         ({"tries": 0}, "tries must be"),
         ({"fsdp": "dp"}, "chooses fsdp itself"),
         ({"optimizer": "lion"}, "optimizer must be"),

@@ -15,7 +15,7 @@ NO_LATENCY = {"latency": 0, "node_latency": 0, "network_latency": 0}
 LINKS = Cluster("H100", 16, node_bandwidth=100, network_bandwidth=10, link_efficiency=1, **NO_LATENCY)
 
 
-@pytest.mark.parametrize("name", [" h100 ", "NVIDIA H100 80GB HBM3", "h100_sxm"])
+@pytest.mark.parametrize("name", [" h100 ", "NVIDIA H100 80GB HBM3", "h100_sxm", "H100-SXM5-80GB"])
 def test_a_name_may_be_typed_loosely(name):
     assert Cluster(name, nodes=2) == Cluster("H100", 2, 8)
 
@@ -31,7 +31,7 @@ def test_a_keyword_overrides_one_figure_and_float32_follows_flops():
     ("make", "message"),
     [
         (lambda: Cluster("H10"), "not one of those known by name(.|\n)*nearest are 'H100'"),
-        (lambda: Cluster("TPU", memory=1e9), "give memory, flops, memory_bandwidth"),
+        (lambda: Cluster("TPU", memory=1e9), "give sl.Cluster its memory, flops, memory_bandwidth"),
         (lambda: Cluster(16), "starts with the name of a GPU"),
         (lambda: Cluster("H100", nodes=0), "nodes must be a positive whole number, but is 0"),
         (lambda: Cluster("H100", gpus_per_node=2.5), "gpus_per_node must be"),

@@ -64,14 +64,16 @@ def search(
         cluster: An `sl.Cluster`.
         optimizer: As for `plan.simulate`.
         mesh: Fixes the sizes of some axes, as in `{"pp": 1}`. The axes are pp, dp, ep, cp and tp.
-        tries: How many strategies to plan. The default grows with the cluster, from 14 to 16.
+        tries: How many strategies to plan. The default grows with the cluster, from 14 to 24.
         options: Those of `sl.parallelize` that every choice is to have, such as `param_dtype` and `compile`.
     """
     outside_a_trace("search")
     fixed = _checked(module, cluster, mesh, tries, options)
-    tries = tries or min(max(14, cluster.gpus // 16), 16)
-    with _progress(tries) as bar, torch.enable_grad(), _older_objects_frozen():
+    with _progress() as bar, torch.enable_grad(), _older_objects_frozen():
         planner = Planner(module, batch, cluster, optimizer, options)
+        # A mixture's layers take several times as long to plan.
+        tries = tries or min(max(14, cluster.gpus // 16), 16 if planner.workload.experts else 24)
+        bar.reset(tries)
         run = _Search(planner, cluster, fixed)
         if not run.strategies:
             raise _no_mesh(planner, fixed)
@@ -149,11 +151,11 @@ def _older_objects_frozen() -> Iterator[None]:
         yield
 
 
-def _progress(total: int) -> tqdm:
+def _progress() -> tqdm:
     """A bar on a terminal or in a notebook, which would paint the standard error red."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     where = {"file": sys.stdout, "disable": False} if hasattr(shell, "kernel") else {"disable": None}
-    return tqdm(total=total, desc="Planning", unit="plan", leave=False, **where)
+    return tqdm(desc="Planning", unit="plan", leave=False, **where)
 
 
 def _checked(module: Any, cluster: Any, mesh: Any, tries: Any, options: Mapping[str, Any]) -> dict[str, int]:

@@ -3,6 +3,7 @@
 import collections
 import copy
 import functools
+import io
 
 import attrs
 import pytest
@@ -301,3 +302,13 @@ def test_names_stay_text_in_code_and_html():
     cluster = sl.Cluster(**attrs.asdict(FOUR) | {"gpu": "<script>"})
     choices = sl.search(Regressor(F.mse_loss), ROWS, cluster, tries=1)
     assert "&lt;script&gt;" in choices._repr_html_() and "&lt;dp: S(0)&gt;" in choices[0]._repr_html_()
+
+
+def test_a_terminal_is_shown_the_progress(monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    monkeypatch.setattr("sys.stderr", terminal := Terminal())
+    sl.search(Regressor(F.mse_loss), ROWS, FOUR, tries=2)
+    assert "Planning" in terminal.getvalue() and "0/2" in terminal.getvalue()

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import attrs
 
+from shardlang import compat
 from shardlang.graph.flow import readers
 from shardlang.graph.nodes import Graph, Node, Op, Value
 from shardlang.graph.redirect import redirect_gradient
@@ -43,7 +44,8 @@ def fused(graph: Graph) -> Graph:
 
 def _fuses(op: Op) -> bool:
     stays = op.random or op.keep or op.target is redirect_gradient or is_users(op)
-    return not stays and not op_cost(op).forward.flops
+    writes = isinstance(op.target, compat.OpOverload) and compat.schema(op.target).is_mutable
+    return not (stays or writes) and not op_cost(op).forward.flops
 
 
 def _is_view(op: Op) -> bool:

@@ -21,8 +21,11 @@ MOVED = [*SUMMED, torch.int16, torch.bool, torch.float8_e4m3fn]
 def in_a_group_of_one(device):
     """A mesh skips an axis of size 1, so this calls the backend's own collectives."""
     group = types.SimpleNamespace(process_group=dist.group.WORLD, order=[0])
-    exchange = types.SimpleNamespace(combine="sum", member=0, transfer=types.SimpleNamespace(pairs=((0, 0),)))
+    transfer = types.SimpleNamespace(source=types.SimpleNamespace(holder={"x": 0}))
     for kind, early in itertools.product(COLLECTIVES, (False, True)):
+        exchange = types.SimpleNamespace(
+            action=kind, combine="sum", member=0, group=("x",), pairs=((0, 0),), transfer=transfer
+        )
         for dtype in SUMMED if "reduce" in kind else MOVED:
             sent = torch.arange(6, device=device).view(1, 6).to(dtype)
             reply, work = _COLLECTIVES[kind](group, exchange, sent.clone(), early)

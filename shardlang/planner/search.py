@@ -69,7 +69,7 @@ def search(
     """
     outside_a_trace("search")
     fixed = _checked(module, cluster, mesh, tries, options)
-    with _progress() as bar, torch.enable_grad(), _older_objects_frozen():
+    with _progress() as bar, torch.enable_grad(), _rare_collections():
         planner = Planner(module, batch, cluster, optimizer, options)
         # A mixture's layers take several times as long to plan.
         tries = tries or min(max(14, cluster.gpus // 16), 16 if planner.workload.experts else 24)
@@ -142,9 +142,11 @@ def _unchunked(strategy: Strategy) -> Strategy:
 
 
 @contextlib.contextmanager
-def _older_objects_frozen() -> Iterator[None]:
-    """Tracing sets off full garbage collections, each of which would visit all that PyTorch has imported."""
+def _rare_collections() -> Iterator[None]:
+    """Tracing sets off many garbage collections, and a full one would visit all that PyTorch has imported."""
     with contextlib.ExitStack() as stack:
+        stack.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(100_000)
         if not gc.get_freeze_count():
             gc.freeze()
             stack.callback(gc.unfreeze)

@@ -17,6 +17,15 @@ def readers(nodes: Iterable[Node]) -> dict[Value, list[Node]]:
     return found
 
 
+def computed_from(nodes: Iterable[Node], sources: Iterable[Value]) -> set[Value]:
+    """The `sources`, and every value that depends on one of them."""
+    found = set(sources)
+    for node in nodes:
+        if not found.isdisjoint(node.inputs):
+            found.update(node.outputs)
+    return found
+
+
 def reached_by(node: Node, output: int) -> Sequence[Value]:
     """The inputs to which the gradient of the node's output number `output` flows."""
     return [node.inputs[i] for i in node.reaches[output]] if isinstance(node, Op) else node.inputs

@@ -14,11 +14,13 @@ from shardlang import compat
 from shardlang.api.shard_fn import shard_fn
 from shardlang.cache.trace_call import RankTrace
 from shardlang.errors import ShardTypeError, refuse
+from shardlang.graph.flow import computed_from
 from shardlang.graph.nodes import Graph, Node, Op, Ref, Reshard, Value
 from shardlang.modules.parallelize import parallelize
 from shardlang.planner.abstract import meta_copy
 from shardlang.planner.batches import GlobalBatch
 from shardlang.planner.row_coupling import depends_on_row_numbers, mixes_rows, reads_the_batch
+from shardlang.rules.factoring import named
 from shardlang.runtime.mesh import Mesh
 
 _SAME_ELEMENTS = {"view", "reshape", "flatten", "squeeze", "unsqueeze", "contiguous", "clone", "alias"}
@@ -119,10 +121,7 @@ class _Reductions:
     def __init__(self, graph: Graph, batch: GlobalBatch) -> None:
         self._producers = {value: node for node in graph.nodes for value in node.outputs}
         self._arguments = dict(zip(graph.inputs, batch.split))
-        self._from_batch = set(self._arguments)
-        for node in graph.nodes:
-            if not self._from_batch.isdisjoint(node.inputs):
-                self._from_batch.update(node.outputs)
+        self._from_batch = computed_from(graph.nodes, self._arguments)
         self.terms: list[int] = []
         """How many elements each of those ops reduces."""
         self.kind = self.of(graph.outputs[0])
@@ -181,7 +180,4 @@ def _arguments(node: Node) -> dict[str, Any]:
     """The arguments of a PyTorch op by name, with their defaults."""
     if not isinstance(node, Op) or not isinstance(node.target, compat.OpOverload):
         return {}
-    declared = compat.schema(node.target).arguments
-    return {a.name: a.default_value for a in declared} | dict(
-        zip((a.name for a in declared), node.args), **dict(node.kwargs)
-    )
+    return vars(named(node.target, node.args, dict(node.kwargs)))

@@ -12,7 +12,7 @@ from torch import nn
 
 from shardlang import trees
 from shardlang.graph.eager_ops import Route
-from shardlang.graph.flow import readers
+from shardlang.graph.flow import computed_from, readers
 from shardlang.graph.nodes import Node, Value
 from shardlang.modules.parallel import called_by_a_library
 from shardlang.modules.parallelize import parallelize, plan
@@ -57,16 +57,9 @@ class ModuleGraph:
         self.readers = readers(nodes)
         self.producers = {value: node for node in nodes for value in node.outputs}
         self.positions = {node: position for position, node in enumerate(nodes)}
-        self.from_batch = self.computed_from(arguments)
+        self.from_batch = computed_from(nodes, arguments)
         """The values that depend on the call's arguments."""
-        self.from_parameters = self.computed_from(parameters)
-
-    def computed_from(self, sources: Sequence[Value]) -> set[Value]:
-        found = set(sources)
-        for node in self.nodes:
-            if not found.isdisjoint(node.inputs):
-                found.update(node.outputs)
-        return found
+        self.from_parameters = computed_from(nodes, parameters)
 
     def is_weight(self, value: Value) -> bool:
         """Whether a value is a parameter, or is computed from parameters without the batch, as a transpose is."""

@@ -9,6 +9,7 @@ import torch
 
 from shardlang.cache.trace_call import RankTrace
 from shardlang.errors import Source
+from shardlang.graph.flow import computed_from
 from shardlang.graph.nodes import Graph, Op, Reshard, Value
 from shardlang.graph.provenance import inputs_read
 from shardlang.planner.batches import GlobalBatch
@@ -35,13 +36,11 @@ def depends_on_row_numbers(whole: Graph, one_row: Graph, batch: GlobalBatch) -> 
         return True
     alike = _ranges(one_row)
     positions = {value for key, value in _ranges(whole).items() if key not in alike}
-    from_batch = set(whole.inputs[: len(batch.split)])
+    from_batch = computed_from(whole.nodes, whole.inputs[: len(batch.split)])
     for node in whole.nodes:
         looks_up = isinstance(node, Op) and node.name in _LOOKUPS and node.inputs[0] in from_batch
         if not positions.isdisjoint(node.inputs[:1] if looks_up else node.inputs):
             positions.update(node.outputs)
-        if not from_batch.isdisjoint(node.inputs):
-            from_batch.update(node.outputs)
     return whole.outputs[0] in positions
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 
 import attrs
 
+from shardlang.graph.flow import computed_from
 from shardlang.graph.nodes import Op, Value
 from shardlang.language.placement import Placement
 from shardlang.planner.module_graph import ModuleGraph
@@ -105,7 +106,7 @@ class TensorParallel:
 def _token_embeddings(graph: ModuleGraph) -> list[Value]:
     """The tables that the batch indexes, but not those of positions, which are counted, or small ones of segments."""
     ops = [node for node in graph.nodes if isinstance(node, Op)]
-    counted = graph.computed_from([op.outputs[0] for op in ops if op.name == "cumsum"])
+    counted = computed_from(graph.nodes, [op.outputs[0] for op in ops if op.name == "cumsum"])
     lookups = (op.inputs for op in ops if op.name == "embedding")
     tables = [t for t, ids in lookups if t in graph.names and ids in graph.from_batch and ids not in counted]
     return [table for table in dict.fromkeys(tables) if 2 * table.shape[0] > max(t.shape[0] for t in tables)]
